@@ -1,0 +1,1 @@
+"""Paceline trains and evaluates robot policies on one process or many."""

@@ -1,0 +1,1 @@
+"""Settings, as plain dataclasses. Nothing here imports torch."""

@@ -1,0 +1,13 @@
+"""Experiment trackers."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class WandbConfig:
+    enable: bool = False
+
+
+@dataclass
+class TensorBoardConfig:
+    enable: bool = False

@@ -1,0 +1,1 @@
+"""From LeRobot datasets to batches. Knows nothing of ranks or policies."""

@@ -1,0 +1,1 @@
+"""Ranks, layouts, the training loop and checkpoints."""

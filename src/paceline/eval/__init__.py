@@ -1,0 +1,1 @@
+"""Simulators, rollouts and held-out error. Knows nothing of ranks."""

@@ -1,0 +1,1 @@
+"""Single-device policies. Knows nothing of ranks or datasets."""

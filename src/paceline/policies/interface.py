@@ -1,0 +1,71 @@
+"""What the engine and the evaluator need of a policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from paceline.config.policy import PolicyConfig
+from paceline.draws import Draw
+from paceline.features import Batch
+
+Draws = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """How one of the sums that a policy returns enters the loss: weight × sum / count.
+
+    The count covers the whole global batch, so that the loss doesn't depend on how that is split.
+    """
+
+    weight: float = 1.0
+    elements: int = 1
+    """Elements in the sum for each sample or, with `unpadded`, for each entry of that window."""
+    unpadded: str | None = None
+    """The feature whose padded entries the sum leaves out."""
+
+
+class Policy(nn.Module):
+    """A single-device model that holds no rollout state, and draws no random numbers but dropout masks.
+
+    Batches arrive on the device, after the config's `Processor`. No method may wait for the device.
+    """
+
+    config: PolicyConfig
+
+    units_take_cast_weights: ClassVar[bool] = False
+    """Whether FSDP may hand the units their weights in bf16 or fp16, which halves its traffic."""
+
+    def loss_terms(self) -> dict[str, LossTerm]:
+        return {"loss": LossTerm()}
+
+    def loss_draws(self) -> dict[str, Draw]:
+        """The random numbers that `forward` needs for each sample."""
+        return {}
+
+    def forward(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
+        """The fp32 sum over the batch of each loss term. Any other scalar is logged as a metric."""
+        raise NotImplementedError
+
+    def predict_draws(self) -> dict[str, Draw]:
+        """The random numbers that `predict` needs for each sample."""
+        return {}
+
+    def predict(self, batch: Batch, draws: Draws) -> Tensor:
+        """Normalized fp32 actions (B, T, A), from the present frame's on; T is at least n_action_steps."""
+        raise NotImplementedError
+
+    def units(self) -> list[nn.Module]:
+        """The blocks to shard, compile and recompute: disjoint modules that are called through `forward`.
+
+        Action heads belong to none of them, which keeps their weights in fp32.
+        """
+        return []
+
+    def load_backbones(self) -> None:
+        """Fetch and load the pretrained parts that a new run starts from. Not called for a checkpoint."""
+
+    def after_step(self) -> None:
+        """Runs without gradients after each update. Under FSDP the parameters are sharded DTensors."""

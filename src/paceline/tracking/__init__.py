@@ -1,0 +1,1 @@
+"""Where a run reports to: console, metrics file, trackers and the HTML report."""
