@@ -1,13 +1,105 @@
-"""Simulators and rollouts."""
+"""Simulators, rollouts, and everything that `paceline eval` takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.config.checks import at_least, one_of
+from paceline.config.parallel import PRECISIONS
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+
+SIMULATORS = ("pusht", "aloha", "demo", "gym")
 
 
 @dataclass
 class EnvConfig:
+    """A field left at None takes the simulator's own value."""
+
     type: str = ""
+    """pusht, aloha, demo, or gym for any Gymnasium id."""
+    task: str | None = None
+    """PushT-v0; AlohaInsertion-v0 or AlohaTransferCube-v0; reach or choose; for gym an id, or module:id."""
+    episode_length: int | None = None
+    """Steps after which an episode is cut off: 300 in pusht and 400 in aloha."""
+    obs_type: str | None = None
+    """What pusht or aloha observes, such as environment_state_agent_pos. By default what the policy reads."""
+    prompt: str | None = None
+    """The instruction for a policy that reads one. By default the simulator's, or else the dataset's."""
+    fps: int | None = None
+    """Frames per second of the videos."""
+    visualization_width: int | None = None
+    """Width of pusht's and aloha's videos."""
+    visualization_height: int | None = None
+    """Height of pusht's and aloha's videos."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for the simulator's constructor."""
+
+    def __post_init__(self) -> None:
+        if not self.type:
+            raise UserError(f"No simulator is chosen. Pass --env.type, one of: {', '.join(SIMULATORS)}.")
+        one_of(SIMULATORS, self, "env.", "type")
+        at_least(1, self, "env.", "episode_length", "fps")
+        at_least(2, self, "env.", "visualization_width", "visualization_height")
+        if self.type == "gym" and not self.task:
+            raise UserError(
+                "--env.type=gym needs a Gymnasium id. Pass --env.task=ID or --env.task=module:ID."
+            )
+        for name in ("obs_type", "visualization_width", "visualization_height"):
+            if self.type in ("demo", "gym") and getattr(self, name) is not None:
+                raise UserError(f"--env.{name} is for pusht and aloha. Leave it out, or use --env.kwargs.")
 
 
 @dataclass
 class EvalConfig:
     n_episodes: int = 50
+    """Episodes in all. Episode i starts from seed + i."""
+    batch_size: int = 0
+    """Episodes that each rank plays at once; 0 chooses. This changes the speed, not the scores."""
+    use_async_envs: bool | None = None
+    """Step the simulators in processes of their own. By default wherever that is faster or needed."""
+    n_videos: int | None = None
+    """Episodes to film: by default 10 in `paceline eval` and 4 during training."""
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "eval.", "n_episodes")
+        at_least(0, self, "eval.", "batch_size", "n_videos")
+
+
+@dataclass
+class EvalAcceleratorConfig:
+    mixed_precision: str | None = None
+    """no, bf16 or fp16. By default bf16 on a GPU that has it, and no elsewhere."""
+
+    def __post_init__(self) -> None:
+        one_of(PRECISIONS, self, "accelerator.", "mixed_precision")
+
+
+@dataclass
+class EvalEmaConfig:
+    use_for_eval: bool | None = None
+    """Score the checkpoint's averaged weights. By default those that training scored."""
+
+
+@dataclass
+class EvalRunConfig:
+    policy: PolicyConfig
+    env: EnvConfig
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    rename_map: dict[str, str] = field(default_factory=dict)
+    """Names in the simulator -> names that the policy uses. By default the checkpoint's."""
+    output_dir: str | None = None
+    """Where eval_info.json and the videos go. By default a new folder under outputs/eval."""
+    job_name: str | None = None
+    """The name in the default output_dir."""
+    seed: int = 1000
+    """The first episode's seed."""
+    nproc: int = 1
+    """Ranks to start on this machine."""
+    accelerator: EvalAcceleratorConfig = field(default_factory=EvalAcceleratorConfig)
+    ema: EvalEmaConfig = field(default_factory=EvalEmaConfig)
+    trust_remote_code: bool = False
+    """Let a checkpoint import the code of a policy that Paceline doesn't ship."""
+
+    def __post_init__(self) -> None:
+        at_least(0, self, "", "seed")
+        at_least(1, self, "", "nproc")
