@@ -3,13 +3,24 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
+from paceline.config.checks import at_least
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
-from paceline.features import Feature, FeatureType, Windows
+from paceline.errors import UserError
+from paceline.features import ACTION, Feature, FeatureType, Windows
 
 if TYPE_CHECKING:
     from paceline.features import Stats
     from paceline.policies.interface import Policy
     from paceline.policies.processor import Processor
+
+NORMALIZATION_STATS = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+    "IDENTITY": (),
+}
+"""Each mode of normalization, with the statistics that it needs."""
 
 
 @dataclass
@@ -18,6 +29,8 @@ class PolicyConfig:
     """The name after --policy.type."""
     large: ClassVar[bool] = False
     """Whether to skip allocating and initializing weights that a checkpoint is about to replace."""
+    pads_vectors: ClassVar[bool] = False
+    """Whether state and action are padded to a fixed size, so that no weight depends on theirs."""
 
     n_obs_steps: int = 1
     """Frames of history that the policy sees."""
@@ -48,6 +61,28 @@ class PolicyConfig:
     pretrained_revision: str | None = None
     """The Hub revision of pretrained_path."""
 
+    def __post_init__(self) -> None:
+        at_least(1, self, "policy.", "n_obs_steps", "n_action_steps")
+        mapping = self.normalization_mapping
+        for kind, mode in mapping.items():
+            if kind not in FeatureType.__members__ or mode not in NORMALIZATION_STATS:
+                raise UserError(
+                    f"--policy.normalization_mapping has the unknown entry {kind}: {mode}. "
+                    f"Map {', '.join(FeatureType)} to one of {', '.join(NORMALIZATION_STATS)}."
+                )
+        reads_env_state = any(feature.type is FeatureType.ENV for feature in self.input_features.values())
+        if reads_env_state and "ENV" not in mapping and "STATE" in mapping:
+            # LeRobot leaves the environment's state raw, which cripples learning.
+            self.normalization_mapping = {**mapping, "ENV": mapping["STATE"]}
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        return {**self.input_features, **self.output_features}
+
+    @property
+    def action_dim(self) -> int:
+        return self.output_features[ACTION].shape[0]
+
     @property
     def cameras(self) -> list[str]:
         return [key for key, feature in self.input_features.items() if feature.type is FeatureType.VISUAL]
@@ -55,6 +90,9 @@ class PolicyConfig:
     def windows(self) -> Windows:
         """The features and frames that one training sample holds."""
         raise NotImplementedError
+
+    def check_features(self) -> None:
+        """Refuse input and output features that this policy can't work with."""
 
     def optimizer_preset(self) -> OptimizerConfig:
         return OptimizerConfig(type="adamw", lr=1e-4)

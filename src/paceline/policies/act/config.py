@@ -1,0 +1,145 @@
+"""ACT's settings, with LeRobot's names and defaults."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from paceline.config.checks import at_least, one_of
+from paceline.config.optimizer import OptimizerConfig
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import ACTION, ENV_STATE, STATE, Windows
+from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, imagenet_repo
+
+if TYPE_CHECKING:
+    from paceline.policies.interface import Policy
+
+
+@dataclass
+class ACTConfig(PolicyConfig):
+    type: ClassVar[str] = "act"
+
+    chunk_size: int = 100
+    """Actions in each prediction."""
+    n_action_steps: int = 100
+    """Actions executed from each predicted chunk."""
+    normalization_mapping: dict[str, str] = field(
+        default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
+    )
+    """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
+
+    vision_backbone: str = "resnet18"
+    """resnet18, resnet34, resnet50, resnet101 or resnet152; all cameras share it."""
+    pretrained_backbone_weights: str | None = IMAGENET_RESNET18
+    """torchvision's name for the backbone's first weights; null for random ones."""
+    replace_final_stride_with_dilation: bool = False
+    """Keep four times as many image tokens. For resnet50 and deeper."""
+
+    pre_norm: bool = False
+    """Normalize the input of each sublayer rather than the sum after it."""
+    dim_model: int = 512
+    """Width of the transformers."""
+    n_heads: int = 8
+    """Attention heads."""
+    dim_feedforward: int = 3200
+    """Width of the feed-forward layers."""
+    feedforward_activation: str = "relu"
+    """relu or gelu."""
+    n_encoder_layers: int = 4
+    """Layers over the observation's tokens."""
+    n_decoder_layers: int = 1
+    """Layers over the chunk's queries."""
+    use_vae: bool = True
+    """Train as a conditional VAE, whose latent holds the style of a demonstration."""
+    latent_dim: int = 32
+    """Size of that latent."""
+    n_vae_encoder_layers: int = 4
+    """Layers that infer the latent from the demonstrated actions."""
+
+    temporal_ensemble_coeff: float | None = None
+    """Average overlapping predictions, the i-th oldest with weight exp(-coeff × i). Needs n_action_steps=1."""
+    dropout: float = 0.1
+    """Dropout in the transformers."""
+    kl_weight: float = 10.0
+    """Weight of the latent's KL divergence in the loss."""
+
+    optimizer_lr: float = 1e-5
+    """AdamW's learning rate."""
+    optimizer_weight_decay: float = 1e-4
+    """AdamW's weight decay."""
+    optimizer_lr_backbone: float = 1e-5
+    """The backbone's learning rate."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, self, "policy.", "chunk_size", "dim_model", "n_heads", "dim_feedforward", "latent_dim")
+        at_least(1, self, "policy.", "n_encoder_layers", "n_decoder_layers")
+        at_least(1 if self.use_vae else 0, self, "policy.", "n_vae_encoder_layers")
+        at_least(0, self, "policy.", "kl_weight", "optimizer_weight_decay")
+        at_least(0, self, "policy.", "optimizer_lr", "optimizer_lr_backbone")
+        one_of((1,), self, "policy.", "n_obs_steps")
+        one_of(RESNETS, self, "policy.", "vision_backbone")
+        one_of(("relu", "gelu"), self, "policy.", "feedforward_activation")
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"--policy.dropout={self.dropout} is out of range. It must lie in [0, 1).")
+        if self.dim_model % self.n_heads:
+            raise UserError(
+                f"--policy.dim_model={self.dim_model} can't be split over --policy.n_heads={self.n_heads}. "
+                "Make it a multiple of that."
+            )
+        if self.n_action_steps > self.chunk_size:
+            raise UserError(
+                f"--policy.n_action_steps={self.n_action_steps} is more than a chunk holds. "
+                f"Use --policy.n_action_steps={self.chunk_size} or fewer, or a larger --policy.chunk_size."
+            )
+        if self.temporal_ensemble_coeff is not None and self.n_action_steps != 1:
+            raise UserError(
+                "--policy.temporal_ensemble_coeff needs a prediction at every step. "
+                "Add --policy.n_action_steps=1."
+            )
+        if self.replace_final_stride_with_dilation and not RESNETS[self.vision_backbone].bottleneck:
+            raise UserError(
+                f"{self.vision_backbone} has no dilated form. Leave out "
+                "--policy.replace_final_stride_with_dilation, or use --policy.vision_backbone=resnet50."
+            )
+
+    @property
+    def vectors(self) -> list[str]:
+        """The observations that become one token each."""
+        return [key for key in (STATE, ENV_STATE) if key in self.input_features]
+
+    def windows(self) -> Windows:
+        observed = dict.fromkeys([*self.vectors, *self.cameras])
+        return Windows({**observed, ACTION: tuple(range(self.chunk_size))})
+
+    def check_features(self) -> None:
+        if not self.cameras and ENV_STATE not in self.input_features:
+            raise UserError(
+                f"ACT needs a camera or {ENV_STATE}, and has only {list(self.input_features)}. "
+                "Give a feature one of those roles with --rename_map."
+            )
+        for key in self.cameras:
+            check_rgb(key, self.input_features[key])
+        if self.cameras and self.dim_model % 4:
+            raise UserError(
+                f"--policy.dim_model={self.dim_model} can't hold sines and cosines of rows and columns. "
+                "Make it a multiple of 4."
+            )
+        if self.cameras and self.pretrained_backbone_weights:
+            imagenet_repo(self.vision_backbone, self.pretrained_backbone_weights)
+
+    def optimizer_preset(self) -> OptimizerConfig:
+        own_rate = self.cameras and self.optimizer_lr_backbone != self.optimizer_lr
+        return OptimizerConfig(
+            type="adamw",
+            lr=self.optimizer_lr,
+            weight_decay=self.optimizer_weight_decay,
+            grad_clip_norm=10.0,
+            betas=(0.9, 0.999),
+            eps=1e-8,
+            lr_by_name={"backbone.*": self.optimizer_lr_backbone} if own_rate else None,
+        )
+
+    def build(self) -> "Policy":
+        from paceline.policies.act.model import ACT
+
+        return ACT(self)

@@ -1,0 +1,246 @@
+"""Diffusion Policy's settings, with LeRobot's names and defaults."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from paceline.config.checks import at_least, one_of
+from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import ACTION, ENV_STATE, STATE, Windows
+from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, imagenet_repo
+
+if TYPE_CHECKING:
+    from paceline.policies.interface import Policy
+
+
+@dataclass
+class DiffusionConfig(PolicyConfig):
+    type: ClassVar[str] = "diffusion"
+
+    n_obs_steps: int = 2
+    """Frames of history that the policy sees."""
+    horizon: int = 64
+    """Actions in each denoised window, which starts at the oldest observed frame."""
+    n_action_steps: int = 32
+    """Actions executed from each predicted chunk."""
+    normalization_mapping: dict[str, str] = field(
+        default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
+    )
+    """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
+    drop_n_last_frames: int = 7
+    """Frames at the end of each episode that anchor no sample."""
+
+    vision_backbone: str = "resnet18"
+    """resnet18, resnet34, resnet50, resnet101 or resnet152."""
+    resize_shape: tuple[int, int] | None = None
+    """Height and width that images are resized to, before any crop."""
+    crop_ratio: float = 1.0
+    """With resize_shape: the share of each side that the crop keeps."""
+    crop_shape: tuple[int, int] | None = None
+    """Without resize_shape: height and width of the crop."""
+    crop_is_random: bool = True
+    """Crop at a random place in training. Evaluation always takes the centre."""
+    pretrained_backbone_weights: str | None = IMAGENET_RESNET18
+    """torchvision's name for the backbone's first weights; null for random ones."""
+    use_group_norm: bool = False
+    """GroupNorm in place of BatchNorm, which makes training the same on any number of ranks."""
+    spatial_softmax_num_keypoints: int = 32
+    """Image points that each frame is reduced to."""
+    use_separate_rgb_encoder_per_camera: bool = True
+    """False shares one image encoder between the cameras."""
+
+    down_dims: tuple[int, ...] = (512, 1024, 2048)
+    """Channels at each level of the U-Net."""
+    kernel_size: int = 5
+    """Length of the U-Net's convolutions; odd."""
+    n_groups: int = 8
+    """Groups of the U-Net's GroupNorm."""
+    diffusion_step_embed_dim: int = 128
+    """Size of the noise level's embedding."""
+    use_film_scale_modulation: bool = True
+    """Let the observation scale the U-Net's features as well as shift them."""
+    gradient_checkpointing: bool = False
+    """The same as --accelerator.activation_checkpointing.mode=full."""
+
+    noise_scheduler_type: str = "DDPM"
+    """The sampler: DDPM or DDIM. Training is the same for both."""
+    num_train_timesteps: int = 100
+    """Noise levels."""
+    beta_schedule: str = "squaredcos_cap_v2"
+    """squaredcos_cap_v2, linear, scaled_linear or, for DDPM, sigmoid."""
+    beta_start: float = 0.0001
+    """Variance added at the first level; squaredcos_cap_v2 has its own."""
+    beta_end: float = 0.02
+    """Variance added at the last level; squaredcos_cap_v2 has its own."""
+    prediction_type: str = "epsilon"
+    """What the U-Net predicts: the noise (epsilon) or the clean actions (sample)."""
+    clip_sample: bool = True
+    """Clip each estimate of the clean actions while sampling."""
+    clip_sample_range: float = 1.0
+    """The bound of that clipping, in normalized units."""
+    num_inference_steps: int | None = None
+    """Denoising steps in a prediction; by default num_train_timesteps."""
+
+    compile_model: bool = False
+    """The same as --accelerator.compile.enable."""
+    compile_mode: str = "reduce-overhead"
+    """The mode of torch.compile for compile_model."""
+    do_mask_loss_for_padding: bool = False
+    """Leave actions that lie outside the episode out of the loss."""
+
+    optimizer_lr: float = 1e-4
+    """Adam's peak learning rate."""
+    optimizer_betas: tuple[float, float] = (0.95, 0.999)
+    """Adam's decay rates."""
+    optimizer_eps: float = 1e-8
+    """Adam's epsilon."""
+    optimizer_weight_decay: float = 1e-6
+    """Adam's weight decay."""
+    scheduler_name: str = "cosine"
+    """The schedule, as for --scheduler.name."""
+    scheduler_warmup_steps: int = 500
+    """Steps over which the rate rises to its peak."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(0, self, "policy.", "drop_n_last_frames", "clip_sample_range", "scheduler_warmup_steps")
+        at_least(0, self, "policy.", "optimizer_lr", "optimizer_eps", "optimizer_weight_decay")
+        one_of(RESNETS, self, "policy.", "vision_backbone")
+        self._check_unet()
+        self._check_noise()
+        self._check_crop()
+
+    def _check_unet(self) -> None:
+        at_least(1, self, "policy.", "horizon", "kernel_size", "n_groups", "spatial_softmax_num_keypoints")
+        at_least(4, self, "policy.", "diffusion_step_embed_dim")
+        if not self.down_dims or any(dim < 1 or dim % self.n_groups for dim in self.down_dims):
+            raise UserError(
+                f"--policy.down_dims={list(self.down_dims)} must list positive multiples of "
+                f"--policy.n_groups={self.n_groups}."
+            )
+        if self.horizon % 2 ** len(self.down_dims):
+            raise UserError(
+                f"--policy.horizon={self.horizon} can't be halved at each of the {len(self.down_dims)} levels "
+                f"of --policy.down_dims. Use a multiple of {2 ** len(self.down_dims)}."
+            )
+        ahead = self.horizon - self.n_obs_steps + 1
+        if self.n_action_steps > ahead:
+            raise UserError(
+                f"--policy.n_action_steps={self.n_action_steps} is more than the {ahead} actions that lie "
+                f"ahead in a horizon of {self.horizon}. Lower it, or raise --policy.horizon."
+            )
+        if self.kernel_size % 2 == 0:
+            raise UserError(f"--policy.kernel_size={self.kernel_size} has no centre. Use an odd number.")
+        if self.diffusion_step_embed_dim % 2:
+            raise UserError(
+                f"--policy.diffusion_step_embed_dim={self.diffusion_step_embed_dim} can't hold pairs of "
+                "sines and cosines. Use an even number."
+            )
+
+    def _check_noise(self) -> None:
+        at_least(1, self, "policy.", "num_train_timesteps", "num_inference_steps")
+        one_of(("DDPM", "DDIM"), self, "policy.", "noise_scheduler_type")
+        one_of(("epsilon", "sample"), self, "policy.", "prediction_type")
+        ddpm_only = ("sigmoid",) if self.noise_scheduler_type == "DDPM" else ()
+        one_of(("squaredcos_cap_v2", "linear", "scaled_linear", *ddpm_only), self, "policy.", "beta_schedule")
+        if not (0 < self.beta_start < 1 and 0 < self.beta_end < 1):
+            raise UserError("--policy.beta_start and --policy.beta_end must lie between 0 and 1.")
+        if (self.num_inference_steps or 0) > self.num_train_timesteps:
+            raise UserError(
+                f"--policy.num_inference_steps={self.num_inference_steps} is more than there are noise "
+                f"levels. Use {self.num_train_timesteps} or fewer."
+            )
+
+    def _check_crop(self) -> None:
+        if not 0 < self.crop_ratio <= 1:
+            raise UserError(f"--policy.crop_ratio={self.crop_ratio} is out of range. It must lie in (0, 1].")
+        for name, shape in (("resize_shape", self.resize_shape), ("crop_shape", self.crop)):
+            if shape is not None and (len(shape) != 2 or min(shape) < 1):
+                raise UserError(f"--policy.{name}={list(shape)} must be a positive height and width.")
+        if self.resize_shape is None and self.crop_ratio < 1:
+            raise UserError(
+                "--policy.crop_ratio applies to resized images. Add --policy.resize_shape, "
+                "or use --policy.crop_shape in its place."
+            )
+        if self.crop_shape is not None and tuple(self.crop_shape) != self.crop:
+            raise UserError(
+                "With --policy.resize_shape, the crop follows from --policy.crop_ratio. "
+                "Set that, and --policy.crop_shape=null."
+            )
+
+    @property
+    def crop(self) -> tuple[int, int] | None:
+        """Height and width of the crop that applies."""
+        if self.resize_shape is None:
+            return None if self.crop_shape is None else (self.crop_shape[0], self.crop_shape[1])
+        height, width = (int(side * self.crop_ratio) for side in self.resize_shape)
+        return (height, width) if self.crop_ratio < 1 else None
+
+    @property
+    def encoded_size(self) -> tuple[int, ...]:
+        """Height and width of the images that reach the backbone."""
+        return self.crop or self.resize_shape or self.input_features[self.cameras[0]].shape[1:]
+
+    def condition_widths(self) -> dict[str, int]:
+        """The numbers that each observation adds to the U-Net's condition for each frame, in order."""
+        widths = {STATE: self.input_features[STATE].shape[0]} if STATE in self.input_features else {}
+        widths |= dict.fromkeys(self.cameras, 2 * self.spatial_softmax_num_keypoints)
+        if ENV_STATE in self.input_features:
+            widths[ENV_STATE] = self.input_features[ENV_STATE].shape[0]
+        return widths
+
+    def windows(self) -> Windows:
+        first = 1 - self.n_obs_steps
+        observed = dict.fromkeys(self.condition_widths(), tuple(range(first, 1)))
+        actions = tuple(range(first, first + self.horizon))
+        return Windows({**observed, ACTION: actions}, drop_last=self.drop_n_last_frames)
+
+    def check_features(self) -> None:
+        if STATE not in self.input_features or not (self.cameras or ENV_STATE in self.input_features):
+            raise UserError(
+                f"Diffusion needs {STATE}, and a camera or {ENV_STATE}. It has {list(self.input_features)}. "
+                "Give a feature the missing role with --rename_map."
+            )
+        if self.cameras:
+            self._check_cameras()
+
+    def _check_cameras(self) -> None:
+        for key in self.cameras:
+            check_rgb(key, self.input_features[key])
+        sizes = {key: self.input_features[key].shape[1:] for key in self.cameras}
+        if len(set(sizes.values())) > 1:
+            raise UserError(f"Diffusion needs cameras of one size, and has {sizes}. Resize or drop some.")
+        height, width = self.resize_shape or sizes[self.cameras[0]]
+        if self.crop and (self.crop[0] > height or self.crop[1] > width):
+            raise UserError(
+                f"--policy.crop_shape={list(self.crop)} doesn't fit into images of {height}×{width}. "
+                "Use a smaller crop, or null."
+            )
+        if self.pretrained_backbone_weights:
+            imagenet_repo(self.vision_backbone, self.pretrained_backbone_weights)
+            if self.use_group_norm:
+                raise UserError(
+                    "ImageNet weights were trained with BatchNorm, so --policy.use_group_norm=true needs "
+                    "--policy.pretrained_backbone_weights=null."
+                )
+
+    def optimizer_preset(self) -> OptimizerConfig:
+        return OptimizerConfig(
+            type="adam",
+            lr=self.optimizer_lr,
+            weight_decay=self.optimizer_weight_decay,
+            grad_clip_norm=10.0,
+            betas=self.optimizer_betas,
+            eps=self.optimizer_eps,
+        )
+
+    def scheduler_preset(self) -> SchedulerConfig:
+        return SchedulerConfig(
+            type="diffuser", name=self.scheduler_name, num_warmup_steps=self.scheduler_warmup_steps
+        )
+
+    def build(self) -> "Policy":
+        from paceline.policies.diffusion.model import DiffusionPolicy
+
+        return DiffusionPolicy(self)

@@ -1,0 +1,99 @@
+"""Between raw batches, in the robot's units, and the normalized ones that a policy reads."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.config.policy import NORMALIZATION_STATS, PolicyConfig
+from paceline.errors import UserError
+from paceline.features import ACTION, Batch, Feature, FeatureType, Stats
+
+EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """normalized = (value - origin) / unit + offset"""
+
+    origin: Tensor
+    unit: Tensor
+    offset: float
+
+
+class Processor:
+    def __init__(self, config: PolicyConfig, stats: Stats) -> None:
+        self.config = config
+        self.stats = stats
+        self._scalings = {
+            key: _scaling(key, feature, config.normalization_mapping.get(feature.type), stats.get(key, {}))
+            for key, feature in config.features.items()
+            if key in config.windows().offsets
+        }
+
+    def to(self, device: torch.device | str) -> Self:
+        for key, scaling in self._scalings.items():
+            if scaling is not None:
+                self._scalings[key] = replace(
+                    scaling, origin=scaling.origin.to(device), unit=scaling.unit.to(device)
+                )
+        return self
+
+    def on_host(self, batch: Batch) -> Batch:
+        """The work that needs no device. It runs in the loader's threads, before the transfer."""
+        return batch
+
+    def __call__(self, batch: Batch) -> Batch:
+        return {
+            key: self.normalize(key, value) if key in self._scalings else value
+            for key, value in batch.items()
+        }
+
+    def actions(self, chunk: Tensor, raw_batch: Batch) -> Tensor:
+        """The actions that a policy predicted for `raw_batch`, in the robot's units."""
+        scaling = self._scalings[ACTION]
+        return chunk if scaling is None else (chunk - scaling.offset) * scaling.unit + scaling.origin
+
+    def normalize(self, key: str, value: Tensor) -> Tensor:
+        scaling = self._scalings[key]
+        is_bytes = value.dtype == torch.uint8 and key in self.config.cameras
+        value = value.to(torch.float32, copy=scaling is not None)  # the only copy, since images are large
+        if is_bytes:
+            value.div_(255)
+        if scaling is None:
+            return value
+        value.sub_(scaling.origin).div_(scaling.unit)
+        return value.add_(scaling.offset) if scaling.offset else value
+
+
+def _scaling(key: str, feature: Feature, mode: str | None, stats: dict[str, np.ndarray]) -> _Scaling | None:
+    if mode is None:
+        raise UserError(
+            f"--policy.normalization_mapping has no entry for {feature.type}, the type of {key}. "
+            "Add one; IDENTITY leaves the values as they are."
+        )
+    if mode == "IDENTITY":
+        return None
+    first, second = (_statistic(key, feature, mode, stats, name) for name in NORMALIZATION_STATS[mode])
+    if mode == "MEAN_STD":
+        return _Scaling(first, second + EPSILON, offset=0.0)
+    span = second - first
+    return _Scaling(first, torch.where(span == 0, EPSILON, span) / 2, offset=-1.0)
+
+
+def _statistic(key: str, feature: Feature, mode: str, stats: dict[str, np.ndarray], name: str) -> Tensor:
+    shape = (feature.shape[0], 1, 1) if feature.type is FeatureType.VISUAL else feature.shape
+    if name not in stats:
+        fault = "is missing"
+    elif np.size(stats[name]) != np.prod(shape):
+        fault = f"has the shape {np.shape(stats[name])} in place of {shape}"
+    elif not np.isfinite(stats[name]).all():
+        fault = "is not finite"
+    else:
+        return torch.tensor(np.reshape(stats[name], shape), dtype=torch.float32, device="cpu")
+    raise UserError(
+        f"{key} can't be normalized by {mode}: its statistic '{name}' {fault}. "
+        "Take the statistics from a dataset that has it, or change --policy.normalization_mapping."
+    )
