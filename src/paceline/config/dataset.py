@@ -1,11 +1,129 @@
 """Which data to train on, and how to read it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline.config.checks import at_least
+from paceline.errors import UserError
 
 
 @dataclass
-class DatasetConfig:
+class ImageTransformConfig:
+    weight: float = 1.0
+    """How likely this transform is to be chosen, against the others; 0 turns it off."""
+    type: str = "Identity"
+    """The name of the transform in torchvision or LeRobot, such as ColorJitter."""
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    """Its arguments."""
+
+
+def _default_transforms() -> dict[str, ImageTransformConfig]:
+    def jitter(kind: str, **kwargs: list[float]) -> ImageTransformConfig:
+        return ImageTransformConfig(type=kind, kwargs=kwargs)
+
+    return {
+        "brightness": jitter("ColorJitter", brightness=[0.8, 1.2]),
+        "contrast": jitter("ColorJitter", contrast=[0.8, 1.2]),
+        "saturation": jitter("ColorJitter", saturation=[0.5, 1.5]),
+        "hue": jitter("ColorJitter", hue=[-0.05, 0.05]),
+        "sharpness": jitter("SharpnessJitter", sharpness=[0.5, 1.5]),
+        "affine": jitter("RandomAffine", degrees=[-5.0, 5.0], translate=[0.05, 0.05]),
+    }
+
+
+@dataclass
+class ImageTransformsConfig:
+    enable: bool = False
+    """Augment the training images."""
+    max_num_transforms: int = 3
+    """How many of the transforms each image gets."""
+    random_order: bool = False
+    """Apply them in the order in which they were drawn, not in the order of tfs."""
+    tfs: dict[str, ImageTransformConfig] = field(default_factory=_default_transforms)
+    """The transforms to draw from, by name."""
+
+    def __post_init__(self) -> None:
+        at_least(0, self, "dataset.image_transforms.", "max_num_transforms")
+        for name, transform in self.tfs.items():
+            at_least(0, transform, f"dataset.image_transforms.tfs.{name}.", "weight")
+
+
+@dataclass
+class SourceConfig:
+    """One dataset, and what to take from it."""
+
     repo_id: str | None = None
+    """The dataset's name on the Hub. Only the episodes in use are downloaded."""
     root: str | None = None
+    """The dataset's folder; by default $HF_LEROBOT_HOME/<repo_id>."""
+    revision: str | None = None
+    """The Hub branch, tag or commit; by default the newest of the tags v3.0, v2.1 and v2.0, or else main."""
     episodes: list[int] | None = None
+    """Use these episodes alone."""
+    exclude_episodes: list[int] | None = None
+    """Leave these episodes out."""
+    drop_features: list[str] = field(default_factory=list)
+    """Names or patterns of features to leave out, such as ["observation.images.wrist*"]."""
+    concat_features: dict[str, list[str]] = field(default_factory=dict)
+    """Features to make by joining columns, such as {"action": ["action.arm", "action.gripper"]}."""
+
+    def __post_init__(self) -> None:
+        if self.episodes is not None and not self.episodes:
+            raise UserError(
+                "--dataset.episodes=[] selects nothing. List some episodes, or leave the flag out."
+            )
+
+
+@dataclass
+class MixedSourceConfig(SourceConfig):
+    """One of several datasets."""
+
+    rename_map: dict[str, str] = field(default_factory=dict)
+    """Names in this dataset -> names that all the datasets share."""
+    weight: float | None = None
+    """This dataset's share of the samples, against the others'. Without weights, shares follow sizes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weight is not None and not 0 < self.weight < float("inf"):
+            raise UserError(
+                f"A weight of {self.weight} in --dataset.sources is out of range. Use more than 0."
+            )
+
+
+@dataclass
+class DatasetConfig(SourceConfig):
+    sources: list[MixedSourceConfig] = field(default_factory=list)
+    """Several datasets in place of root, such as [{"root": "a", "weight": 3}, {"root": "b", "weight": 1}]."""
     eval_split: float = 0.0
+    """The share of each task's episodes to hold out for validation, taken from the end."""
+    image_size: tuple[int, int] | None = None
+    """Resize every camera to this height and width."""
+    use_imagenet_stats: bool = True
+    """Normalize images with ImageNet's mean and deviation, not the dataset's."""
+    image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
+    cache_dir: str | None = None
+    """Where decoded frames are kept; by default $XDG_CACHE_HOME/paceline/frames."""
+    cache_gb: float = 50.0
+    """The most that cache_dir may hold. Frames that don't fit are decoded when needed; 0 caches none."""
+    video_backend: str | None = None
+    """Accepted for LeRobot's sake. PyAV always decodes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(0, self, "dataset.", "cache_gb")
+        if not 0 <= self.eval_split < 1:
+            raise UserError(f"--dataset.eval_split={self.eval_split} is out of range. It must lie in [0, 1).")
+        if self.image_size is not None and min(self.image_size) < 1:
+            raise UserError(f"--dataset.image_size={list(self.image_size)} is out of range. Use 1 or more.")
+        if self.sources:
+            self._check_sources()
+
+    def _check_sources(self) -> None:
+        for name in ("repo_id", "root", "revision", "episodes", "exclude_episodes"):
+            if getattr(self, name) is not None:
+                raise UserError(
+                    f"--dataset.{name} doesn't go with --dataset.sources. Give it in each source."
+                )
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise UserError("Only some of --dataset.sources have a weight. Give one to all, or to none.")

@@ -1,0 +1,41 @@
+"""The statistics that LeRobot keeps for a feature, computed from its values."""
+
+import numpy as np
+
+QUANTILES = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
+MOMENTS = ("min", "max", "mean", "std")
+
+
+def vector_stats(rows: np.ndarray) -> dict[str, np.ndarray]:
+    """Exact statistics over the first axis, in float64."""
+    flat = rows.reshape(len(rows), -1)
+    table = np.empty((len(MOMENTS) + len(QUANTILES), flat.shape[1]))
+    # One joint at a time, so that millions of rows are never all held in float64.
+    for joint in range(flat.shape[1]):
+        values = np.sort(flat[:, joint]).astype(np.float64)
+        ranks = np.array(list(QUANTILES.values())) * (len(values) - 1)
+        below, above = values[np.floor(ranks).astype(int)], values[np.ceil(ranks).astype(int)]
+        quantiles = below + (above - below) * (ranks % 1)
+        table[:, joint] = values[0], values[-1], values.mean(), values.std(), *quantiles
+    names = (*MOMENTS, *QUANTILES)
+    return {name: row.reshape(rows.shape[1:]) for name, row in zip(names, table, strict=True)}
+
+
+def pixel_histogram(frames: np.ndarray) -> np.ndarray:
+    """How often each level occurs in each channel of uint8 frames (..., C), as (C, 256)."""
+    return np.stack([np.bincount(frames[..., c].ravel(), minlength=256) for c in range(frames.shape[-1])])
+
+
+def pixel_stats(histogram: np.ndarray) -> dict[str, np.ndarray]:
+    """Statistics (C, 1, 1) of pixels scaled to [0, 1]."""
+    levels = np.arange(256) / 255
+    shares = histogram / histogram.sum(axis=1, keepdims=True)
+    mean = shares @ levels
+    stats = {
+        "min": levels[(histogram > 0).argmax(axis=1)],
+        "max": levels[::-1][(histogram > 0)[:, ::-1].argmax(axis=1)],
+        "mean": mean,
+        "std": np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1)),
+    }
+    stats |= {name: levels[(shares.cumsum(axis=1) >= q).argmax(axis=1)] for name, q in QUANTILES.items()}
+    return {name: values.reshape(-1, 1, 1) for name, values in stats.items()}
