@@ -19,3 +19,11 @@ class Interrupted(PacelineError):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+
+class RankFailed(PacelineError):
+    """Another process of the job failed. It has reported the cause itself, unless there is a message."""
+
+    def __init__(self, exit_code: int, message: str = "") -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

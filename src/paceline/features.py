@@ -20,7 +20,7 @@ A raw batch holds vectors as float32 in the robot's units and images as uint8 (.
 """
 
 Stats: TypeAlias = "dict[str, dict[str, np.ndarray]]"
-"""Feature key -> statistic (`mean`, `std`, `min`, `max`, `q01`…) -> values. An image's are (C, 1, 1), in [0, 1]."""
+"""Feature key -> statistic (`mean`, `std`, `q01`…) -> values. An image's are (C, 1, 1), in [0, 1]."""
 
 
 class FeatureType(StrEnum):

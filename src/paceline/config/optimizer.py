@@ -6,7 +6,22 @@ from paceline.config.checks import at_least, one_of
 from paceline.errors import UserError
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "muon")
-SCHEDULERS = ("constant", "diffuser", "cosine_decay_with_warmup", "vqbet")
+SCHEDULERS = (
+    "constant",
+    "constant_with_warmup",
+    "cosine_annealing_with_warmup",
+    "cosine_decay_with_warmup",
+    "diffuser",
+    "vqbet",
+)
+DIFFUSER_SHAPES = (
+    "cosine",
+    "linear",
+    "constant",
+    "constant_with_warmup",
+    "cosine_with_restarts",
+    "polynomial",
+)
 
 
 @dataclass
@@ -48,7 +63,7 @@ class OptimizerConfig:
 @dataclass
 class SchedulerConfig:
     type: str | None = None
-    """constant, diffuser, cosine_decay_with_warmup or vqbet."""
+    """constant, diffuser, vqbet, or {constant,cosine_annealing,cosine_decay}_with_warmup."""
     num_warmup_steps: int | None = None
     """Steps over which the rate rises to its peak."""
     name: str | None = None
@@ -66,6 +81,7 @@ class SchedulerConfig:
 
     def __post_init__(self) -> None:
         one_of(SCHEDULERS, self, "scheduler.", "type")
+        one_of(DIFFUSER_SHAPES, self, "scheduler.", "name")
         at_least(0, self, "scheduler.", "num_warmup_steps", "peak_lr", "decay_lr", "num_vqvae_training_steps")
         at_least(1, self, "scheduler.", "num_decay_steps")
 

@@ -17,7 +17,7 @@ class ValidationConfig:
     at_start: bool = False
     """Also validate before the first step."""
     best_metric: str | None = None
-    """The metric that checkpoints/best follows: by default eval/pc_success, or without a simulator val/action_error."""
+    """What checkpoints/best follows: by default eval/pc_success or, with no simulator, val/action_error."""
     patience: int = 0
     """Stop after this many scores in a row that don't improve best_metric; 0 never stops."""
 

@@ -1,0 +1,74 @@
+"""This rank's share of its machine: a device, cores and threads."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from paceline.engine.placement import Placement
+from paceline.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def take_device(requested: str | None, placement: Placement) -> torch.device:
+    kind, _, index = (requested or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
+        raise UserError(f"--policy.device={requested} is not supported. Use cuda, cuda:N or cpu.")
+    if kind == "cpu":
+        _keep_heap()
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if int(index or 0) >= count:
+        raise UserError(
+            f"--policy.device={requested}, but PyTorch sees {count} GPUs. Check the driver and "
+            "CUDA_VISIBLE_DEVICES, or use --policy.device=cpu."
+        )
+    if index and placement.local_size > 1:
+        raise UserError(
+            f"--policy.device={requested} would put all ranks on one GPU. Use --policy.device=cuda, "
+            "and choose GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    # Slurm may show each task its own GPU alone. Ranks that really share one are found once they have met.
+    device = torch.device("cuda", int(index) if index else placement.local_rank % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
+    """Keep local ranks from each starting a thread on every core. With `pin`, bind this one to its cores."""
+    can_bind = hasattr(os, "sched_getaffinity")
+    cores = sorted(os.sched_getaffinity(0) if can_bind else range(os.cpu_count() or 1))
+    share = max(1, len(cores) // placement.local_size)
+    if "OMP_NUM_THREADS" not in os.environ and placement.local_size > 1:
+        torch.set_num_threads(share)
+    if pin and can_bind:
+        first = placement.local_rank * share % len(cores)
+        near = _cores_near(device).intersection(cores) if device.type == "cuda" else None
+        os.sched_setaffinity(0, near or cores[first : first + share])
+
+
+def tune_kernels(deterministic: bool) -> None:
+    """GPU settings, as in LeRobot: TF32 and cuDNN's autotuner, unless runs must repeat bit for bit."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _cores_near(device: torch.device) -> set[int]:
+    gpu = torch.cuda.get_device_properties(device)
+    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
+    mask = int(Path("/sys/bus/pci/devices", address, "local_cpus").read_text().replace(",", ""), 16)
+    return {core for core in range(mask.bit_length()) if mask >> core & 1}
+
+
+def _keep_heap() -> None:
+    """glibc hands large blocks back to the kernel, so every step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)

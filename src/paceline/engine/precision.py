@@ -1,0 +1,48 @@
+"""The dtype of the computation, and where that choice came from."""
+
+from dataclasses import dataclass
+
+import torch
+
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+
+_DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    """no, bf16 or fp16, as the flag has it."""
+    origin: str
+    device_type: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.name]
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.name != "no"
+        return torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed)
+
+    def __str__(self) -> str:
+        return f"{'fp32' if self.name == 'no' else self.name} ({self.origin})"
+
+
+def resolve_precision(
+    flag: str | None, policy: PolicyConfig, launcher: str | None, device: torch.device
+) -> Precision:
+    """`flag` is --accelerator.mixed_precision, and `launcher` is `launcher_settings().precision`."""
+    on_gpu = device.type == "cuda"
+    native_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    choices = [
+        (flag, "from --accelerator.mixed_precision"),
+        (policy.use_amp and ("fp16" if on_gpu else "bf16"), "from --policy.use_amp"),
+        (getattr(policy, "dtype", None) == "bfloat16" and "bf16", "from --policy.dtype"),
+        (launcher, "from the launcher"),
+        ("bf16" if native_bf16 else "no", "the default"),
+    ]
+    name, origin = next((name, origin) for name, origin in choices if name)
+    if name == "bf16" and on_gpu and not torch.cuda.is_bf16_supported():
+        raise UserError(f"This GPU has no bf16 ({origin}). Use --accelerator.mixed_precision=fp16.")
+    return Precision(name, origin, device.type)

@@ -1,0 +1,18 @@
+"""What each process of `--nproc` runs: the job that the supervisor put on its standard input."""
+
+import pickle
+import sys
+
+from paceline.engine.signals import die_with_launcher
+from paceline.errors import PacelineError
+
+if __name__ == "__main__":
+    die_with_launcher()
+    try:
+        pickle.load(sys.stdin.buffer)()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except PacelineError as error:
+        if str(error):
+            print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
