@@ -1,0 +1,178 @@
+"""From a command line to a config. Flags override --config_path, which overrides --policy.path's settings."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from paceline.cli.output import parsing
+from paceline.compat import flags as lerobot_flags
+from paceline.compat import hydra
+from paceline.compat.config_files import read_config_file, saved_simulator
+from paceline.config import dotted
+from paceline.config.codec import decode, encode
+from paceline.config.dotted import Dotted
+from paceline.config.evaluation import EvalRunConfig
+from paceline.config.schema import Setting, alternatives, settings, suggest
+from paceline.config.text import Text, is_null
+from paceline.config.train import TrainConfig
+from paceline.errors import UserError
+from paceline.policies.registry import config_class
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+_SOURCES = ("policy.type", "policy.path", "config_path")
+# Two ways to say one thing: a flag for either displaces what a file says of the other.
+_TWINS = [
+    ("steps", "epochs"),
+    ("batch_size", "global_batch_size"),
+    ("save_freq", "save_epochs"),
+    ("eval_steps", "eval_epochs"),
+]
+# These describe the run that made a checkpoint, not the policy in it.
+_NOT_INHERITED = ("device", "push_to_hub", "repo_id", "use_amp")
+
+
+class _Bare(Text):
+    """The value of a flag that was given none, which only a boolean may be."""
+
+
+def parse_train(argv: Sequence[str]) -> TrainConfig:
+    with parsing():
+        return _parse_run(TrainConfig, "train", argv)
+
+
+def parse_eval(argv: Sequence[str]) -> EvalRunConfig:
+    with parsing():
+        return _parse_run(EvalRunConfig, "eval", argv)
+
+
+def parse(cls: type[T], argv: Sequence[str]) -> T:
+    """Any dataclass from flags. --help lists its fields and exits."""
+    if {"-h", "--help"} & set(argv):
+        from paceline.cli.help import describe
+
+        print(describe(settings(cls)))
+        raise SystemExit(0)
+    with parsing():
+        known = settings(cls)
+        flags = dotted.flatten(read_flags(argv), known)
+        _check_names(flags, known)
+        _check_given(flags, known)
+        return decode(cls, dotted.nest(flags))
+
+
+def read_flags(argv: Sequence[str]) -> Dotted:
+    """`--a.b=v` and `--a.b v`, as untyped text. The last of a repeated flag wins."""
+    flags: Dotted = {}
+    words = list(argv)
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--"):
+            raise UserError(_stray(word, flags))
+        name, equals, value = word[2:].partition("=")
+        name = name.replace("-", "_")
+        flags.pop(name, None)  # keeps the order in which flags take effect
+        if equals:
+            flags[name] = Text(value)
+        else:
+            flags[name] = Text(words.pop(0)) if words and not words[0].startswith("--") else _Bare("true")
+    return flags
+
+
+def _stray(word: str, before: Dotted) -> str:
+    if not word.strip():
+        return "The command has a blank argument. Look for a space after a backslash at the end of a line."
+    if "=" in word:
+        return f"{word} is not a flag. Start it with two hyphens: --{word.lstrip(' -–—')}"
+    after = f", after --{next(reversed(before))}" if before else ""
+    return f"Unexpected `{word}`{after}. Flags look like --name=value; quote a value that has spaces."
+
+
+def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
+    known = settings(cls)
+    flags = lerobot_flags.rename(dotted.flatten(read_flags(hydra.modernize(command, argv)), known))
+    _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
+    values = dict(flags)
+    if not is_null(config_path := values.pop("config_path", None)):
+        values = dotted.override(_without_twins(read_config_file(config_path, flags, known), flags), values)
+    if not is_null(policy_path := values.pop("policy.path", None)):
+        values = _over_pretrained(str(policy_path), values, known, with_simulator=command == "eval")
+    if is_null(policy_type := values.get("policy.type")) or (
+        command == "eval" and is_null(values.get("policy.pretrained_path"))
+    ):
+        raise UserError(_no_policy(command, values))
+
+    known |= settings(config_class(str(policy_type)), "policy.")
+    values = lerobot_flags.settle(values, known)
+    names = [*known, *_SOURCES]
+    _check_names({name: value for name, value in values.items() if name in flags}, names)
+    _check_names(values, names, f" (in {config_path})")
+    _check_given(values, known)
+    return decode(cls, dotted.nest(values))
+
+
+def _no_policy(command: str, values: Dotted) -> str:
+    for name in values:
+        if name not in _SOURCES and (close := suggest(name, _SOURCES, loose=False)):
+            return _unknown(name, close)
+    if command == "eval":
+        return "No policy to evaluate. Add --policy.path with a checkpoint, a run folder or a Hub id."
+    return "No policy is named. Add --policy.type=act for a new one, or --policy.path=CHECKPOINT."
+
+
+def _without_twins(from_file: Dotted, flags: Dotted) -> Dotted:
+    displaced = [
+        other for pair in _TWINS for name, other in (pair, pair[::-1]) if not is_null(flags.get(name))
+    ]
+    return dotted.without(from_file, *displaced)
+
+
+def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_simulator: bool) -> Dotted:
+    from paceline.compat.pretrained import read_pretrained
+
+    revision = None if is_null(given := values.get("policy.pretrained_revision")) else str(given)
+    pretrained = read_pretrained(path, revision)
+    if values.get("policy.type", pretrained.config.type) != pretrained.config.type:
+        raise UserError(
+            f"--policy.type={values['policy.type']} contradicts {path}, which is {pretrained.config.type}. "
+            "Leave one of the two out."
+        )
+    saved = {f"policy.{k}": v for k, v in encode(pretrained.config).items() if k not in _NOT_INHERITED}
+    if with_simulator and "env.type" not in values and (env := saved_simulator(pretrained.folder, known)):
+        logger.info(
+            "The simulator is the one that the policy was trained with: --env.type=%s", env["env.type"]
+        )
+        saved |= env
+    source = {"policy.pretrained_path": path, "policy.pretrained_revision": revision}
+    return dotted.override(saved, values) | source
+
+
+def _check_names(values: Dotted, known: Collection[str], origin: str = "") -> None:
+    unknown = [
+        name for name in values if name not in known and not _resets_section(name, values[name], known)
+    ]
+    if unknown:
+        raise UserError("\n".join(_unknown(name, known, origin) for name in unknown[:5]))
+
+
+def _check_given(values: Dotted, known: Mapping[str, Setting]) -> None:
+    for name, value in values.items():
+        if isinstance(value, _Bare) and (
+            name not in known or bool not in alternatives(known[name].annotation)
+        ):
+            raise UserError(f"--{name} needs a value. Write --{name}=…")
+
+
+def _resets_section(name: str, value: Any, known: Collection[str]) -> bool:
+    return is_null(value) and any(other.startswith(f"{name}.") for other in known)
+
+
+def _unknown(name: str, known: Collection[str], origin: str = "") -> str:
+    if whole := next((other for other in known if name.startswith(f"{other}.")), None):
+        remedy = f"Give all of --{whole} at once, as JSON."
+    elif close := suggest(name, known):
+        remedy = f"Did you mean {' or '.join(f'--{other}' for other in close)}?"
+    else:
+        remedy = "--help lists them."
+    return f"--{name}{origin} is not a flag. {remedy}"

@@ -1,0 +1,138 @@
+"""--help, from the config dataclasses and the string under each of their fields."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paceline.config.codec import encode
+from paceline.config.evaluation import EvalRunConfig
+from paceline.config.policy import PolicyConfig
+from paceline.config.schema import Setting, settings
+from paceline.config.train import TrainConfig
+from paceline.errors import UserError
+from paceline.policies.registry import POLICY_TYPES, config_class
+
+WIDTH = 80
+CONFIGS: dict[str, type] = {"train": TrainConfig, "eval": EvalRunConfig}
+
+SOURCES = {
+    "policy.type": f"A new policy: {', '.join(POLICY_TYPES)}.",
+    "policy.path": "A checkpoint, run folder or Hub id, whose weights and settings the policy starts from.",
+    "config_path": "A YAML or JSON file of settings, or a saved run's. Flags override it.",
+}
+"""The flags that say where settings come from, and so are no field of a config."""
+
+_USAGE = {
+    "train": "paceline train --dataset.root=DIR --policy.type=act [--flag=value …]",
+    "eval": "paceline eval --policy.path=CHECKPOINT --env.type=pusht [--flag=value]",
+}
+# A group takes the flags that start with one of its words. "Run" takes all that are left.
+GROUPS = {
+    "Data": ("dataset.", "rename_map", "num_workers", "prefetch_factor", "tolerance_s"),
+    "Policy": ("policy.",),
+    "Run": (),
+    "Optimization": ("use_policy_training_preset", "optimizer.", "scheduler.", "ema.", "max_skipped_steps"),
+    "Ranks and precision": ("nproc", "max_restarts", "parallelism.", "accelerator.", "cudnn_deterministic"),
+    "Checkpoints": ("save_", "keep_last", "resume", "allow_changes"),
+    "Evaluation": ("env.", "env_", "eval.", "eval_", "max_eval_samples", "validation."),
+    "Tracking": ("log_freq", "wandb.", "tensorboard.", "profiler."),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    name: str
+    default: str
+    doc: str
+
+
+def command_help(command: str, argv: Sequence[str]) -> str:
+    """Every flag's name, or after `--help WORD` the meaning of those that match WORD."""
+    words = [part for word in argv for part in word.split("=", 1)]
+    following = dict(itertools.pairwise(words))
+    topic = following.get("--help") or following.get("-h") or ""
+    topic = "" if topic.startswith("-") else topic.lower()
+    policy_type = topic if topic in POLICY_TYPES else following.get("--policy.type")
+    flags = command_flags(command, config_class(policy_type) if policy_type else PolicyConfig)
+    if not topic and not policy_type:
+        return _overview(command, flags)
+    topic = "policy." if topic in ("", *POLICY_TYPES) else topic
+    chosen = [f for f in flags if topic in ("all", group_of(f.name).lower()) or topic in f.name]
+    if not chosen:
+        raise UserError(f"No flag has {topic} in its name. `paceline {command} --help` lists them all.")
+    return _details(chosen)
+
+
+def describe(known: Mapping[str, Setting]) -> str:
+    return _details(flags_of(known))
+
+
+def command_flags(command: str, policy: type[PolicyConfig] = PolicyConfig) -> list[Flag]:
+    sources = [
+        Flag(name, "", doc) for name, doc in SOURCES.items() if (command, name) != ("eval", "policy.type")
+    ]
+    return sources + flags_of(settings(CONFIGS[command]) | settings(policy, "policy."))
+
+
+def flags_of(known: Mapping[str, Setting]) -> list[Flag]:
+    return [Flag(name, _default(s.field), _docs(s.owner).get(s.field.name, "")) for name, s in known.items()]
+
+
+def group_of(name: str) -> str:
+    return next((group for group, starts in GROUPS.items() if name.startswith(starts)), "Run")
+
+
+def _overview(command: str, flags: Sequence[Flag]) -> str:
+    lines = [f"Usage: {_USAGE[command]}", ""]
+    for group in GROUPS:
+        by_section: dict[str, list[str]] = {}
+        for flag in flags:
+            if group_of(flag.name) == group:
+                section, dot, rest = flag.name.partition(".")
+                by_section.setdefault(section if dot else "", []).append(rest or f"--{section}")
+        lines += [group] if by_section else []
+        for section, names in by_section.items():
+            text = f"--{section}.{{{', '.join(names)}}}" if section else " ".join(names)
+            lines += textwrap.wrap(text, WIDTH, initial_indent="  ", subsequent_indent="      ")
+    lines += [
+        "",
+        "`--help WORD` explains the flags with WORD in their name, or `all`.",
+        f"`--help TYPE` explains a policy's own flags: {', '.join(POLICY_TYPES)}.",
+    ]
+    return "\n".join(lines)
+
+
+def _details(flags: Sequence[Flag]) -> str:
+    lines = []
+    for flag in flags:
+        lines.append(f"--{flag.name}" + (f"={flag.default}" if flag.default else ""))
+        lines += textwrap.wrap(flag.doc, WIDTH, initial_indent="    ", subsequent_indent="    ")
+    return "\n".join(lines)
+
+
+def _default(field: dataclasses.Field[Any]) -> str:
+    value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    if value is dataclasses.MISSING or value is None:
+        return ""
+    value = encode(value)
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return text if len(text) <= 80 else "…"
+
+
+@functools.cache
+def _docs(cls: type) -> dict[str, str]:
+    """Python keeps no record of the string under a field, so it is read from the source."""
+    docs = {}
+    for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
+        definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        for statement, after in itertools.pairwise(definition.body):  # type: ignore[attr-defined]
+            match statement, after:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(doc))):
+                    docs[name] = " ".join(doc.split())
+    return docs

@@ -1,0 +1,67 @@
+"""The `paceline` command: picks the subcommand, and turns errors into a message and an exit code."""
+
+import difflib
+import importlib
+import signal
+import sys
+import time
+
+from paceline.cli.output import FlagError, is_first_rank
+from paceline.errors import PacelineError
+
+COMMANDS = {
+    "train": "Train a policy, on one process or many. Takes lerobot-train's flags.",
+    "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
+    "check": "Read a whole dataset and report each fault.",
+    "report": "Compare runs on one HTML page.",
+    "slurm": "Write, and on request submit, a batch script that trains and requeues itself.",
+    "demo": "Record demonstrations, train on two ranks and evaluate, with no download.",
+}
+
+# A launcher kills every rank as soon as one has failed, which could silence the one that is explaining why.
+GRACE_S = 2.0
+
+
+def main(argv: list[str] | None = None) -> None:
+    try:
+        _dispatch(sys.argv[1:] if argv is None else argv)
+    except PacelineError as error:
+        if isinstance(error, FlagError) and not is_first_rank():
+            time.sleep(GRACE_S)
+        elif str(error):
+            print(error, file=sys.stderr, flush=True)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _dispatch(argv: list[str]) -> None:
+    # torch.distributed.launch puts this first; the same number is in LOCAL_RANK.
+    argv = [word for word in argv if not word.startswith(("--local-rank=", "--local_rank="))]
+    command, *rest = argv or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print(_overview())
+    elif command in ("-V", "--version"):
+        from importlib.metadata import version
+
+        print(f"paceline {version('paceline')}")
+    elif command not in COMMANDS:
+        close = difflib.get_close_matches(command, COMMANDS, n=1)
+        hint = (
+            f"Did you mean `paceline {close[0]}`?" if close else f"Start with one of: {', '.join(COMMANDS)}."
+        )
+        raise FlagError(f"{command} is not a command. {hint}")
+    elif command in ("train", "eval") and {"-h", "--help"} & {word.partition("=")[0] for word in rest}:
+        from paceline.cli.help import command_help  # here, because the command's own module may load torch
+
+        print(command_help(command, rest))
+    else:
+        importlib.import_module(f"paceline.cli.{command}").run(rest)
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    return (
+        f"Usage: paceline COMMAND [--flag=value …]\n\n{commands}\n\n"
+        "`paceline COMMAND --help` lists a command's flags, and `paceline --version` gives the version."
+    )

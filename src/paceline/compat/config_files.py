@@ -1,0 +1,166 @@
+"""--config_path: YAML or JSON that someone wrote, or the config that a run saved, ours or LeRobot's."""
+
+import json
+import logging
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from paceline.compat import flags as lerobot_flags
+from paceline.compat.train_config import LEROBOT_NAME, OUR_NAME
+from paceline.config import dotted
+from paceline.config.codec import decode, encode
+from paceline.config.dotted import Dotted
+from paceline.config.text import is_null, load_yaml
+from paceline.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Every release writes all of these, and a person writes only what they want to change.
+_ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "wandb", "env"}
+_ONLY_OURS = "max_skipped_steps"
+_WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
+_OF_THE_RUN = ("use_amp", "push_to_hub", "repo_id", "pretrained_path", "pretrained_revision")
+_DERIVED_BY_LEROBOT = ("env.features.", "env.features_map.", "online.", *lerobot_flags.NO_EFFECT)
+
+
+def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted:
+    """The settings in `path` that apply beneath `flags`."""
+    file = _locate(path)
+    tree = _load(file)
+    values = _flatten(tree, known)
+    if not tree.keys() >= _ALWAYS_SAVED:
+        return values
+
+    resuming = decode(bool, flags.get("resume", False), "resume")
+    values = dotted.without(values, "resume", "allow_changes", *_replaced_sections(values, flags))
+    if _ONLY_OURS not in tree:
+        values = _from_lerobot(values)
+    if not resuming:
+        values.pop("wandb.run_id", None)
+    # LeRobot turns uploading on by default, and a file from elsewhere names someone else's repository.
+    asked_before = resuming and _ONLY_OURS in tree
+    if not asked_before and values.pop("policy.push_to_hub", False) and "policy.push_to_hub" not in flags:
+        logger.info("%s has push_to_hub on, but only --policy.push_to_hub=true uploads.", file.name)
+    if resuming and (run_dir := _run_folder(file)):
+        values["output_dir"] = str(run_dir)
+    return values
+
+
+def saved_simulator(pretrained_dir: Path, known: Collection[str]) -> Dotted:
+    """The `env.*` settings of the run that made a checkpoint, if it had a simulator."""
+    file = _saved_in(pretrained_dir)
+    values = _flatten({"env": _load(file).get("env")}, known) if file else {}
+    return dotted.without(values, *_DERIVED_BY_LEROBOT)
+
+
+def _locate(path: str) -> Path:
+    given = Path(path).expanduser()
+    if given.is_dir():
+        found = next(filter(None, (_saved_in(given / inner) for inner in _WITHIN_A_FOLDER)), None)
+        if found is None and not (found := given / "config.json").is_file():
+            raise UserError(
+                f"--config_path={path} holds no {LEROBOT_NAME}. Give a file, a checkpoint or a run."
+            )
+        return found
+    if not given.is_file():
+        given = _download(path)
+    # Ours says all that LeRobot's can't.
+    return (
+        given.with_name(OUR_NAME)
+        if given.name == LEROBOT_NAME and given.with_name(OUR_NAME).is_file()
+        else given
+    )
+
+
+def _saved_in(folder: Path) -> Path | None:
+    return next((folder / name for name in (OUR_NAME, LEROBOT_NAME) if (folder / name).is_file()), None)
+
+
+def _download(repo_id: str) -> Path:
+    owner, _, name = repo_id.partition("/")
+    if (
+        not (owner and name)
+        or "/" in name
+        or Path(owner).exists()
+        or name.endswith((".json", ".yaml", ".yml"))
+    ):
+        raise UserError(
+            f"--config_path={repo_id} doesn't exist. Give a YAML or JSON file, a checkpoint or a run."
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(repo_id, allow_patterns=[LEROBOT_NAME, OUR_NAME]))
+    except Exception as error:  # the client's errors share no base: HTTP, offline mode, a malformed name
+        reason = str(error).partition("\n")[0]
+        raise UserError(
+            f"--config_path={repo_id} is not on this machine, and the Hub says: {reason}"
+        ) from None
+    if not (file := _saved_in(folder)):
+        raise UserError(
+            f"--config_path={repo_id} has no {LEROBOT_NAME} on the Hub. Try --policy.path={repo_id}."
+        )
+    return file
+
+
+def _load(file: Path) -> dict[str, Any]:
+    try:
+        source = file.read_bytes()
+        tree = json.loads(source) if file.suffix.lower() == ".json" else load_yaml(source, str(file))
+    except OSError as error:
+        raise UserError(f"{file} can't be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"{file} is not valid JSON: {error}.") from None
+    if not isinstance(tree, dict):
+        raise UserError(
+            f"{file} holds no settings. It should be a mapping, with lines such as `steps: 1000`."
+        )
+    if "type" in tree and "input_features" in tree:
+        raise UserError(f"{file} describes a policy, not a run. Pass its folder as --policy.path.")
+    return tree
+
+
+def _flatten(tree: dict[str, Any], known: Collection[str]) -> Dotted:
+    values = lerobot_flags.rename(dotted.flatten(tree, known))
+    # A null section says nothing.
+    return {
+        n: value for n, value in values.items() if n in known or n.startswith("policy.") or not is_null(value)
+    }
+
+
+def _replaced_sections(saved: Dotted, flags: Dotted) -> list[str]:
+    """A saved section spells out the defaults of its type, which mean nothing to another type."""
+    types = ("policy.type", "env.type", "optimizer.type", "scheduler.type")
+    changed = [name for name in types if name in flags and saved.get(name) not in (None, flags[name])]
+    replaced = [name.removesuffix("type") for name in changed]
+    return [*replaced, "policy."] if "policy.path" in flags else replaced
+
+
+def _from_lerobot(saved: Dotted) -> Dotted:
+    from paceline.compat.policy_config import from_lerobot
+
+    values = dotted.without(saved, "policy.", *_DERIVED_BY_LEROBOT)
+    if values.get("seed") is None:
+        values.pop("seed", None)
+    if saved.get("use_policy_training_preset"):
+        values = dotted.without(
+            values, "optimizer.", "scheduler."
+        )  # copies of the preset, which LeRobot ignores too
+    if raw_policy := dotted.section(saved, "policy."):
+        policy = encode(from_lerobot(raw_policy))
+        policy |= {name: raw_policy[name] for name in _OF_THE_RUN if name in raw_policy}
+        # The device is the one that LeRobot found, not one that was asked for.
+        values |= {f"policy.{name}": value for name, value in policy.items() if name != "device"}
+    return values
+
+
+def _run_folder(file: Path) -> Path | None:
+    """The run that holds `file`, wherever it has been moved since the file was written."""
+    for location in (Path(os.path.normpath(file)), file.resolve()):
+        if location.name == "config.json":
+            return location.parent
+        if len(location.parents) > 3 and location.parents[2].name == "checkpoints":
+            return location.parents[3]
+    return None

@@ -1,0 +1,52 @@
+"""The settings of a config dataclass, by the dotted names that flags give them."""
+
+import dataclasses
+import difflib
+import functools
+import types
+import typing
+from collections.abc import Collection
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    owner: type
+    field: dataclasses.Field[Any]
+    annotation: Any
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union; any other type alone."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+@functools.cache
+def own_settings(cls: type) -> dict[str, Setting]:
+    annotations = typing.get_type_hints(cls)
+    return {f.name: Setting(cls, f, annotations[f.name]) for f in dataclasses.fields(cls) if f.init}
+
+
+def settings(cls: type, prefix: str = "") -> dict[str, Setting]:
+    """Every setting of `cls` and of the sections inside it, in order."""
+    found: dict[str, Setting] = {}
+    for name, setting in own_settings(cls).items():
+        section = alternatives(setting.annotation)[0]
+        if isinstance(section, type) and dataclasses.is_dataclass(section):
+            found |= settings(section, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = setting
+    return found
+
+
+def suggest(name: str, known: Collection[str], *, loose: bool = True) -> list[str]:
+    """What `name` may have meant: a very near spelling or, if `loose`, the same word in another section."""
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.6)
+    if nearest and difflib.SequenceMatcher(None, name, nearest[0]).ratio() >= 0.88:
+        return nearest
+    if not loose:
+        return []
+    word = name.rpartition(".")[2]
+    moved = [other for other in known if other.rpartition(".")[2] == word or other == f"{name}.type"]
+    return moved[:3] or nearest

@@ -1,0 +1,81 @@
+"""The experiment trackers of a run, behind one object whose failures never stop training."""
+
+import logging
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+from paceline.config.train import TrainConfig
+from paceline.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+    def log_video(self, step: int, path: Path) -> None: ...
+    def log_checkpoint(self, step: int, pretrained_dir: Path) -> None: ...
+    def close(self) -> None: ...
+
+
+class Trackers:
+    def __init__(self, trackers: Mapping[str, Tracker]) -> None:
+        self._trackers = dict(trackers)
+        self._reported: set[tuple[str, str]] = set()
+
+    def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}
+        self._each("log metrics", lambda tracker: tracker.log(step, numbers))
+
+    def log_video(self, step: int, path: Path) -> None:
+        self._each("log a video", lambda tracker: tracker.log_video(step, path))
+
+    def log_checkpoint(self, step: int, pretrained_dir: Path) -> None:
+        self._each("log a checkpoint", lambda tracker: tracker.log_checkpoint(step, pretrained_dir))
+
+    def close(self) -> None:
+        self._each("close", lambda tracker: tracker.close())
+        self._trackers = {}
+
+    def _each(self, action: str, call: Callable[[Tracker], None]) -> None:
+        for name, tracker in self._trackers.items():
+            try:
+                call(tracker)
+            except Exception as error:  # it is tried again next time, since most failures are a network's
+                if (name, action) not in self._reported:
+                    self._reported.add((name, action))
+                    logger.warning(
+                        "%s failed to %s, and training goes on: %s", name, action, _one_line(error)
+                    )
+
+
+def open_trackers(config: TrainConfig, run_dir: Path, resumed_step: int) -> Trackers:
+    """For rank 0; `resumed_step` is 0 in a new run. A missing package is refused; other failures warn."""
+    enabled = [name for name in ("tensorboard", "wandb") if getattr(config, name).enable]
+    for name in enabled:
+        if find_spec(name) is None:
+            raise UserError(
+                f"--{name}.enable=true needs the {name} package. Run: pip install 'paceline[{name}]'"
+            )
+    trackers = {}
+    for name in enabled:
+        try:
+            trackers[name] = _open(name, config, run_dir, resumed_step)
+        except Exception as error:
+            logger.warning("%s failed to start, and training goes on without it: %s", name, _one_line(error))
+    return Trackers(trackers)
+
+
+def _open(name: str, config: TrainConfig, run_dir: Path, resumed_step: int) -> Tracker:
+    if name == "wandb":
+        from paceline.tracking.wandb import WandbTracker
+
+        return WandbTracker(config, run_dir)
+    from paceline.tracking.tensorboard import TensorBoardTracker
+
+    return TensorBoardTracker(config, run_dir, resumed_step)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
