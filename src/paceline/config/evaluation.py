@@ -39,7 +39,8 @@ class EnvConfig:
             raise UserError(f"No simulator is chosen. Pass --env.type, one of: {', '.join(SIMULATORS)}.")
         one_of(SIMULATORS, self, "env.", "type")
         at_least(1, self, "env.", "episode_length", "fps")
-        at_least(2, self, "env.", "visualization_width", "visualization_height")
+        # gym-pusht can't draw its marker on a smaller frame.
+        at_least(96, self, "env.", "visualization_width", "visualization_height")
         if self.type == "gym" and not self.task:
             raise UserError(
                 "--env.type=gym needs a Gymnasium id. Pass --env.task=ID or --env.task=module:ID."
@@ -56,7 +57,7 @@ class EvalConfig:
     batch_size: int = 0
     """Episodes that each rank plays at once; 0 chooses. This changes the speed, not the scores."""
     use_async_envs: bool | None = None
-    """Step the simulators in processes of their own. By default wherever that is faster or needed."""
+    """Step the simulators in processes of their own. By default all do but the demo task."""
     n_videos: int | None = None
     """Episodes to film: by default 10 in `paceline eval` and 4 during training."""
 
@@ -77,7 +78,7 @@ class EvalAcceleratorConfig:
 @dataclass
 class EvalEmaConfig:
     use_for_eval: bool | None = None
-    """Score the checkpoint's averaged weights. By default those that training scored."""
+    """Score the averaged weights. By default wherever a run or a checkpoint has them."""
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""`paceline demo`: demonstrations, training and evaluation on a built-in task."""

@@ -1,0 +1,38 @@
+"""Scripted demonstrations of the built-in task."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline.config.evaluation import EnvConfig
+from paceline.data.writer import write_dataset
+from paceline.eval.simulators.demo import IMAGE, Discs
+from paceline.features import ACTION, STATE, TASK
+
+
+def record_demonstrations(root: Path, env: EnvConfig, seeds: Iterable[int]) -> Path:
+    """Write a v3.0 video dataset with an episode for each seed."""
+    simulator = Discs(env)
+    return write_dataset(
+        root,
+        (_demonstrate(simulator, seed) for seed in seeds),
+        fps=int(simulator.description.fps),
+        names={STATE: ["x", "y"], ACTION: ["x", "y"]},
+        episodes_per_file=1000,
+    )
+
+
+def _demonstrate(simulator: Discs, seed: int) -> dict[str, Any]:
+    instruction = simulator.reset(seed)
+    frames, done = [], False
+    while not done:
+        action = simulator.expert_action()
+        frames.append(simulator.observe([IMAGE, STATE]) | {ACTION: action})
+        done = simulator.step(action).done
+    return {
+        IMAGE: np.stack([frame[IMAGE] for frame in frames]),
+        **{key: np.array([frame[key] for frame in frames], np.float32) for key in (STATE, ACTION)},
+        TASK: instruction,
+    }

@@ -1,0 +1,94 @@
+"""`paceline eval` as a function. The process that only starts ranks imports no torch."""
+
+import contextlib
+import json
+import logging
+import tempfile
+from dataclasses import replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.config.evaluation import EvalRunConfig
+from paceline.engine.accelerate import launcher_settings
+from paceline.engine.placement import find_placement
+from paceline.engine.supervisor import run_on_ranks
+from paceline.errors import UserError
+from paceline.tracking.console import console, progress_bar
+
+if TYPE_CHECKING:
+    from paceline.engine.world import World
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(config: EvalRunConfig) -> dict[str, Any]:
+    """Score the checkpoint at `config.policy.pretrained_path`, and return what eval_info.json holds."""
+    if config.nproc > 1 and find_placement().size == 1:
+        folder = _output_folder(config)
+        run_on_ranks(partial(_evaluate_on_rank, replace(config, output_dir=str(folder))), config.nproc)
+        return json.loads((folder / "eval_info.json").read_bytes())
+    results: list[dict[str, Any]] = []
+    run_on_ranks(lambda: results.append(_evaluate_on_rank(config)), config.nproc)
+    return results[0]
+
+
+def _evaluate_on_rank(config: EvalRunConfig) -> dict[str, Any]:
+    from paceline.engine.devices import tune_kernels
+    from paceline.engine.world import join_world
+
+    with console(find_placement().rank), join_world(config.policy.device) as world:
+        tune_kernels(deterministic=False)
+        return _score(config, world)
+
+
+def _score(config: EvalRunConfig, world: "World") -> dict[str, Any]:
+    from paceline.engine.precision import resolve_precision
+    from paceline.engine.scores import Simulation
+    from paceline.eval.loading import choose_weights, load_predictor
+
+    policy = config.policy
+    if policy.pretrained_path is None:
+        raise UserError(
+            "No policy to evaluate. Add --policy.path with a checkpoint, a run folder or a Hub id."
+        )
+    flag = config.accelerator.mixed_precision
+    precision = resolve_precision(flag, policy, launcher_settings().precision, world.device)
+    with contextlib.ExitStack() as stack:
+        with world.patient():
+            pretrained = choose_weights(
+                policy.pretrained_path, policy.pretrained_revision, config.ema.use_for_eval
+            )
+            config = replace(config, rename_map=config.rename_map or dict(pretrained.rename_map))
+            simulation = stack.enter_context(contextlib.closing(Simulation(config, world, policy)))
+            predictor = load_predictor(pretrained, simulation.policy_config, world.device, precision.autocast)
+        folder = world.from_main(lambda: _make_folder(_output_folder(config)))
+        episodes = config.eval.n_episodes
+        logger.info("Weights    %s", pretrained.folder)
+        logger.info("Episodes   %d in %s, from seed %d", episodes, config.env.type, config.seed)
+        logger.info("Ranks      %d on %s, in %s", world.size, world.device.type, precision)
+        with progress_bar(
+            0, len(range(0, episodes, world.size)), show=world.is_main, unit="episode"
+        ) as advance:
+            info = simulation.play(predictor, folder, lambda episode: advance())
+    logger.info("Results    %s", folder / "eval_info.json")
+    logger.info(
+        "Success    {pc_success:.1f}% (95% interval {pc_success_low:.1f} to {pc_success_high:.1f}); "
+        "mean best reward {avg_max_reward:.3f}; {eval_ep_s:.2f} s an episode".format_map(info["overall"])
+    )
+    return info
+
+
+def _output_folder(config: EvalRunConfig) -> Path:
+    name = config.job_name or f"{config.env.type}_{config.policy.type}"
+    return Path(config.output_dir or f"outputs/eval/{datetime.now():%Y-%m-%d/%H-%M-%S}_{name}")
+
+
+def _make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
+    return folder

@@ -1,0 +1,188 @@
+"""Rollouts and validation, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
+
+import contextlib
+import json
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.config.evaluation import EvalRunConfig
+from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
+from paceline.engine.precision import Precision
+from paceline.engine.world import World
+from paceline.errors import UserError
+from paceline.eval.agent import Predictor
+from paceline.eval.matching import without_unused_inputs
+from paceline.eval.player import Episode
+from paceline.eval.results import eval_info
+from paceline.eval.rollout import Simulators
+from paceline.eval.validation import Tally, evenly_spaced, tally_batches
+from paceline.features import ACTION, Batch
+from paceline.policies.interface import Policy
+from paceline.policies.processor import Processor
+
+if TYPE_CHECKING:
+    from paceline.data.dataset import Dataset
+
+logger = logging.getLogger(__name__)
+
+_LOGGED = (
+    "pc_success",
+    "pc_success_low",
+    "pc_success_high",
+    "avg_max_reward",
+    "avg_sum_reward",
+    "n_episodes",
+)
+_VIDEOS_IN_TRAINING, _VIDEOS_IN_EVAL = 4, 10
+_EXAMPLES = 4
+
+
+class Simulation:
+    def __init__(
+        self,
+        config: TrainConfig | EvalRunConfig,
+        world: World,
+        policy_config: PolicyConfig,
+        tasks: Sequence[str] = (),
+    ) -> None:
+        """`tasks` are the instructions in the training data."""
+        assert config.env is not None
+        self._config, self._env, self._world = config, config.env, world
+        self._own = range(world.rank, config.eval.n_episodes, world.size)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        processes = max(1, min(cores // world.placement.local_size, len(self._own)))
+        self.simulators = Simulators(config.env, config.eval, processes)
+        try:
+            if isinstance(config, EvalRunConfig):
+                offered = self.simulators.description.features
+                policy_config = without_unused_inputs(policy_config, offered, config.rename_map)
+            self.policy_config = policy_config
+            self.simulators.match(policy_config, config.rename_map)
+            self._prompt = self._fallback_prompt(policy_config, tasks)
+            self._n_videos = self._count_videos()
+        except BaseException:
+            self.close()
+            raise
+
+    def score(
+        self, policy: Policy, processor: Processor, precision: Precision, step: int, run_dir: Path
+    ) -> dict[str, float]:
+        predictor = Predictor(policy, processor, self._world.device, precision.autocast)
+        overall = self.play(predictor, run_dir / "eval" / f"step_{step:06d}")["overall"]
+        return {f"eval/{name}": overall[name] for name in _LOGGED}
+
+    def play(
+        self, predictor: Predictor, folder: Path, on_finish: Callable[[Episode], None] = lambda episode: None
+    ) -> dict[str, Any]:
+        """Write eval_info.json and the videos to `folder`, and return what the file holds."""
+        started = time.monotonic()
+        own = [
+            Episode(
+                seed=self._config.seed + i,
+                video=folder / "videos" / f"eval_episode_{i}.mp4" if i < self._n_videos else None,
+                prompt=self._prompt,
+            )
+            for i in self._own
+        ]
+        with self._world.patient():
+            own = self.simulators.play(predictor, own, self._config.rename_map, on_finish)
+        shares = self._world.gather(own)
+        episodes = sorted((each for share in shares for each in share), key=lambda episode: episode.seed)
+        for fault, count in Counter(episode.fault for episode in episodes if episode.fault).items():
+            logger.warning("%d of %d episodes count as failures because %s.", count, len(episodes), fault)
+        if all(episode.success is None for episode in episodes):
+            logger.warning("The simulator never reports is_success, so only its rewards mean anything.")
+
+        def write() -> dict[str, Any]:
+            info = eval_info(episodes, self._env.type, time.monotonic() - started)
+            _write_json(folder / "eval_info.json", info)
+            for earlier in set(folder.glob("videos/eval_episode_*.mp4")) - {each.video for each in episodes}:
+                earlier.unlink()
+            return info
+
+        return self._world.from_main(write)
+
+    def close(self) -> None:
+        self.simulators.close()
+
+    def _fallback_prompt(self, policy_config: PolicyConfig, tasks: Sequence[str]) -> str:
+        if len(tasks) == 1:
+            return tasks[0]
+        if (
+            policy_config.reads_task
+            and self._env.prompt is None
+            and not self.simulators.description.gives_prompts
+        ):
+            example = f", such as {tasks[0]!r}" if tasks else ""
+            raise UserError(
+                f"The policy reads an instruction, and --env.type={self._env.type} gives none. Pass "
+                f"--env.prompt with the text that it was trained on{example}."
+            )
+        return ""
+
+    def _count_videos(self) -> int:
+        asked = self._config.eval.n_videos
+        if self.simulators.description.can_film:
+            default = _VIDEOS_IN_TRAINING if isinstance(self._config, TrainConfig) else _VIDEOS_IN_EVAL
+            return default if asked is None else asked
+        if asked:
+            raise UserError(f"{self._env.task} has no render mode rgb_array. Use --eval.n_videos=0.")
+        return 0
+
+
+class Validation:
+    def __init__(
+        self, config: TrainConfig, world: World, policy_config: PolicyConfig, held_out: "Dataset"
+    ) -> None:
+        self._config, self._world = config, world
+        self._joints = held_out.names(ACTION)
+        self._samples = held_out.samples(policy_config.windows())
+        with world.patient():
+            self._samples.prepare()
+        self._indices = evenly_spaced(len(self._samples), config.max_eval_samples)
+        # Whole batches are dealt out, so each holds the same samples on any number of ranks.
+        size = config.batch_size or 8
+        positions = range(len(self._indices))
+        self._own = [positions[first : first + size] for first in positions[::size]][world.rank :: world.size]
+
+    def score(
+        self, policy: Policy, processor: Processor, precision: Precision, step: int, run_dir: Path
+    ) -> dict[str, float]:
+        from paceline.data.prefetch import prefetch
+
+        def load(positions: range) -> tuple[range, Batch]:
+            return positions, processor.on_host(self._samples.gather(self._indices[positions]))
+
+        predictor = Predictor(policy, processor, self._world.device, precision.autocast)
+        shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
+        batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
+        with self._world.patient(), contextlib.closing(batches):
+            own = tally_batches(predictor, batches, self._config.seed, shown)
+        tally = sum(self._world.gather(own), Tally())
+        record = {
+            "step": step,
+            "n_samples": len(self._indices),
+            "joints": self._joints,
+            "action_error": tally.joint_errors(self._joints),
+            "examples": sorted(tally.examples, key=lambda example: example["index"]),
+        }
+        self._world.from_main(lambda: _write_json(run_dir / "validation" / f"step_{step:06d}.json", record))
+        return tally.metrics(policy.loss_terms(), self._joints)
+
+    def close(self) -> None:
+        self._samples.close()
+
+
+def _write_json(path: Path, content: object) -> None:
+    """Whole or not at all, with null for what isn't finite."""
+    finite = json.loads(json.dumps(content), parse_constant=lambda name: None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps(finite, indent=2), encoding="utf-8")
+    draft.replace(path)

@@ -1,0 +1,179 @@
+"""From observations to actions: the state of a rollout, which a policy doesn't hold."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.config.policy import PolicyConfig
+from paceline.draws import draw
+from paceline.errors import UserError
+from paceline.eval.simulators.interface import Observation
+from paceline.features import TASK, Batch
+from paceline.policies.interface import Draws, Policy
+from paceline.policies.processor import Processor
+
+Autocast = Callable[[], AbstractContextManager[Any]]
+
+
+def observed_keys(config: PolicyConfig) -> list[str]:
+    return [key for key in config.windows().offsets if key in config.input_features]
+
+
+def history_depth(config: PolicyConfig) -> int:
+    """How many frames, the present one included, reach back to the oldest that the policy reads."""
+    offsets = config.windows().offsets
+    return 1 - min(min(offsets[key] or (0,)) for key in observed_keys(config))
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that decides a prediction."""
+
+    history: Sequence[Observation]
+    """The last `history_depth` frames, oldest first, under the policy's names."""
+    prompt: str
+    seed: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A policy with its processor, on one device. It takes raw batches and gives the robot's units."""
+
+    policy: Policy
+    processor: Processor
+    device: torch.device
+    autocast: Autocast = nullcontext
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Evaluation mode. Afterwards each module's mode and torch's generators are as they were."""
+        modes = [(module, module.training) for module in self.policy.modules()]
+        self.policy.eval()
+        gpus = [self.device] if self.device.type == "cuda" else []
+        try:
+            # Not inference_mode: a tensor that the policy cached under it couldn't be used in training.
+            with torch.no_grad(), torch.random.fork_rng(gpus):
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def to_device(self, batch: Mapping[str, Any]) -> Batch:
+        return {
+            key: item.to(self.device) if isinstance(item, Tensor) else item for key, item in batch.items()
+        }
+
+    def actions(self, raw_batch: Batch, draws: Draws) -> Tensor:
+        """(B, T, A) on the device, from a batch that has been through `on_host` and `to_device`."""
+        batch = self.processor(raw_batch)
+        with self.autocast():
+            chunk = self.policy.predict(batch, self.to_device(draws))
+        return self.processor.actions(chunk, raw_batch)
+
+    def chunks(self, situations: Sequence[Situation], width: int = 1) -> list[np.ndarray]:
+        """A chunk of actions (T, A) for each situation.
+
+        Kernels round differently for each size of batch, and contacts magnify that until an episode ends
+        otherwise. So the policy always gets `width` situations at a time, padded with repeats.
+        """
+        chunks: list[np.ndarray] = []
+        for first in range(0, len(situations), width):
+            group = list(situations[first : first + width])
+            padded = group + group[:1] * (width - len(group))
+            raw_batch = self.to_device(self.processor.on_host(self._batch(padded)))
+            chunks.extend(self.actions(raw_batch, self._draws(padded))[: len(group)].cpu().numpy())
+        return chunks
+
+    def _batch(self, situations: Sequence[Situation]) -> Batch:
+        config = self.policy.config
+        windows = config.windows().offsets
+        batch: Batch = {TASK: [situation.prompt for situation in situations]}
+        for key in observed_keys(config):
+            offsets = windows[key]
+            frames = [[each.history[offset - 1][key] for offset in offsets or (0,)] for each in situations]
+            values = torch.from_numpy(np.array(frames))
+            values = values.movedim(-1, -3) if key in config.cameras else values.float()
+            batch[key] = values if offsets else values[:, 0]
+        return batch
+
+    def _draws(self, situations: Sequence[Situation]) -> Draws:
+        specs = self.policy.predict_draws()
+        rows = [draw(specs, seed=each.seed, step=each.step, first=0, count=1) for each in situations]
+        return {name: torch.cat([row[name] for row in rows]) for name in specs}
+
+
+class Executor:
+    """Turns the chunks of one episode into the actions to carry out before the next prediction."""
+
+    def __init__(self, config: PolicyConfig) -> None:
+        self._n_action_steps = config.n_action_steps
+        self._coefficient: float | None = getattr(config, "temporal_ensemble_coeff", None)
+        self._overlapping: deque[np.ndarray] = deque()
+
+    def take(self, chunk: np.ndarray) -> np.ndarray:
+        if self._coefficient is None:
+            return chunk[: self._n_action_steps]
+        # Temporal ensembling: what each chunk so far predicted for now, the oldest first.
+        self._overlapping.append(chunk)
+        if len(self._overlapping) > len(chunk):
+            self._overlapping.popleft()
+        count = len(self._overlapping)
+        predictions = [earlier[count - 1 - i] for i, earlier in enumerate(self._overlapping)]
+        exponents = -self._coefficient * np.arange(count)
+        mean = np.average(predictions, axis=0, weights=np.exp(exponents - exponents.max()))
+        return mean[None].astype(chunk.dtype)
+
+
+class Agent:
+    """Drives one robot: call `reset` before each episode, and `act` at each frame."""
+
+    def __init__(self, predictor: Predictor, rename_map: Mapping[str, str] | None = None) -> None:
+        self.config = predictor.policy.config
+        self._predictor = predictor
+        self._rename_map = dict(rename_map or {})
+        self._keys = observed_keys(self.config)
+        self.reset()
+
+    def reset(self, seed: int = 0) -> None:
+        """Forget the last episode. `seed` decides the policy's noise in the next."""
+        self._seed, self._step = seed, 0
+        self._history: deque[Observation] = deque(maxlen=history_depth(self.config))
+        self._queue: deque[np.ndarray] = deque()
+        self._executor = Executor(self.config)
+
+    def act(self, observation: Mapping[str, Any]) -> np.ndarray:
+        """The next action, from vectors in the robot's units, uint8 (H, W, C) images and a VLA's "task"."""
+        frame = self._frame({self._rename_map.get(key, key): value for key, value in observation.items()})
+        self._history.extend([frame] * (1 if self._history else history_depth(self.config)))
+        if not self._queue:
+            situation = Situation(self._history, observation.get(TASK, ""), self._seed, self._step)
+            with self._predictor.evaluating():
+                self._queue.extend(self._executor.take(self._predictor.chunks([situation])[0]))
+        self._step += 1
+        return self._queue.popleft()
+
+    def _frame(self, observation: Mapping[str, Any]) -> Observation:
+        needed = [*self._keys, TASK] if self.config.reads_task else self._keys
+        if missing := [key for key in needed if key not in observation]:
+            raise UserError(f"The observation lacks {', '.join(missing)}. It has {', '.join(observation)}.")
+        # Copies, because cameras and robots reuse their buffers.
+        frame = {key: np.asarray(observation[key]).copy() for key in self._keys}
+        for key, values in frame.items():
+            shape = self.config.input_features[key].shape
+            if key in self.config.cameras:
+                size = values.shape[:2] if self.config.resizes_images else shape[1:]
+                if values.dtype != np.uint8 or values.shape != (*size, shape[0]):
+                    raise UserError(
+                        f"{key} is {values.dtype} {values.shape}. Pass uint8 {(*shape[1:], shape[0])}."
+                    )
+            elif values.shape != shape:
+                raise UserError(f"{key} has the shape {values.shape}. The policy reads {shape}.")
+        return frame

@@ -1,0 +1,100 @@
+"""Numbered slots, each with a simulator, in this process or spread over others."""
+
+import contextlib
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from paceline.config.evaluation import EnvConfig
+from paceline.errors import PacelineError
+from paceline.eval.worker import PARENTS_SIGNALS, Call, Players
+
+_CLOSING_S = 2.0
+
+
+class LocalPool(Players):
+    def __init__(self, config: EnvConfig) -> None:
+        super().__init__(config)
+        if config.type in ("aloha", "gym") and importlib.util.find_spec("triton"):
+            # torch imports it on demand, which crashes once MuJoCo has rendered in the same process.
+            importlib.import_module("triton")
+
+
+class ProcessPool:
+    def __init__(self, config: EnvConfig, processes: int) -> None:
+        self._workers = [_Worker(config) for _ in range(processes)]
+
+    def run(self, calls: list[Call]) -> list[Any]:
+        """The calls' results, in order. All the processes work at once."""
+        shares: dict[_Worker, list[Call]] = {}
+        for call in calls:
+            shares.setdefault(self._worker(call), []).append(call)
+        for worker, share in shares.items():
+            worker.send(share)
+        answers = {worker: iter(worker.receive()) for worker in shares}
+        return [next(answers[self._worker(call)]) for call in calls]
+
+    def close(self) -> None:
+        for worker in self._workers:
+            with contextlib.suppress(PacelineError):
+                worker.send(None)
+        while self._workers:
+            self._workers.pop().end()
+
+    def _worker(self, call: Call) -> "_Worker":
+        return self._workers[call.slot % len(self._workers)]
+
+
+class _Worker:
+    """Not a multiprocessing.Process, which would import the parent's main module, and torch with it."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
+        # The child inherits the mask, which covers it until it has set these signals aside itself.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "paceline.eval.worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        self.send(config)
+
+    def send(self, message: object) -> None:
+        with self._reporting_death():
+            self._connection.send(message)
+
+    def receive(self) -> list[Any]:
+        with self._reporting_death():
+            answer = self._connection.recv()
+        if isinstance(answer, PacelineError):
+            raise answer
+        return answer
+
+    def end(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_CLOSING_S)
+        self._process.kill()
+        self._process.communicate()
+        self._connection.close()
+
+    @contextlib.contextmanager
+    def _reporting_death(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            code = self._process.wait()
+            cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+            raise PacelineError(
+                f"A simulator's process ended with {cause}. If memory ran out, lower --eval.batch_size."
+            ) from error

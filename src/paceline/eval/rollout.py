@@ -1,0 +1,111 @@
+"""Closed-loop episodes, several at a time. Each depends on its seed alone."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.policy import PolicyConfig
+from paceline.eval.agent import Executor, Predictor, Situation, history_depth
+from paceline.eval.matching import match_features
+from paceline.eval.player import Episode
+from paceline.eval.pool import LocalPool, ProcessPool
+from paceline.eval.simulators.interface import Description, Observation
+from paceline.eval.worker import Call
+
+_MAX_PROCESSES = 16
+
+
+def policy_width(config: PolicyConfig, device: torch.device) -> int:
+    """The size of every batch that the policy gets: about the least that keeps the device busy."""
+    pixels = config.n_obs_steps * sum(
+        math.prod(config.input_features[key].shape[1:]) for key in config.cameras
+    )
+    if device.type != "cpu" or not pixels:
+        return 16
+    return 1 if config.large or pixels > 2**16 else 8
+
+
+@dataclass
+class _Running:
+    seed: int
+    prompt: str
+    history: list[Observation]
+    executor: Executor
+    step: int = 0
+
+
+class Simulators:
+    """The simulators of one rank, in up to `processes` processes."""
+
+    def __init__(self, env: EnvConfig, settings: EvalConfig, processes: int = 1) -> None:
+        self._env, self._settings = env, settings
+        in_processes = env.type != "demo" if settings.use_async_envs is None else settings.use_async_envs
+        self._processes = min(processes, settings.batch_size or _MAX_PROCESSES) if in_processes else 1
+        self._pool = ProcessPool(env, self._processes) if in_processes else LocalPool(env)
+        try:
+            calls = [Call(slot, "describe") for slot in range(self._processes)]
+            self.description: Description = self._pool.run(calls)[0]
+        except BaseException:
+            self.close()
+            raise
+
+    def match(self, config: PolicyConfig, rename_map: Mapping[str, str]) -> dict[str, str]:
+        """The simulator's name -> the policy's, for all that it reads; or a UserError."""
+        return match_features(config, self._env, self.description.features, rename_map)
+
+    def play(
+        self,
+        predictor: Predictor,
+        episodes: Sequence[Episode],
+        rename_map: Mapping[str, str] | None = None,
+        on_finish: Callable[[Episode], None] = lambda episode: None,
+    ) -> list[Episode]:
+        """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
+        config = predictor.policy.config
+        names = self.match(config, rename_map or {})
+        width = policy_width(config, predictor.device)
+        slots = range(min(self._settings.batch_size or max(width, self._processes), len(episodes)))
+        waiting, finished = deque(episodes), []
+        running: dict[int, _Running] = {}
+
+        def situation(run: _Running) -> Situation:
+            history = [{names[key]: values for key, values in frame.items()} for frame in run.history]
+            return Situation(history, run.prompt, run.seed, run.step)
+
+        with predictor.evaluating():
+            while waiting or running:
+                starting = {slot: waiting.popleft() for slot in slots if slot not in running and waiting}
+                running |= self._start(starting, config, list(names))
+                chunks = predictor.chunks([situation(run) for run in running.values()], width)
+                calls = [
+                    Call(slot, "advance", (run.executor.take(chunk),))
+                    for (slot, run), chunk in zip(running.items(), chunks, strict=True)
+                ]
+                for call, result in zip(calls, self._pool.run(calls), strict=True):
+                    if isinstance(result, Episode):
+                        del running[call.slot]
+                        finished.append(result)
+                        on_finish(result)
+                    else:
+                        running[call.slot].history = result
+                        running[call.slot].step += len(call.arguments[0])
+        self._pool.run([Call(slot, "flush") for slot in slots])
+        return sorted(finished, key=lambda episode: episode.seed)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _start(
+        self, episodes: dict[int, Episode], config: PolicyConfig, keys: list[str]
+    ) -> dict[int, _Running]:
+        calls = [Call(slot, "start", (each, keys, history_depth(config))) for slot, each in episodes.items()]
+        return {
+            slot: _Running(episode.seed, prompt, history, Executor(config))
+            for (slot, episode), (prompt, history) in zip(
+                episodes.items(), self._pool.run(calls), strict=True
+            )
+        }

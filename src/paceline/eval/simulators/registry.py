@@ -1,0 +1,22 @@
+"""From --env.* to a simulator."""
+
+import importlib
+import os
+
+from paceline.config.evaluation import EnvConfig
+from paceline.errors import UserError
+from paceline.eval.simulators.interface import Simulator
+
+_CLASSES = {"pusht": "PushT", "aloha": "Aloha", "demo": "Discs", "gym": "GymSimulator"}
+
+
+def open_simulator(config: EnvConfig) -> Simulator:
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    try:
+        module = importlib.import_module(f"paceline.eval.simulators.{config.type}")
+        return getattr(module, _CLASSES[config.type])(config)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"--env.type={config.type} needs a package that is missing: {error}\n"
+            f"Install it, or the extra: pip install 'paceline[{config.type}]'."
+        ) from error

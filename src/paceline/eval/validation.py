@@ -1,0 +1,109 @@
+"""Loss and open-loop action error on held-out samples, as sums that any split of the samples adds up to."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.draws import draw
+from paceline.eval.agent import Predictor, observed_keys
+from paceline.features import ACTION, TASK, Batch, pad_key
+from paceline.policies.interface import LossTerm
+
+
+@dataclass
+class Tally:
+    sums: dict[str, float] = field(default_factory=dict)
+    """Of each loss term."""
+    counts: Counter[str] = field(default_factory=Counter)
+    error_sums: np.ndarray | float = 0.0
+    """Of each joint's absolute error."""
+    error_count: int = 0
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in self.sums | other.sums},
+            self.counts + other.counts,
+            self.error_sums + other.error_sums,
+            self.error_count + other.error_count,
+            self.examples + other.examples,
+        )
+
+    def joint_errors(self, joints: Sequence[str]) -> dict[str, float]:
+        return dict(zip(joints, (np.asarray(self.error_sums) / self.error_count).tolist(), strict=True))
+
+    def metrics(self, terms: dict[str, LossTerm], joints: Sequence[str]) -> dict[str, float]:
+        means = {name: total / max(1, self.counts[name]) for name, total in self.sums.items()}
+        errors = self.joint_errors(joints)
+        return {
+            "val/loss": sum(terms[name].weight * mean for name, mean in means.items()),
+            **{f"val/loss/{name}": mean for name, mean in means.items()},
+            "val/action_error": sum(errors.values()) / len(errors),
+            **{f"val/action_error/{joint}": error for joint, error in errors.items()},
+        }
+
+
+def evenly_spaced(total: int, most: int) -> np.ndarray:
+    """The middles of `most` equal parts of range(total); all of it if `most` is 0."""
+    count = min(total, most or total)
+    return (2 * np.arange(count) + 1) * total // (2 * count)
+
+
+def tally_batches(
+    predictor: Predictor, batches: Iterable[tuple[range, Batch]], seed: int, shown: Collection[int]
+) -> Tally:
+    """Each batch comes through `on_host`, with its samples' positions, which key their noise."""
+    with predictor.evaluating():
+        return sum((_tally(predictor, *pair, seed, shown) for pair in batches), Tally())
+
+
+def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, shown: Collection[int]) -> Tally:
+    policy = predictor.policy
+    # The same noise at every step of training, so that two scores differ by the weights alone.
+    place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}
+    raw_batch = predictor.to_device(batch)
+    inputs = predictor.processor(raw_batch)
+    with predictor.autocast():
+        sums = policy(inputs, predictor.to_device(draw(policy.loss_draws(), **place)))
+    terms = {name: term for name, term in policy.loss_terms().items() if name in sums}
+
+    unseen = {ACTION, *(pad_key(key) for key in (ACTION, *observed_keys(policy.config)))}
+    observed = {key: value for key, value in raw_batch.items() if key not in unseen}
+    predicted = predictor.actions(observed, draw(policy.predict_draws(), **place)).cpu().double()
+    demonstrated, valid = _actions_ahead(batch, policy.config.windows().offsets[ACTION], predicted.shape[1])
+    # The error counts the actions that a robot would carry out; the examples show the whole chunk.
+    executed = valid & (torch.arange(valid.shape[1]) < policy.config.n_action_steps)
+    predicted = predicted[:, : valid.shape[1]]
+    return Tally(
+        sums={name: float(sums[name]) for name in terms},
+        counts=Counter({name: _count(term, batch, len(positions)) for name, term in terms.items()}),
+        error_sums=(predicted - demonstrated)[executed].abs().sum(0).numpy(),
+        error_count=int(executed.sum()),
+        examples=[
+            {
+                "index": int(batch["index"][row]),
+                "task": batch[TASK][row],
+                "predicted": predicted[row][valid[row]].tolist(),
+                "demonstrated": demonstrated[row][valid[row]].tolist(),
+            }
+            for row, position in enumerate(positions)
+            if position in shown
+        ],
+    )
+
+
+def _count(term: LossTerm, batch: Batch, samples: int) -> int:
+    return term.elements * (int((~batch[pad_key(term.unpadded)]).sum()) if term.unpadded else samples)
+
+
+def _actions_ahead(batch: Batch, offsets: tuple[int, ...] | None, most: int) -> tuple[Tensor, Tensor]:
+    """The demonstrated actions from the present frame's on (B, T, A), and which lie in the episode (B, T)."""
+    if offsets is None:
+        return batch[ACTION][:, None], torch.ones(len(batch[ACTION]), 1, dtype=torch.bool)
+    ahead = slice(offsets.index(0), offsets.index(0) + most)
+    return batch[ACTION][:, ahead], ~batch[pad_key(ACTION)][:, ahead]

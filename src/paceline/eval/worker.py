@@ -1,0 +1,75 @@
+"""Holds players and runs calls on them. As a program, it does so for its parent, and never imports torch."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from paceline.config.evaluation import EnvConfig
+from paceline.errors import PacelineError
+from paceline.eval.player import Player
+
+PARENTS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+"""A terminal or Slurm sends these to every process. The rank decides what follows, and may need us for it."""
+
+
+class Call(NamedTuple):
+    """A method of the player in a slot. A slot's first call opens its simulator."""
+
+    slot: int
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
+class Players:
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self._players: dict[int, Player] = {}
+
+    def run(self, calls: list[Call]) -> list[Any]:
+        for slot in {call.slot for call in calls} - self._players.keys():
+            self._players[slot] = Player(self._config)
+        return [getattr(self._players[call.slot], call.method)(*call.arguments) for call in calls]
+
+    def close(self) -> None:
+        while self._players:
+            self._players.popitem()[1].close()
+
+
+def serve(connection: Connection) -> None:
+    """Answer each list of calls with the list of their results, or with an error, until None comes."""
+    players = Players(connection.recv())
+    while (calls := connection.recv()) is not None:
+        answer: list[Any] | PacelineError
+        try:
+            answer = players.run(calls)
+        except PacelineError as error:
+            answer = error
+        except Exception:
+            answer = PacelineError(f"The simulator failed.\n{traceback.format_exc().rstrip()}")
+        connection.send(answer)
+    players.close()
+
+
+def _exit_with_parent(lifeline: int) -> None:
+    """The parent never writes to this pipe, so the read returns when the parent is gone, however it went."""
+    os.read(lifeline, 1)
+    os._exit(1)
+
+
+def main() -> None:
+    for number in PARENTS_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
+    threading.Thread(target=_exit_with_parent, args=(sys.stdin.fileno(),), daemon=True).start()
+    try:
+        serve(Connection(int(sys.argv[1])))
+    except (EOFError, ConnectionError):
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

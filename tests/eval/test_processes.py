@@ -1,0 +1,82 @@
+"""Simulators' processes: they have no torch, leave signals to the rank, and don't outlive it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from paceline.config.evaluation import EnvConfig
+from paceline.errors import PacelineError, UserError
+from paceline.eval.player import Episode
+from paceline.eval.pool import ProcessPool
+from paceline.eval.worker import Call
+from paceline.features import STATE
+
+START = Call(0, "start", (Episode(0), [STATE], 1))
+ADVANCE = Call(0, "advance", (np.zeros((1, 2)),))
+
+
+def drift(**kwargs):
+    return EnvConfig("gym", task="tests.eval.toy_envs:Drift-v0", kwargs=kwargs)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_process_has_no_torch_and_ignores_stop_signals_from_its_first_moment(tmp_path):
+    before = set(psutil.Process().children())
+    pool = ProcessPool(drift(note=str(tmp_path / "note")), 1)
+    (child,) = set(psutil.Process().children()) - before
+    for call in (START, ADVANCE):
+        for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM):
+            os.kill(child.pid, number)
+        pool.run([call])
+    assert (tmp_path / "note").read_text() == f"{child.pid} False"
+    pool.close()
+    assert not child.is_running()
+
+
+def hang(note):
+    ProcessPool(drift(note=note, on_step="hang"), 1).run([START, ADVANCE])
+
+
+def test_a_busy_process_ends_when_its_parent_is_killed(tmp_path):
+    code = "import sys; from tests.eval.test_processes import hang; hang(sys.argv[1])"
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "note"]) as parent:
+        try:
+            wait_until((tmp_path / "note.hanging").exists)
+            (child,) = psutil.Process(parent.pid).children()
+        finally:
+            parent.kill()
+
+    def has_ended():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(has_ended)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "kind", "message"),
+    [
+        ({"on_step": "raise"}, PacelineError, "ValueError: the arm fell off"),
+        ({"on_step": "die"}, PacelineError, "ended with exit code 7"),
+        ({"colour": 1}, UserError, "--env.kwargs"),
+    ],
+)
+def test_a_failure_in_a_process_is_reported_by_its_cause(kwargs, kind, message):
+    pool = ProcessPool(drift(**kwargs), 1)
+    with pytest.raises(kind, match=message):
+        pool.run([START, ADVANCE])
+    pool.close()
