@@ -1,0 +1,145 @@
+"""The settings that SmolVLA, pi0 and pi0.5 share."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from paceline.config.checks import at_least, one_of
+from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import ACTION, STATE, Windows
+
+if TYPE_CHECKING:
+    from paceline.features import Stats
+    from paceline.policies.flow.processor import PromptProcessor
+
+
+@dataclass
+class FlowConfig(PolicyConfig):
+    large: ClassVar[bool] = True
+    pads_vectors: ClassVar[bool] = True
+    reads_task: ClassVar[bool] = True
+    resizes_images: ClassVar[bool] = True
+
+    n_action_steps: int = 50
+    """Actions executed from each predicted chunk."""
+    normalization_mapping: dict[str, str] = field(
+        default_factory=lambda: {"VISUAL": "IDENTITY", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
+    )
+    """For STATE and ACTION: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. VISUAL stays IDENTITY."""
+    chunk_size: int = 50
+    """Actions in each predicted chunk."""
+    max_state_dim: int = 32
+    """The state is padded with zeros to this size."""
+    max_action_dim: int = 32
+    """Actions are padded with zeros to this size."""
+    empty_cameras: int = 0
+    """Masked placeholders after the cameras. Nothing attends to them, so their images are never computed."""
+    tokenizer_max_length: int = 48
+    """Prompts are cut to this many tokens."""
+    min_period: float = 4e-3
+    """The shortest period in the embedding of the flow's time."""
+    max_period: float = 4.0
+    """The longest period in the embedding of the flow's time."""
+    freeze_vision_encoder: bool = False
+    """Don't train the vision tower."""
+    train_expert_only: bool = False
+    """Don't train any of the vision-language model."""
+    rtc_config: dict[str, Any] | None = None
+    """LeRobot's real-time chunking, which can't be enabled here."""
+    compile_model: bool = False
+    """The same as --accelerator.compile.enable."""
+    compile_mode: str = "max-autotune"
+    """The mode of torch.compile, with compile_model."""
+
+    optimizer_lr: float = 1e-4
+    """AdamW's peak learning rate."""
+    optimizer_betas: tuple[float, float] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    optimizer_eps: float = 1e-8
+    """AdamW's epsilon."""
+    optimizer_weight_decay: float = 1e-10
+    """AdamW's weight decay."""
+    optimizer_grad_clip_norm: float = 10.0
+    """Largest gradient norm."""
+    scheduler_warmup_steps: int = 1_000
+    """Steps over which the rate rises to its peak."""
+    scheduler_decay_steps: int = 30_000
+    """The step at which the rate reaches scheduler_decay_lr. A shorter run shrinks the schedule to fit."""
+    scheduler_decay_lr: float = 2.5e-6
+    """The final learning rate."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, self, "policy.", "chunk_size", "max_state_dim", "max_action_dim", "tokenizer_max_length")
+        at_least(1, self, "policy.", "scheduler_decay_steps")
+        at_least(1e-9, self, "policy.", "min_period", "max_period")
+        at_least(0, self, "policy.", "empty_cameras", "scheduler_warmup_steps", "scheduler_decay_lr")
+        at_least(0, self, "policy.", "optimizer_lr", "optimizer_eps", "optimizer_weight_decay")
+        at_least(0, self, "policy.", "optimizer_grad_clip_norm")
+        one_of((1,), self, "policy.", "n_obs_steps")
+        if self.n_action_steps > self.chunk_size:
+            raise UserError(
+                f"--policy.n_action_steps={self.n_action_steps} is more than a chunk holds. "
+                f"Use --policy.n_action_steps={self.chunk_size} or fewer, or a larger --policy.chunk_size."
+            )
+        if self.normalization_mapping.get("VISUAL", "IDENTITY") != "IDENTITY":
+            raise UserError(
+                f"{self.type} scales images as its vision tower needs. "
+                "Map VISUAL to IDENTITY in --policy.normalization_mapping."
+            )
+        if self.rtc_config is not None and self.rtc_config.get("enabled", True):
+            raise UserError(
+                "Real-time chunking is not implemented. Pass --policy.rtc_config=null: "
+                "it plays no part in training, and LeRobot can turn it on for the result."
+            )
+
+    @property
+    def tokenizer(self) -> str:
+        """The Hub id or the folder of the tokenizer."""
+        raise NotImplementedError
+
+    def windows(self) -> Windows:
+        return Windows({**dict.fromkeys([STATE, *self.cameras]), ACTION: tuple(range(self.chunk_size))})
+
+    def check_features(self) -> None:
+        if not self.cameras or STATE not in self.input_features:
+            raise UserError(
+                f"{self.type} needs a camera and {STATE}, and has only {list(self.input_features)}. "
+                "Give features those roles with --rename_map."
+            )
+        for key in self.cameras:
+            if (channels := self.input_features[key].shape[0]) != 3:
+                raise UserError(
+                    f"{self.type} reads RGB images, and {key} has {channels} channels. "
+                    f"Leave it out with --dataset.drop_features=[{key}]."
+                )
+        for key, limit in ((STATE, "max_state_dim"), (ACTION, "max_action_dim")):
+            shape = self.features[key].shape
+            if len(shape) != 1 or shape[0] > getattr(self, limit):
+                raise UserError(
+                    f"{key} has the shape {shape}, but must be a vector of at most "
+                    f"--policy.{limit}={getattr(self, limit)} values. Raise that, or use fewer joints."
+                )
+
+    def optimizer_preset(self) -> OptimizerConfig:
+        return OptimizerConfig(
+            type="adamw",
+            lr=self.optimizer_lr,
+            betas=self.optimizer_betas,
+            eps=self.optimizer_eps,
+            weight_decay=self.optimizer_weight_decay,
+            grad_clip_norm=self.optimizer_grad_clip_norm,
+        )
+
+    def scheduler_preset(self) -> SchedulerConfig:
+        return SchedulerConfig(
+            type="cosine_decay_with_warmup",
+            num_warmup_steps=self.scheduler_warmup_steps,
+            num_decay_steps=self.scheduler_decay_steps,
+            peak_lr=self.optimizer_lr,
+            decay_lr=self.scheduler_decay_lr,
+        )
+
+    def build_processor(self, stats: "Stats") -> "PromptProcessor":
+        raise NotImplementedError

@@ -1,0 +1,253 @@
+"""Flow matching over a chunk of actions, given images, a prompt and the robot's state.
+
+At time 1 the chunk is noise and at time 0 it is the demonstrated actions. The expert learns the velocity
+along the straight line between the two, and a prediction follows it back by Euler's method.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paceline.draws import Draw
+from paceline.features import ACTION, STATE, Batch, pad_key
+from paceline.policies.flow.blocks import BlockShape, RMSNorm
+from paceline.policies.flow.config import FlowConfig
+from paceline.policies.flow.siglip import Tower, letterbox
+from paceline.policies.flow.two_streams import Memory, TwoStreams
+from paceline.policies.interface import Draws, LossTerm, Policy
+
+PROMPT = "prompt"
+PROMPT_MASK = "prompt_mask"
+
+# The stages at which frozen weights' output can enter a batch in place of its images, the earliest first.
+PATCHES = "frozen.patches"
+IMAGE_TOKENS = "frozen.image_tokens"
+PREFIX = "frozen.prefix"
+
+
+@dataclass(frozen=True)
+class Flow:
+    """The choices in which the policies' objectives and samplers differ."""
+
+    steps: int
+    learns_padding: bool
+    """Whether the loss covers the actions past an episode's end, which repeat its last."""
+    time_alpha: float = 1.5
+    time_scale: float = 0.999
+    time_offset: float = 0.001
+
+
+@dataclass(frozen=True)
+class FrozenStage:
+    """An output that depends on nothing that trains."""
+
+    key: str
+    shape: tuple[int, ...]  # for one sample
+    weights: list[nn.Parameter]
+
+
+class FlowPolicy(Policy):
+    """A subclass says how images, prompt, state and time become tokens."""
+
+    config: FlowConfig
+    units_take_cast_weights = True
+
+    image_size: int
+    centres_images: bool
+    tokens_per_image: int
+
+    def __init__(
+        self,
+        config: FlowConfig,
+        flow: Flow,
+        tower: Tower,
+        projector: nn.Module,
+        vocabulary: int,
+        vlm: BlockShape,
+        expert: BlockShape,
+        crosses: list[bool],
+    ) -> None:
+        super().__init__()
+        self.config, self.flow = config, flow
+        self.tower = tower
+        self.projector = projector
+        self.embed_tokens = nn.Embedding(vocabulary, vlm.width, _weight=torch.empty(vocabulary, vlm.width))
+        nn.init.normal_(self.embed_tokens.weight, std=0.02)
+        self.layers = TwoStreams(vlm, expert, crosses)
+        self.vlm_norm = RMSNorm(vlm).requires_grad_(False)  # never read, but a part of every checkpoint
+        self.expert_norm = RMSNorm(expert)
+        self.action_in_proj = nn.Linear(config.max_action_dim, expert.width)
+        self.action_out_proj = nn.Linear(expert.width, config.max_action_dim)
+        self.wanted_stage: str | None = None
+        """The frozen stage that `forward` also returns, for a batch that doesn't bring it along."""
+
+        if config.freeze_vision_encoder:
+            self.tower.requires_grad_(False)
+        if config.train_expert_only:
+            for module in self.vlm_modules():
+                module.requires_grad_(False)
+
+    def embed_prefix(self, image_tokens: Tensor, batch: Batch) -> Tensor:
+        """Image tokens (B, cameras, N, width) and the prompt -> (B, S, width), with the prompt last."""
+        raise NotImplementedError
+
+    def embed_context(self, batch: Batch) -> list[Tensor]:
+        """The tokens that the VLM runs after the prefix."""
+        return []
+
+    def embed_suffix(
+        self, batch: Batch, actions: Tensor, time: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """From embedded actions (B, T, width) and times (B, width): the expert's tokens, with the actions
+        last; which of them each one sees; and the condition of its norms."""
+        raise NotImplementedError
+
+    def loss_terms(self) -> dict[str, LossTerm]:
+        joints = self.config.action_dim
+        if self.flow.learns_padding:
+            return {"loss": LossTerm(elements=joints * self.config.chunk_size)}
+        return {"loss": LossTerm(elements=joints, unpadded=ACTION)}
+
+    def loss_draws(self) -> dict[str, Draw]:
+        return {**self.predict_draws(), "time": Draw("uniform")}
+
+    def predict_draws(self) -> dict[str, Draw]:
+        return {"noise": Draw("normal", (self.config.chunk_size, self.config.max_action_dim))}
+
+    def forward(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
+        flow, noise = self.flow, draws["noise"]
+        time = draws["time"] ** (1 / flow.time_alpha) * flow.time_scale + flow.time_offset  # Beta(alpha, 1)
+        actions = _pad(batch[ACTION], self.config.max_action_dim)
+        noisy = torch.lerp(actions, noise, time[:, None, None])
+
+        stages = dict(batch)
+        valid, memories, context = self._context(stages)
+        prefix_length = context[0].shape[1] if memories is None else None
+        memories, velocity = self._velocity(batch, noisy, time, valid, memories, context)
+
+        errors = (velocity - (noise - actions))[..., : self.config.action_dim].square()
+        if not flow.learns_padding:
+            errors = errors.masked_fill(batch[pad_key(ACTION)][..., None], 0)
+        outputs = {"loss": errors.sum()}
+        if self.wanted_stage is not None and self.wanted_stage not in batch:
+            if self.wanted_stage == PREFIX:
+                stages[PREFIX] = _pack(memories, prefix_length)
+            outputs[self.wanted_stage] = stages[self.wanted_stage]
+        return outputs
+
+    def predict(self, batch: Batch, draws: Draws) -> Tensor:
+        valid, memories, context = self._context(dict(batch))
+        memories, _ = self.layers.run(valid, memories, context)
+        chunk, step = draws["noise"], 1 / self.flow.steps
+        for index in range(self.flow.steps):
+            time = chunk.new_full(chunk.shape[:1], 1 - index * step)
+            chunk = chunk - step * self._velocity(batch, chunk, time, valid, memories, [])[1]
+        return chunk[..., : self.config.action_dim]
+
+    def _context(self, batch: Batch) -> tuple[Tensor, list[Memory] | None, list[Tensor]]:
+        """The mask of the whole context, the memory of a part of it, and the tokens of the rest.
+
+        Adds the stages that it computes to `batch`.
+        """
+        with _fp32(batch[PROMPT]):
+            after = self.embed_context(batch)
+        if PREFIX in batch:
+            # Under FSDP each unit is a collective, which ranks that lack the prefix are about to join.
+            self.embed_tokens(batch[PROMPT])
+            memories = [(layer[:, 0], layer[:, 1]) for layer in batch[PREFIX].unbind(1)]
+            context, length = after, memories[0][0].shape[1]
+        else:
+            prefix = self.embed_prefix(self._image_tokens(batch).float(), batch)
+            memories, context, length = None, [prefix, *after], prefix.shape[1]
+        mask = batch[PROMPT_MASK]
+        return F.pad(mask, (length - mask.shape[1], len(after)), value=True), memories, context
+
+    def _image_tokens(self, batch: Batch) -> Tensor:
+        if IMAGE_TOKENS not in batch:
+            if PATCHES not in batch:
+                squares = [
+                    letterbox(batch[key], self.image_size, centred=self.centres_images)
+                    for key in self.config.cameras
+                ]
+                patches = self.tower(torch.stack(squares, dim=1).flatten(0, 1))
+                batch[PATCHES] = patches.unflatten(0, (-1, len(squares)))  # (B, cameras, patches, width)
+            batch[IMAGE_TOKENS] = self.projector(batch[PATCHES])
+        return batch[IMAGE_TOKENS]
+
+    def _velocity(
+        self,
+        batch: Batch,
+        noisy: Tensor,
+        time: Tensor,
+        valid: Tensor,
+        memories: list[Memory] | None,
+        context: list[Tensor],
+    ) -> tuple[list[Memory], Tensor]:
+        with _fp32(noisy):
+            actions = self.action_in_proj(noisy)
+            suffix, sees, condition = self.embed_suffix(batch, actions, self._embed_time(time, actions))
+        memories, output = self.layers.run(valid, memories, context, suffix, sees, condition)
+        assert output is not None
+        with _fp32(noisy):
+            normed, _ = self.expert_norm(output[:, -self.config.chunk_size :], condition)
+            return memories, self.action_out_proj(normed)
+
+    def _embed_time(self, time: Tensor, like: Tensor) -> Tensor:
+        """In float64, since the angles reach 1,500 radians."""
+        shortest, longest = self.config.min_period, self.config.max_period
+        spacing = torch.linspace(0, 1, like.shape[-1] // 2, dtype=torch.float64, device=time.device)
+        angles = time[:, None] * (2 * math.pi / (shortest * (longest / shortest) ** spacing))
+        return torch.cat([angles.sin(), angles.cos()], dim=1).float()
+
+    def padded_state(self, batch: Batch) -> Tensor:
+        """(B, 1, max_state_dim)"""
+        return _pad(batch[STATE], self.config.max_state_dim)[:, None]
+
+    def units(self) -> list[nn.Module]:
+        return [*self.tower.layers, self.embed_tokens, *self.layers]
+
+    def vlm_modules(self) -> list[nn.Module]:
+        return [self.tower, self.projector, self.embed_tokens, *(layer.vlm for layer in self.layers)]
+
+    def prefix_length(self, prompt_length: int) -> int | None:
+        """The tokens in the prefix, if it is the same whenever a frame comes up."""
+        return len(self.config.cameras) * self.tokens_per_image + prompt_length
+
+    def frozen_stages(self, prompt_length: int) -> list[FrozenStage]:
+        """Those that can be remembered for each frame, the one that saves most work first."""
+        cameras, tower, vlm = len(self.config.cameras), self.tower.shape, self.layers.shape
+        modules = self.vlm_modules()
+        shapes = {
+            IMAGE_TOKENS: ((cameras, self.tokens_per_image, vlm.width), modules[:2]),
+            PATCHES: ((cameras, (self.image_size // tower.patch) ** 2, tower.width), modules[:1]),
+        }
+        candidates = [
+            FrozenStage(key, shape, list(nn.ModuleList(parts).parameters()))
+            for key, (shape, parts) in shapes.items()
+        ]
+        if (length := self.prefix_length(prompt_length)) is not None:
+            shape = (len(self.layers), 2, length, vlm.kv_heads, vlm.head_dim)
+            candidates.insert(0, FrozenStage(PREFIX, shape, list(nn.ModuleList(modules).parameters())))
+        return [stage for stage in candidates if not any(weight.requires_grad for weight in stage.weights)]
+
+
+def mix_time(actions: Tensor, time: Tensor, first: nn.Module, second: nn.Module) -> Tensor:
+    """Each embedded action (B, T, width) with its sample's embedded time (B, width), through two layers."""
+    return second(F.silu(first(torch.cat([actions, time[:, None].expand_as(actions)], dim=-1))))
+
+
+def _pack(memories: list[Memory], length: int | None) -> Tensor:
+    """(B, layers, 2, length, kv_heads, head_dim)"""
+    parts = [part.detach()[:, :length] for memory in memories for part in memory]
+    return torch.stack(parts, dim=1).unflatten(1, (-1, 2))
+
+
+def _pad(vectors: Tensor, size: int) -> Tensor:
+    return F.pad(vectors, (0, size - vectors.shape[-1]))
+
+
+def _fp32(like: Tensor) -> torch.autocast:
+    return torch.autocast(like.device.type, enabled=False)

@@ -1,0 +1,1 @@
+"""SmolVLA (Shukor et al., 2025)."""

@@ -1,0 +1,91 @@
+"""The settings of SmolVLA."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from paceline.config.checks import at_least, one_of
+from paceline.errors import UserError
+from paceline.policies.flow.config import FlowConfig
+
+if TYPE_CHECKING:
+    from paceline.features import Stats
+    from paceline.policies.smolvla.model import SmolVLA
+    from paceline.policies.smolvla.processor import SmolVLAProcessor
+
+
+@dataclass
+class SmolVLAConfig(FlowConfig):
+    type: ClassVar[str] = "smolvla"
+
+    vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+    """The Hub id or folder of the SmolVLM that gives the sizes, the tokenizer and the first weights."""
+    load_vlm_weights: bool = False
+    """Start a new policy from that model's weights. Without this or --policy.path, the VLM is random."""
+    freeze_vision_encoder: bool = True
+    """Don't train the vision tower."""
+    train_expert_only: bool = True
+    """Don't train any of the vision-language model."""
+    train_state_proj: bool = True
+    """Train the projection of the state."""
+    num_vlm_layers: int = 16
+    """How many of the VLM's layers to keep; 0 or less keeps all."""
+    num_expert_layers: int = -1
+    """The expert has a layer for each of the VLM's: this is that number, or 0 or less."""
+    expert_width_multiplier: float = 0.75
+    """The expert's width, as a share of the VLM's."""
+    attention_mode: str = "cross_attn"
+    """self_attn: actions attend to the VLM's tokens and to each other. cross_attn: in some layers, only to the VLM's."""
+    self_attn_every_n_layers: int = 2
+    """With cross_attn, actions attend to each other in every n-th layer; with 0 or less, in none."""
+    resize_imgs_with_padding: tuple[int, int] = (512, 512)
+    """The square that images are fitted into."""
+    add_image_special_tokens: bool = False
+    """Put SmolVLM's marker tokens around each image."""
+    num_steps: int = 10
+    """Euler steps in a prediction."""
+    pad_language_to: str = "longest"
+    """How LeRobot pads prompts: longest or max_length. Padding is masked, and changes no result."""
+    prefix_length: int = -1
+    """The length to which LeRobot pads the prefix. Padding is masked, and changes no result."""
+    use_cache: bool = True
+    """Must be true: the prefix is computed once for all steps of a prediction."""
+    adapt_to_pi_aloha: bool = False
+    """Must be false: joints are not converted to the conventions of pi's ALOHA."""
+    use_delta_joint_actions_aloha: bool = False
+    """Must be false, as in LeRobot."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(1, self, "policy.", "num_steps")
+        at_least(1e-9, self, "policy.", "expert_width_multiplier")
+        one_of(("cross_attn", "self_attn"), self, "policy.", "attention_mode")
+        one_of(("longest", "max_length"), self, "policy.", "pad_language_to")
+        for name, value in (
+            ("use_cache", True),
+            ("adapt_to_pi_aloha", False),
+            ("use_delta_joint_actions_aloha", False),
+        ):
+            if getattr(self, name) != value:
+                raise UserError(
+                    f"--policy.{name}={str(not value).lower()} is not implemented. "
+                    f"Use --policy.{name}={str(value).lower()}."
+                )
+        if self.resize_imgs_with_padding[0] != self.resize_imgs_with_padding[1]:
+            raise UserError(
+                f"--policy.resize_imgs_with_padding={list(self.resize_imgs_with_padding)} is not a square, "
+                "which SmolVLM needs. Give the same number twice."
+            )
+
+    @property
+    def tokenizer(self) -> str:
+        return self.vlm_model_name
+
+    def build(self) -> "SmolVLA":
+        from paceline.policies.smolvla.model import SmolVLA
+
+        return SmolVLA(self)
+
+    def build_processor(self, stats: "Stats") -> "SmolVLAProcessor":
+        from paceline.policies.smolvla.processor import SmolVLAProcessor
+
+        return SmolVLAProcessor(self, stats)
