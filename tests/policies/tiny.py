@@ -80,3 +80,12 @@ def make_batch(config, size=3, seed=0):
     length = batch[ACTION].shape[1]
     batch[pad_key(ACTION)] = torch.arange(length) >= length - torch.arange(size)[:, None]
     return batch
+
+
+def mean_loss(policy, batch, draws):
+    """The loss of one batch, from the sums and the terms that the policy declares."""
+    sums, loss = policy(batch, draws), 0
+    for name, term in policy.loss_terms().items():
+        count = (~batch[pad_key(term.unpadded)]).sum() if term.unpadded else len(batch[ACTION])
+        loss = loss + term.weight * sums.get(name, 0) / (count * term.elements)
+    return loss

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from paceline.policies.interface import Policy
     from paceline.policies.processor import Processor
 
+NORMALIZATION_EPSILON = 1e-8
 NORMALIZATION_STATS = {
     "MEAN_STD": ("mean", "std"),
     "MIN_MAX": ("min", "max"),
@@ -31,6 +32,8 @@ class PolicyConfig:
     """Whether to skip allocating and initializing weights that a checkpoint is about to replace."""
     pads_vectors: ClassVar[bool] = False
     """Whether state and action are padded to a fixed size, so that no weight depends on theirs."""
+    reads_task: ClassVar[bool] = False
+    """Whether the task's text is an input."""
 
     n_obs_steps: int = 1
     """Frames of history that the policy sees."""
@@ -86,6 +89,11 @@ class PolicyConfig:
     @property
     def cameras(self) -> list[str]:
         return [key for key, feature in self.input_features.items() if feature.type is FeatureType.VISUAL]
+
+    @property
+    def resizes_images(self) -> bool:
+        """Whether cameras of any size will do."""
+        return False
 
     def windows(self) -> Windows:
         """The features and frames that one training sample holds."""

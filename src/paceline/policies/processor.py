@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.config.policy import NORMALIZATION_STATS, PolicyConfig
+from paceline.config.policy import NORMALIZATION_EPSILON, NORMALIZATION_STATS, PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, Batch, Feature, FeatureType, Stats
-
-EPSILON = 1e-8
 
 
 @dataclass(frozen=True)
@@ -78,9 +76,9 @@ def _scaling(key: str, feature: Feature, mode: str | None, stats: dict[str, np.n
         return None
     first, second = (_statistic(key, feature, mode, stats, name) for name in NORMALIZATION_STATS[mode])
     if mode == "MEAN_STD":
-        return _Scaling(first, second + EPSILON, offset=0.0)
+        return _Scaling(first, second + NORMALIZATION_EPSILON, offset=0.0)
     span = second - first
-    return _Scaling(first, torch.where(span == 0, EPSILON, span) / 2, offset=-1.0)
+    return _Scaling(first, torch.where(span == 0, NORMALIZATION_EPSILON, span) / 2, offset=-1.0)
 
 
 def _statistic(key: str, feature: Feature, mode: str, stats: dict[str, np.ndarray], name: str) -> Tensor:

@@ -56,7 +56,7 @@ class ACTConfig(PolicyConfig):
     """Layers that infer the latent from the demonstrated actions."""
 
     temporal_ensemble_coeff: float | None = None
-    """Average overlapping predictions, the i-th oldest with weight exp(-coeff × i). Needs n_action_steps=1."""
+    """Average overlapping chunks, the i-th oldest with weight exp(-coeff × i). Needs n_action_steps=1."""
     dropout: float = 0.1
     """Dropout in the transformers."""
     kl_weight: float = 10.0

@@ -13,6 +13,9 @@ from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rg
 if TYPE_CHECKING:
     from paceline.policies.interface import Policy
 
+FINAL_GROUPS = 8
+"""LeRobot's U-Net ends in a GroupNorm of this many groups, whatever n_groups says."""
+
 
 @dataclass
 class DiffusionConfig(PolicyConfig):
@@ -119,9 +122,11 @@ class DiffusionConfig(PolicyConfig):
                 f"--policy.down_dims={list(self.down_dims)} must list positive multiples of "
                 f"--policy.n_groups={self.n_groups}."
             )
+        if self.down_dims[0] % FINAL_GROUPS:
+            raise UserError(f"--policy.down_dims must start with a multiple of {FINAL_GROUPS}.")
         if self.horizon % 2 ** len(self.down_dims):
             raise UserError(
-                f"--policy.horizon={self.horizon} can't be halved at each of the {len(self.down_dims)} levels "
+                f"--policy.horizon={self.horizon} can't be halved at all {len(self.down_dims)} levels "
                 f"of --policy.down_dims. Use a multiple of {2 ** len(self.down_dims)}."
             )
         ahead = self.horizon - self.n_obs_steps + 1
@@ -176,6 +181,10 @@ class DiffusionConfig(PolicyConfig):
             return None if self.crop_shape is None else (self.crop_shape[0], self.crop_shape[1])
         height, width = (int(side * self.crop_ratio) for side in self.resize_shape)
         return (height, width) if self.crop_ratio < 1 else None
+
+    @property
+    def resizes_images(self) -> bool:
+        return self.resize_shape is not None
 
     @property
     def encoded_size(self) -> tuple[int, ...]:

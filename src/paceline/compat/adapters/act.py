@@ -1,0 +1,63 @@
+"""ACT in a LeRobot checkpoint."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from paceline.compat.adapters.base import Adapter, Json, rewrite
+from paceline.policies.act.config import ACTConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NAMES = (
+    (r"^style\.summary", "vae_encoder_cls_embed"),
+    (r"^style\.state_in", "vae_encoder_robot_state_input_proj"),
+    (r"^style\.action_in", "vae_encoder_action_input_proj"),
+    (r"^style\.encoder", "vae_encoder"),
+    (r"^style\.head", "vae_encoder_latent_output_proj"),
+    (r"^latent_in", "encoder_latent_input_proj"),
+    (r"^state_in", "encoder_robot_state_input_proj"),
+    (r"^env_state_in", "encoder_env_state_input_proj"),
+    (r"^image_in", "encoder_img_feat_input_proj"),
+    (r"^vector_positions", "encoder_1d_feature_pos_embed"),
+    (r"^queries", "decoder_pos_embed"),
+    (r"\.attention_norm", ".norm1"),
+    (r"^(decoder.*)\.feedforward_norm", r"\1.norm3"),
+    (r"\.(cross_attention|feedforward)_norm", ".norm2"),
+    (r"\.attention\.", ".self_attn."),
+    (r"\.cross_attention\.", ".multihead_attn."),
+    (r"\.qkv\.", ".in_proj_"),
+    (r"\.out\.", ".out_proj."),
+    (r"\.feedforward\.up", ".linear1"),
+    (r"\.feedforward\.down", ".linear2"),
+)
+_POSITIONS = "model.vae_encoder_pos_enc"
+_POINTWISE_CONV = "image_in.weight"
+
+
+class ACTAdapter(Adapter):
+    def read_config(self, fields: Json) -> Json:
+        if "temporal_ensemble_momentum" in fields and fields["temporal_ensemble_momentum"] is None:
+            del fields["temporal_ensemble_momentum"]
+        return fields
+
+    def stored_name(self, config: ACTConfig, name: str) -> str:
+        from paceline.policies.resnet.imagenet import torchvision_name
+
+        if name.startswith("backbone."):
+            return f"model.backbone.{torchvision_name(name.removeprefix('backbone.'))}"
+        return f"model.{rewrite(name, _NAMES)}"
+
+    def stored_form(self, name: str, tensor: "Tensor") -> "Tensor":
+        return tensor[..., None, None] if name == _POINTWISE_CONV else tensor
+
+    def our_form(self, name: str, tensor: "Tensor", saved_config: ACTConfig, config: ACTConfig) -> "Tensor":
+        return tensor.flatten(1) if name == _POINTWISE_CONV else tensor
+
+    def extra_weights(self, config: ACTConfig, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+        from paceline.policies.act.model import style_positions
+
+        return {_POSITIONS: style_positions(config)[None]} if config.use_vae else {}
+
+    def is_extra(self, stored: str, saved_config: ACTConfig, config: ACTConfig) -> bool:
+        return stored == _POSITIONS

@@ -1,0 +1,45 @@
+"""A policy's settings as LeRobot's config.json holds them, in any of its releases."""
+
+from paceline.compat.adapters import adapter_for
+from paceline.compat.adapters.base import Json
+from paceline.config.codec import encode
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import ACTION, ENV_STATE, FeatureType
+
+
+def write_policy_fields(config: PolicyConfig) -> Json:
+    return adapter_for(config.type).write_config(encode(config))
+
+
+def read_policy_fields(fields: Json) -> Json:
+    """LeRobot's fields -> those that `decode` takes. Fields that it doesn't know stay, for it to refuse."""
+    fields = _with_features(fields) if "input_shapes" in fields else dict(fields)
+    if fields.pop("use_peft", False):
+        raise UserError("This policy is a PEFT adapter without its base. Use the merged weights.")
+    return adapter_for(str(fields.get("type"))).read_config(fields)
+
+
+def _with_features(old: Json) -> Json:
+    """Until early 2025 there was no `type`, and shapes and modes of normalization were listed by key."""
+    fields = dict(old)
+    if "type" not in fields and (marks := fields.keys() & {"n_vae_encoder_layers", "down_dims"}):
+        fields["type"] = "diffusion" if "down_dims" in marks else "act"
+    mapping: dict[str, str] = {}
+    for side in ("input", "output"):
+        shapes, modes = fields.pop(f"{side}_shapes"), fields.pop(f"{side}_normalization_modes", None) or {}
+        fields[f"{side}_features"] = {}
+        for key, shape in shapes.items():
+            kind, mode = _feature_type(key), modes.get(key, "identity").upper()
+            if mapping.setdefault(kind, mode) != mode:
+                raise UserError(
+                    f"{key} is normalized unlike other {kind} features, which can't be expressed."
+                )
+            fields[f"{side}_features"][key] = {"type": kind, "shape": shape}
+    return fields | {"normalization_mapping": mapping}
+
+
+def _feature_type(key: str) -> str:
+    if key.startswith("observation.image"):
+        return FeatureType.VISUAL.value
+    return {ACTION: FeatureType.ACTION, ENV_STATE: FeatureType.ENV}.get(key, FeatureType.STATE).value

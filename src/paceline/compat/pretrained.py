@@ -1,0 +1,113 @@
+"""LeRobot's pretrained_model folder, both ways. Reading its settings imports no torch."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.compat.files import read_json, write_json
+from paceline.compat.hub import download_policy
+from paceline.compat.policy_config import read_policy_fields, write_policy_fields
+from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
+from paceline.config.codec import decode
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import Stats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from paceline.compat.weights import StoredWeights
+    from paceline.policies.interface import Policy
+
+CONFIG = "config.json"
+# These described the run that wrote the checkpoint. Inherited, they would upload to its author's repository.
+_RUN_FIELDS = ("device", "use_amp", "push_to_hub", "repo_id", "private", "tags", "license")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    folder: Path
+    config: PolicyConfig
+    processing: Processing | None
+    """None for a checkpoint of LeRobot 0.3.3 or before, which has its statistics among its weights."""
+
+    @property
+    def rename_map(self) -> dict[str, str]:
+        return self.processing.rename_map if self.processing else {}
+
+    @cached_property
+    def stats(self) -> Stats:
+        from paceline.compat.weights import read_embedded_stats
+
+        if self.processing is None:
+            return read_embedded_stats(self.folder, self.config)
+        return read_stats(self.config, self.processing)
+
+    def weights(self, policy: "Policy", *, restart_resized: bool = False) -> "StoredWeights":
+        """With `restart_resized`, a tensor of another shape than the saved one gets fresh values."""
+        from paceline.compat.weights import StoredWeights
+
+        return StoredWeights(self.folder, self.config, policy, restart_resized)
+
+
+def save_pretrained(
+    folder: Path,
+    config: PolicyConfig,
+    weights: Mapping[str, "Tensor"],
+    stats: Stats,
+    *,
+    rename_map: Mapping[str, str] | None = None,
+    action_names: Sequence[str] | None = None,
+) -> None:
+    import torch
+
+    from paceline.compat.weights import write_weights
+
+    folder.mkdir(parents=True, exist_ok=True)
+    config = replace(config, device=config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    fields = write_policy_fields(config)
+    if "pretrained_backbone_weights" in fields:
+        fields["pretrained_backbone_weights"] = None  # or LeRobot would download them, only to overwrite them
+    write_json(folder / CONFIG, fields)
+    write_weights(folder, config, weights)
+    write_processors(folder, config, stats, rename_map or {}, action_names)
+
+
+def read_pretrained(path: str | Path, revision: str | None = None) -> Pretrained:
+    """`path` is a pretrained_model folder, a checkpoint, a run's folder or a Hub id."""
+    folder = _locate(str(path), revision)
+    fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in _RUN_FIELDS}
+    try:
+        fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
+        config = decode(PolicyConfig, fields)
+    except UserError as error:
+        raise UserError(f"{folder / CONFIG} can't be used: {error}") from error
+
+    processing = read_processors(folder, config) if (folder / f"{PREPROCESSOR}.json").exists() else None
+    modes = processing.normalization_mapping if processing else None
+    if modes is None:
+        modes = fields.get("normalization_mapping", type(config)().normalization_mapping)
+    # LeRobot leaves a type without an entry as it is, and the weights were trained that way.
+    raw = {feature.type.value: "IDENTITY" for feature in config.features.values()}
+    config = replace(config, normalization_mapping=raw | modes)
+    return Pretrained(folder, config, processing)
+
+
+def _locate(name: str, revision: str | None) -> Path:
+    path = Path(name).expanduser()
+    if not path.exists():
+        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+            raise UserError(
+                f"{name} doesn't exist. Give a checkpoint, a run's folder or a Hub id (owner/name)."
+            )
+        return download_policy(name, revision)
+    path = path.parent if path.is_file() else path
+    for checkpoint in (path / "checkpoints" / "last", path / "last", path):
+        if (checkpoint / "pretrained_model").is_dir():
+            return (checkpoint / "pretrained_model").resolve()  # `last` may move while we read
+    if not (path / CONFIG).exists() or (path / "metrics.jsonl").exists():
+        raise UserError(f"{name} holds no saved policy. Give a checkpoint, or a run's folder that has one.")
+    return path.resolve()

@@ -1,0 +1,133 @@
+"""LeRobot's processor files, which hold a checkpoint's statistics and renamed features."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from paceline.compat.adapters import adapter_for
+from paceline.compat.adapters.base import Json, step
+from paceline.compat.files import damaged, open_tensors, read_json, write_json
+from paceline.config.codec import encode
+from paceline.config.policy import NORMALIZATION_EPSILON, PolicyConfig
+from paceline.errors import UserError
+from paceline.features import Stats
+
+logger = logging.getLogger(__name__)
+
+PREPROCESSOR, POSTPROCESSOR = "policy_preprocessor", "policy_postprocessor"
+_RENAMER, _NORMALIZER, _UNNORMALIZER = (
+    "rename_observations_processor",
+    "normalizer_processor",
+    "unnormalizer_processor",
+)
+
+
+@dataclass
+class Processing:
+    stat_files: list[Path] = field(default_factory=list)
+    rename_map: dict[str, str] = field(default_factory=dict)
+    normalization_mapping: dict[str, str] | None = None
+    """The mapping that LeRobot applies, whatever config.json says."""
+
+
+def _pipelines(
+    config: PolicyConfig, rename_map: Mapping[str, str], action_names: Sequence[str] | None
+) -> dict[str, list[Json]]:
+    adapter, modes = adapter_for(config.type), config.normalization_mapping
+    normalizer = step(
+        _NORMALIZER, eps=NORMALIZATION_EPSILON, features=encode(config.features), norm_map=modes
+    )
+    device = step("device_processor", device=config.device, float_dtype=None)
+    return {
+        PREPROCESSOR: [
+            step(_RENAMER, rename_map=dict(rename_map)),
+            step("to_batch_processor"),
+            *adapter.input_steps(config, device, normalizer, action_names),
+        ],
+        POSTPROCESSOR: [
+            step(
+                _UNNORMALIZER,
+                eps=NORMALIZATION_EPSILON,
+                features=encode(config.output_features),
+                norm_map=modes,
+            ),
+            *adapter.output_steps(config),
+            step("device_processor", device="cpu", float_dtype=None),
+        ],
+    }
+
+
+def write_processors(
+    folder: Path,
+    config: PolicyConfig,
+    stats: Stats,
+    rename_map: Mapping[str, str],
+    action_names: Sequence[str] | None,
+) -> None:
+    arrays = {
+        f"{key}.{name}": np.ascontiguousarray(values, dtype=np.float32)
+        for key in config.features
+        for name, values in stats.get(key, {}).items()
+    }
+    for pipeline, steps in _pipelines(config, rename_map, action_names).items():
+        for index, each in enumerate(steps):
+            if each["registry_name"] in (_NORMALIZER, _UNNORMALIZER):
+                each["state_file"] = f"{pipeline}_step_{index}_{each['registry_name']}.safetensors"
+                save_file(arrays, folder / each["state_file"])
+        write_json(folder / f"{pipeline}.json", {"name": pipeline, "steps": steps})
+
+
+def read_processors(folder: Path, config: PolicyConfig) -> Processing:
+    processing = Processing()
+    for pipeline, ours in _pipelines(config, {}, None).items():
+        path = folder / f"{pipeline}.json"
+        known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
+        try:
+            for each in read_json(path)["steps"]:
+                if (name := each.get("registry_name") or each["class"]) not in known:
+                    raise UserError(
+                        f"{path} has the step {name}, which Paceline can't apply. "
+                        "If the policy works without it, remove it from that file."
+                    )
+                _read_step(folder, name, each, processing)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise damaged(path, repr(error)) from error
+    return processing
+
+
+def _read_step(folder: Path, name: str, entry: Json, processing: Processing) -> None:
+    if name == _RENAMER:
+        processing.rename_map = dict(entry["config"].get("rename_map", {}))
+    if name == _NORMALIZER:
+        processing.normalization_mapping = entry["config"]["norm_map"]
+    if name in (_NORMALIZER, _UNNORMALIZER) and "state_file" in entry:
+        processing.stat_files.append(folder / Path(entry["state_file"]).name)
+
+
+def read_stats(config: PolicyConfig, processing: Processing) -> Stats:
+    stats: Stats = {}
+    for tensors in map(open_tensors, processing.stat_files):
+        for stored in tensors.keys():  # noqa: SIM118 (not a dict)
+            key, _, name = stored.rpartition(".")
+            stats.setdefault(key, {})[name] = tensors.get_tensor(stored).float().numpy().copy()
+    _keep_renamed_raw(config, processing.rename_map, stats)
+    return stats
+
+
+def _keep_renamed_raw(config: PolicyConfig, rename_map: Mapping[str, str], stats: Stats) -> None:
+    """LeRobot 0.6.1 doesn't rename statistics, so a policy that it trained has seen renamed features raw."""
+    for source, target in rename_map.items():
+        feature = config.input_features.get(target)
+        if feature and target not in stats and "mean" in stats.get(source, {}):
+            if config.normalization_mapping[feature.type] != "IDENTITY":
+                logger.warning(
+                    "LeRobot trained this checkpoint on unnormalized %s; its statistics say so.", target
+                )
+            neutral = {"mean": 0, "std": 1, "min": -1, "max": 1, "q01": -1, "q99": 1, "q10": -1, "q90": 1}
+            stats[target] = {
+                name: np.full_like(stats[source]["mean"], value) for name, value in neutral.items()
+            }

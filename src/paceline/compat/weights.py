@@ -1,0 +1,137 @@
+"""model.safetensors, under LeRobot's names on disk and ours in memory."""
+
+import logging
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from paceline.compat.adapters import adapter_for
+from paceline.compat.files import damaged, open_tensors
+from paceline.compat.processors import PREPROCESSOR
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import Stats
+from paceline.policies.interface import Policy
+
+logger = logging.getLogger(__name__)
+
+WEIGHTS = "model.safetensors"
+# Up to LeRobot 0.3.3 the statistics were buffers of the model.
+_STAT_MODULES = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
+
+
+def write_weights(folder: Path, config: PolicyConfig, weights: Mapping[str, Tensor]) -> None:
+    adapter = adapter_for(config.type)
+    stored = {adapter.stored_name(config, name): adapter.stored_form(name, weights[name]) for name in weights}
+    stored |= adapter.extra_weights(config, weights)
+    seen: set[int] = set()
+    for name, tensor in stored.items():
+        # safetensors refuses one tensor under two names.
+        stored[name] = tensor.clone().contiguous() if tensor.data_ptr() in seen else tensor.contiguous()
+        seen.add(tensor.data_ptr())
+    save_file(stored, folder / WEIGHTS, metadata={"format": "pt"})
+
+
+def read_embedded_stats(folder: Path, config: PolicyConfig) -> Stats:
+    """The statistics inside the weights of a checkpoint that has no processors."""
+    tensors = open_tensors(folder / WEIGHTS)
+    buffers = [name for name in tensors.keys() if name.startswith(_STAT_MODULES)]  # noqa: SIM118 (not a dict)
+    if not buffers and set(config.normalization_mapping.values()) != {"IDENTITY"}:
+        raise damaged(folder / f"{PREPROCESSOR}.json", "no statistics")
+    keys = {f"buffer_{key.replace('.', '_')}": key for key in config.features}
+    stats: Stats = {}
+    for name in buffers:
+        *_, buffer, statistic = name.split(".")
+        values = tensors.get_tensor(name).float()
+        if buffer in keys and values.isfinite().all():  # infinite means unset
+            stats.setdefault(keys[buffer], {})[statistic] = values.numpy().copy()
+    return stats
+
+
+class StoredWeights(Mapping[str, Tensor]):
+    """A value for each key of `policy.state_dict()`, read from the file and checked when it is asked for."""
+
+    def __init__(
+        self, folder: Path, saved_config: PolicyConfig, policy: Policy, restart_resized: bool
+    ) -> None:
+        self._path = folder / WEIGHTS
+        self._file = open_tensors(self._path)
+        self._configs = (saved_config, policy.config)
+        self._adapter = adapter = adapter_for(saved_config.type)
+        shapes = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
+        stored = {
+            adapter.current_name(name): name
+            for name in self._file.keys()  # noqa: SIM118 (not a dict)
+            if not name.startswith(_STAT_MODULES)
+        }
+        wanted = {name: adapter.source_name(name, *self._configs) for name in shapes}
+        used = set(wanted.values())
+        self._refuse(
+            "Use a whole checkpoint, and leave the policy's architecture as it was saved.",
+            missing=[source for source in wanted.values() if source not in stored],
+            surplus=[
+                name for name in stored if name not in used and not adapter.is_extra(name, *self._configs)
+            ],
+        )
+        self._sources = {name: stored[source] for name, source in wanted.items()}
+
+        resized = {name: saved for name in shapes if (saved := self._shape(name)) != shapes[name]}
+        changes = [f"{name} {saved} -> {shapes[name]}" for name, saved in resized.items()]
+        if not restart_resized:
+            self._refuse("To train those afresh, add --finetune.restart_resized=true.", misshapen=changes)
+        self.restarted = _fresh_tensors(policy.config, resized) if resized else {}
+        if resized:
+            logger.warning("These tensors start afresh: %s.", "; ".join(changes))
+
+    def _refuse(self, remedy: str, **faults: list[str]) -> None:
+        lines = [
+            f"  {len(names)} {fault}: {', '.join(names[:6])}{', …' if len(names) > 6 else ''}"
+            for fault, names in faults.items()
+            if names
+        ]
+        if lines:
+            raise UserError("\n".join([f"The tensors in {self._path} don't fit the policy.", *lines, remedy]))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        outline = torch.empty(self._file.get_slice(self._sources[name]).get_shape(), device="meta")
+        return tuple(self._adapter.our_form(name, outline, *self._configs).shape)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self.restarted:
+            return self.restarted[name]
+        tensor = self._file.get_tensor(self._sources[name])
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise UserError(
+                f"{self._sources[name]} in {self._path} has non-finite values. Use an earlier checkpoint."
+            )
+        return self._adapter.our_form(name, tensor, *self._configs)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sources
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def __len__(self) -> int:
+        return len(self._sources)
+
+
+def _fresh_tensors(config: PolicyConfig, names: Collection[str]) -> dict[str, Tensor]:
+    """Initial values that are the same on all ranks, without allocating the rest of the model."""
+    with torch.device("meta"):
+        outline = config.build()
+    fresh = {}
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        module = outline.get_submodule(owner).to_empty(device="cpu", recurse=False)
+        if not callable(reset := getattr(module, "reset_parameters", None)):
+            raise UserError(f"{name} can't start afresh. Leave the policy's architecture as it was saved.")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(zlib.crc32(owner.encode()))
+            reset()
+        fresh[name] = getattr(module, attribute).detach()
+    return fresh
