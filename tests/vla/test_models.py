@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, TASK, pad_key
-from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, PROMPT, PROMPT_MASK
+from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, PROMPT, PROMPT_MASK, WANTED
 from paceline.policies.smolvla.model import vlm_name
 from tests.vla.tiny import TASKS, VLAS, features, make_draws, make_stats, raw_batch, scrambled, tiny_config
 
@@ -74,9 +74,8 @@ def test_a_frozen_stage_replaces_the_images_exactly(kind, changes, stages, dtype
     offered = policy.frozen_stages(batch[PROMPT].shape[1])
     assert [stage.key for stage in offered] == stages
     for stage in offered:
-        policy.wanted_stage = stage.key
         with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-            outputs, gradients = loss_and_gradients(policy, batch, draws)
+            outputs, gradients = loss_and_gradients(policy, batch | {WANTED: stage.key}, draws)
             kept = outputs.pop(stage.key).to(dtype)
             assert kept.shape == (3, *stage.shape) and not kept.requires_grad
             blind = {key: value for key, value in batch.items() if key not in policy.config.cameras}

@@ -1,4 +1,4 @@
-"""The cheapest real VLAs. They need no network: a folder stands in for the published VLM and its tokenizer."""
+"""The cheapest real VLAs. They need no network: a folder stands in for the published VLM."""
 
 import json
 from pathlib import Path
@@ -90,7 +90,7 @@ def tiny_config(kind, vlm, **changes):
 
 
 def scrambled(policy, seed=0):
-    """Moves every weight far from its start, where zeros, ones and near-uniform attention would hide faults."""
+    """Moves every weight far from its start, where zeros, ones and even attention would hide faults."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for weight in policy.parameters():
@@ -119,8 +119,7 @@ def raw_batch(config, size=3, seed=0):
     return batch | {
         STATE: 2 * torch.randn(size, *config.features[STATE].shape, generator=generator),
         ACTION: 2 * torch.randn(size, config.chunk_size, config.action_dim, generator=generator),
-        pad_key(ACTION): torch.arange(config.chunk_size)
-        >= config.chunk_size - 2 * torch.arange(size)[:, None],
+        pad_key(ACTION): torch.arange(config.chunk_size).flip(0) < 2 * torch.arange(size)[:, None],
         TASK: [TASKS[index % len(TASKS)] for index in range(size)],
     }
 

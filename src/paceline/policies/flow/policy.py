@@ -26,6 +26,8 @@ PROMPT_MASK = "prompt_mask"
 PATCHES = "frozen.patches"
 IMAGE_TOKENS = "frozen.image_tokens"
 PREFIX = "frozen.prefix"
+WANTED = "frozen.wanted"
+"""In a batch: the key of a stage that `forward` is to return beside the loss."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,6 @@ class FlowPolicy(Policy):
         self.expert_norm = RMSNorm(expert)
         self.action_in_proj = nn.Linear(config.max_action_dim, expert.width)
         self.action_out_proj = nn.Linear(expert.width, config.max_action_dim)
-        self.wanted_stage: str | None = None
-        """The frozen stage that `forward` also returns, for a batch that doesn't bring it along."""
 
         if config.freeze_vision_encoder:
             self.tower.requires_grad_(False)
@@ -125,17 +125,14 @@ class FlowPolicy(Policy):
 
         stages = dict(batch)
         valid, memories, context = self._context(stages)
-        prefix_length = context[0].shape[1] if memories is None else None
         memories, velocity = self._velocity(batch, noisy, time, valid, memories, context)
 
         errors = (velocity - (noise - actions))[..., : self.config.action_dim].square()
         if not flow.learns_padding:
             errors = errors.masked_fill(batch[pad_key(ACTION)][..., None], 0)
         outputs = {"loss": errors.sum()}
-        if self.wanted_stage is not None and self.wanted_stage not in batch:
-            if self.wanted_stage == PREFIX:
-                stages[PREFIX] = _pack(memories, prefix_length)
-            outputs[self.wanted_stage] = stages[self.wanted_stage]
+        if wanted := batch.get(WANTED):
+            outputs[wanted] = _pack(memories, context[0].shape[1]) if wanted == PREFIX else stages[wanted]
         return outputs
 
     def predict(self, batch: Batch, draws: Draws) -> Tensor:
@@ -209,6 +206,9 @@ class FlowPolicy(Policy):
     def units(self) -> list[nn.Module]:
         return [*self.tower.layers, self.embed_tokens, *self.layers]
 
+    def skippable(self) -> list[nn.Module]:
+        return [] if any(weight.requires_grad for weight in self.tower.parameters()) else [self.tower]
+
     def vlm_modules(self) -> list[nn.Module]:
         return [self.tower, self.projector, self.embed_tokens, *(layer.vlm for layer in self.layers)]
 
@@ -239,7 +239,7 @@ def mix_time(actions: Tensor, time: Tensor, first: nn.Module, second: nn.Module)
     return second(F.silu(first(torch.cat([actions, time[:, None].expand_as(actions)], dim=-1))))
 
 
-def _pack(memories: list[Memory], length: int | None) -> Tensor:
+def _pack(memories: list[Memory], length: int) -> Tensor:
     """(B, layers, 2, length, kv_heads, head_dim)"""
     parts = [part.detach()[:, :length] for memory in memories for part in memory]
     return torch.stack(parts, dim=1).unflatten(1, (-1, 2))

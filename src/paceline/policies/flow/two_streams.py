@@ -18,7 +18,7 @@ Memory = tuple[Tensor, Tensor]
 
 class TwoStreamLayer(nn.Module):
     def __init__(self, vlm: BlockShape, expert: BlockShape, *, crosses: bool, last: bool) -> None:
-        """Where the layer `crosses`, the suffix attends to the context alone, through projections of its own."""
+        """If the layer `crosses`, the suffix attends to the context alone, through its own projections."""
         super().__init__()
         self.crosses, self.last = crosses, last
         self.vlm = Block(vlm)

@@ -34,7 +34,7 @@ class SmolVLAConfig(FlowConfig):
     expert_width_multiplier: float = 0.75
     """The expert's width, as a share of the VLM's."""
     attention_mode: str = "cross_attn"
-    """self_attn: actions attend to the VLM's tokens and to each other. cross_attn: in some layers, only to the VLM's."""
+    """self_attn, or cross_attn, where in some layers actions see the VLM's tokens but not each other."""
     self_attn_every_n_layers: int = 2
     """With cross_attn, actions attend to each other in every n-th layer; with 0 or less, in none."""
     resize_imgs_with_padding: tuple[int, int] = (512, 512)

@@ -1,4 +1,4 @@
-"""SmolVLA: the first layers of SmolVLM2 read images, prompt and state, and a narrower expert attends to them."""
+"""SmolVLA: SmolVLM2's first layers read images, prompt and state, and a narrower expert attends to them."""
 
 import logging
 import re
@@ -111,8 +111,8 @@ class SmolVLA(FlowPolicy):
         if not self.config.load_vlm_weights:
             frozen = "is frozen, so it stays random" if self.config.train_expert_only else "must learn to see"
             logger.warning(
-                "RANDOM VISION-LANGUAGE MODEL: this SmolVLA starts with no pretrained weights, and its VLM %s. "
-                "Use --policy.path=lerobot/smolvla_base to fine-tune, or add --policy.load_vlm_weights=true.",
+                "RANDOM VISION-LANGUAGE MODEL: this SmolVLA starts with no pretrained weights, and its VLM "
+                "%s. Use --policy.path=lerobot/smolvla_base to fine-tune, or --policy.load_vlm_weights=true.",
                 frozen,
             )
             return

@@ -1,0 +1,172 @@
+"""SmolVLA, pi0 and pi0.5 in a LeRobot checkpoint."""
+
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from paceline.compat.adapters.base import Adapter, Json, rewrite, step
+from paceline.errors import UserError
+from paceline.policies.flow.config import FlowConfig
+from paceline.policies.pi0.config import Pi0Config
+from paceline.policies.smolvla.config import SmolVLAConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+_SMOLVLM = "model.vlm_with_expert.vlm."
+_SMOL_EXPERT = "model.vlm_with_expert.lm_expert."
+_PALIGEMMA = "model.paligemma_with_expert.paligemma."
+_GEMMA = "model.paligemma_with_expert.gemma_expert."
+_SIGLIP = f"{_PALIGEMMA}model.vision_tower.vision_model."
+_WORDS = f"{_PALIGEMMA}model.language_model.embed_tokens.weight"
+
+_HEADS = (r"^(?!model\.)", "model.")
+_PI0_NAMES = (
+    (r"^tower\.(\w+_embedding\.)", rf"{_SIGLIP}embeddings.\1"),
+    (r"^tower\.layers\.", f"{_SIGLIP}encoder.layers."),
+    (r"^tower\.", _SIGLIP),
+    (r"^projector\.", f"{_PALIGEMMA}model.multi_modal_projector.linear."),
+    (r"^embed_tokens\.weight", _WORDS),
+    (r"^layers\.(\d+)\.vlm\.", rf"{_PALIGEMMA}model.language_model.layers.\1."),
+    (r"^vlm_norm\.", f"{_PALIGEMMA}model.language_model.norm."),
+    (r"^layers\.(\d+)\.expert\.", rf"{_GEMMA}model.layers.\1."),
+    (r"^expert_norm\.", f"{_GEMMA}model.norm."),
+    _HEADS,
+)
+_PI0_OLDER_NAMES = (
+    _HEADS,  # weights converted from openpi have no prefix
+    (r"\.paligemma\.language_model\.lm_head", ".paligemma.lm_head"),
+    (r"\.paligemma\.language_model\.model", ".paligemma.model.language_model"),
+    (r"\.paligemma\.(vision_tower|multi_modal_projector)", r".paligemma.model.\1"),
+    # Some files keep the tied embeddings under the head's name alone. With both, the later name wins.
+    (r".*\.paligemma\.lm_head\.weight", _WORDS),
+)
+
+
+def _tokenizer(config: FlowConfig, padding: str = "max_length") -> Json:
+    return step(
+        "tokenizer_processor",
+        max_length=config.tokenizer_max_length,
+        task_key="task",
+        padding_side="right",
+        padding=padding,
+        truncation=True,
+        tokenizer_name=config.tokenizer,
+    )
+
+
+def _unread_head(words: "Tensor", width: int) -> "Tensor":
+    """A language head, which LeRobot allocates and no policy reads."""
+    import torch
+
+    return torch.zeros(len(words), width, dtype=torch.bfloat16)
+
+
+class SmolVLAAdapter(Adapter):
+    def stored_name(self, config: SmolVLAConfig, name: str) -> str:
+        from paceline.policies.smolvla.model import vlm_name
+
+        if published := vlm_name(name):
+            return _SMOLVLM + published
+        expert = (
+            (r"^layers\.(\d+)\.expert\.", rf"{_SMOL_EXPERT}layers.\1."),
+            (r"^expert_norm\.", f"{_SMOL_EXPERT}norm."),
+        )
+        return rewrite(name, (*expert, _HEADS))
+
+    def current_name(self, stored: str) -> str:
+        return stored.replace("._orig_mod.", ".")
+
+    def extra_weights(self, config: SmolVLAConfig, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+        words = weights["embed_tokens.weight"]
+        return {f"{_SMOLVLM}lm_head.weight": _unread_head(words, words.shape[1])}
+
+    def is_extra(self, stored: str, saved_config: SmolVLAConfig, config: SmolVLAConfig) -> bool:
+        return stored == f"{_SMOLVLM}lm_head.weight"
+
+    def input_steps(
+        self, config: SmolVLAConfig, device: Json, normalizer: Json, action_names: Any
+    ) -> list[Json]:
+        return [
+            step("smolvla_new_line_processor"),
+            _tokenizer(config, config.pad_language_to),
+            device,
+            normalizer,
+        ]
+
+
+class Pi0Adapter(Adapter):
+    older_steps = ("delta_actions_processor",)
+
+    def read_config(self, fields: Json) -> Json:
+        return _from_first_pi0(fields) if "proj_width" in fields else fields
+
+    def write_config(self, fields: Json) -> Json:
+        """LeRobot keeps the tokenizer's name in the preprocessor alone."""
+        return {name: value for name, value in fields.items() if name != "tokenizer_name"}
+
+    def stored_name(self, config: Pi0Config, name: str) -> str:
+        return rewrite(name, _PI0_NAMES)
+
+    def current_name(self, stored: str) -> str:
+        return rewrite(stored, _PI0_OLDER_NAMES)
+
+    def extra_weights(self, config: Pi0Config, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+        words, expert_width = weights["embed_tokens.weight"], len(weights["action_in_proj.weight"])
+        return {
+            f"{_PALIGEMMA}lm_head.weight": words,  # LeRobot may load its embeddings from here
+            f"{_GEMMA}lm_head.weight": _unread_head(words, expert_width),
+        }
+
+    def is_extra(self, stored: str, saved_config: Pi0Config, config: Pi0Config) -> bool:
+        return stored == f"{_GEMMA}lm_head.weight"
+
+    def input_steps(self, config: Pi0Config, device: Json, normalizer: Json, action_names: Any) -> list[Json]:
+        return [step("pi0_new_line_processor"), _tokenizer(config), device, _relative(config), normalizer]
+
+    def output_steps(self, config: Pi0Config) -> list[Json]:
+        return [step("absolute_actions_processor", enabled=config.use_relative_actions)]
+
+
+class Pi05Adapter(Pi0Adapter):
+    def input_steps(self, config: Pi0Config, device: Json, normalizer: Json, action_names: Any) -> list[Json]:
+        prompt = step("pi05_prepare_state_tokenizer_processor_step")
+        return [_relative(config), normalizer, prompt, _tokenizer(config), device]
+
+
+def _relative(config: Pi0Config) -> Json:
+    return step(
+        "relative_actions_processor",
+        enabled=config.use_relative_actions,
+        exclude_joints=config.relative_exclude_joints,
+        action_names=config.action_feature_names,
+    )
+
+
+def _from_first_pi0(old: Json) -> Json:
+    """Up to LeRobot 0.3.3, pi0 was another port of the same model, with settings of its own."""
+    fields = dict(old)
+    fixed = {
+        "proj_width": 1024,
+        "train_state_proj": True,
+        "adapt_to_pi_aloha": False,
+        "use_delta_joint_actions_aloha": False,
+    }
+    for name, value in fixed.items():
+        if (found := fields.pop(name, value)) != value:
+            raise UserError(f"This older pi0 has {name}={found}, which is not implemented. Only {value} is.")
+    for name in ("use_cache", "attention_implementation"):  # neither changes a result
+        fields.pop(name, None)
+    for before, now in (
+        ("resize_imgs_with_padding", "image_resolution"),
+        ("num_steps", "num_inference_steps"),
+    ):
+        if before in fields:
+            fields[now] = fields.pop(before)
+    logger.warning(
+        "This pi0 dates from LeRobot 0.3.3 or before, which padded images at the top left. They are now "
+        "centred: fine-tune it before use, unless its cameras are square."
+    )
+    return fields
