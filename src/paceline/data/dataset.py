@@ -1,0 +1,190 @@
+"""The data of a run: one dataset or several, read in place."""
+
+import hashlib
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from paceline.config.dataset import DatasetConfig
+from paceline.data import statistics
+from paceline.data.cache import Cache
+from paceline.data.camera import Camera, media_file
+from paceline.data.files import content_mark
+from paceline.data.findings import abridge
+from paceline.data.frames import Frames
+from paceline.data.mixing import check_flags_matched, shared_features
+from paceline.data.source import Source, check_limits, open_source
+from paceline.data.table import Episode, Table, load_table
+from paceline.errors import UserError
+from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
+
+if TYPE_CHECKING:
+    from paceline.data.samples import Samples
+
+log = logging.getLogger(__name__)
+
+
+def open_dataset(
+    config: DatasetConfig, *, rename_map: Mapping[str, str] | None = None, tolerance_s: float = 1e-4
+) -> "Dataset":
+    """Read the metadata and the rows. Cameras are left alone until `Dataset.samples` asks for them."""
+    if config.video_backend not in (None, "pyav"):
+        log.info("Video is decoded with PyAV, not with %s.", config.video_backend)
+    sources = [open_source(source, config, rename_map or {}) for source in config.sources or [config]]
+    check_flags_matched(config, rename_map or {}, sources)
+    _report(sources)
+    features = shared_features(sources, config.image_size)
+    check_limits(sources)
+    for source in sources:
+        source.fetch()
+    table = load_table(sources)
+    _report(sources)
+
+    training, held_out = _split(table.episodes, config.eval_split)
+    dataset = Dataset(config, features, table, training, tolerance_s)
+    if held_out:
+        dataset.held_out = Dataset(config, features, table, held_out, tolerance_s, training=dataset)
+    return dataset
+
+
+class Dataset:
+    def __init__(
+        self,
+        config: DatasetConfig,
+        features: dict[str, Feature],
+        table: Table,
+        episodes: list[Episode],
+        tolerance_s: float,
+        training: "Dataset | None" = None,
+    ) -> None:
+        self._config, self._table, self._episodes, self._tolerance_s = config, table, episodes, tolerance_s
+        self._sources = list(dict.fromkeys(episode.source for episode in episodes))
+        self._training = training
+        self._cameras: dict[str, Camera] = {}
+        self._stats: Stats = {}
+        self.features = features
+        self.held_out: Dataset | None = None
+        self.num_episodes = len(episodes)
+        self.num_frames = sum(episode.length for episode in episodes)
+        fps = self._sources[0].info.fps
+        self.fps = int(fps) if fps.is_integer() else fps
+
+    @cached_property
+    def tasks(self) -> list[str]:
+        """In order of first appearance."""
+        ids = (i for e in self._episodes for i in np.unique(self._table.task_ids[e.rows]).tolist())
+        return [self._table.tasks[i] for i in dict.fromkeys(ids)]
+
+    def names(self, key: str) -> list[str]:
+        """The names of a vector's joints."""
+        return self._sources[0].recipes[key].joints
+
+    @property
+    def stats(self) -> Stats:
+        return self.stats_of(self.features)
+
+    def stats_of(self, keys: Iterable[str]) -> Stats:
+        """The statistics of these features alone. Held-out episodes have the training episodes'."""
+        if self._training is not None:
+            return self._training.stats_of(keys)
+        keys = list(keys)
+        for key in keys:
+            if key not in self._stats:
+                self._stats[key] = {n: v.astype(np.float32) for n, v in self._find_stats(key).items()}
+        _report(self._sources)
+        return {key: self._stats[key] for key in keys}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the content, wherever it lies. Video and images count by samples of their files."""
+        digest = hashlib.sha256(repr((self.fps, [(k, f.shape) for k, f in self.features.items()])).encode())
+        text_ids = np.zeros(len(self._table.tasks), np.int32)
+        order = {task: number for number, task in enumerate(sorted(self.tasks))}
+        text_ids[:] = [order.get(task, -1) for task in self._table.tasks]
+        digest.update(repr(list(order)).encode())
+        cameras = [key for key in self.features if key not in self._table.vectors]
+        files = {}
+        for episode in self._episodes:
+            digest.update(b"%d" % episode.length)
+            digest.update(text_ids[self._table.task_ids[episode.rows]].data)
+            for values in self._table.vectors.values():
+                digest.update(values[episode.rows].data)
+            for key in cameras:
+                files[episode.source, media_file(episode, episode.source.recipes[key].columns[0])] = None
+        for source, name in files:
+            digest.update(content_mark(source.root / name))
+        return digest.hexdigest()[:32]
+
+    def samples(self, windows: Windows) -> "Samples":
+        """Refuses any fault in what these windows read."""
+        from paceline.data.samples import Samples
+
+        if unknown := [key for key in windows.offsets if key not in self.features]:
+            raise UserError(
+                f"The policy reads {abridge(unknown)}, but the data has only {abridge(self.features, 30)}. "
+                "Match them with --rename_map."
+            )
+        self._table.check_finite(
+            [key for key in windows.offsets if key in self._table.vectors], self._episodes
+        )
+        cameras = [self._camera(key) for key in windows.offsets if key not in self._table.vectors]
+        _report(self._sources)
+        cache = Cache(self._config.cache_dir, self._config.cache_gb)
+        frames = {camera.key: Frames(camera, cache) for camera in cameras}
+        return Samples(self._table, self._episodes, windows, frames)
+
+    def _camera(self, key: str) -> Camera:
+        if key not in self._cameras:
+            self._cameras[key] = Camera(key, self.features[key].shape[1:], self._episodes, self._tolerance_s)
+        return self._cameras[key]
+
+    @cached_property
+    def _stored_stats(self) -> dict | None:
+        """None where they would describe episodes that training must not learn from, or only some of the data."""
+        first = self._sources[0]
+        if len(self._sources) > 1 or self._config.eval_split or first.config.exclude_episodes:
+            return None
+        return statistics.read_stored(first)
+
+    def _find_stats(self, key: str) -> statistics.FeatureStats:
+        first = self._sources[0]
+        stored = None if self._stored_stats is None else statistics.usable(self._stored_stats, first, key)
+        if self.features[key].type is not FeatureType.VISUAL:
+            stats = statistics.of_vectors(
+                key, self._table.values(key, self._episodes), stored, first.findings
+            )
+            return statistics.bounded(key, stats, self.names(key), key == ACTION, first.findings)
+        if self._config.use_imagenet_stats:
+            return statistics.FULL_RANGE | (stored or {}) | statistics.IMAGENET
+        if not stored or not {"mean", "std"} <= set(stored) or not stored["std"].all():
+            camera = self._camera(key)
+            _report(self._sources)
+            if stored is not None:
+                first.findings.notice("missing_stats", f"The statistics of {key} are computed.", key)
+            stored = statistics.of_camera(camera)
+        return statistics.FULL_RANGE | stored | {"std": np.maximum(stored["std"], 1 / statistics.BOUND)}
+
+
+def _report(sources: list[Source]) -> None:
+    for source in sources:
+        source.findings.report()
+
+
+def _split(episodes: list[Episode], share: float) -> tuple[list[Episode], list[Episode]]:
+    """As in LeRobot, the last episodes of each task are held out, rounding up."""
+    groups = defaultdict(list)
+    for episode in episodes:
+        groups[episode.source, episode.entry.task].append(episode)
+    held = {e for group in groups.values() for e in group[len(group) - math.ceil(len(group) * share) :]}
+    training = [episode for episode in episodes if episode not in held]
+    if emptied := {episode.source for episode in held} - {episode.source for episode in training}:
+        raise UserError(
+            f"--dataset.eval_split={share} holds out every episode of {emptied.pop().findings.name}, since it "
+            "takes at least one of each task. Lower it, or use more episodes of each task."
+        )
+    return training, [episode for episode in episodes if episode in held]

@@ -1,0 +1,77 @@
+"""A dataset's files: what there is, and whether one is fit to be opened."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from paceline.data.findings import Unreadable
+
+_LFS_POINTER = b"version https://git-lfs"
+_SAMPLE_BYTES = 4096
+
+
+class Folder:
+    """A dataset on disk. Nothing is ever written into it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def names(self) -> set[str]:
+        """The relative path of every file, hidden ones aside."""
+        found: set[str] = set()
+        for folder, subfolders, files in os.walk(self.root, followlinks=True):
+            prefix = Path(folder).relative_to(self.root).as_posix()
+            # Recorders leave a folder of loose frames behind, which can hold millions.
+            subfolders[:] = [s for s in subfolders if s[0] != "." and (prefix, s) != (".", "images")]
+            found.update(f"{prefix}/{name}".removeprefix("./") for name in files if name[0] != ".")
+        return found
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Make sure that these files are on disk, where there is somewhere to get them from."""
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    """The descriptor of a file that exists and holds more than a placeholder."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            head = os.pread(descriptor, len(_LFS_POINTER), 0)
+            if head == _LFS_POINTER:
+                raise Unreadable("lfs_pointer", "is a Git LFS pointer, not the file", "Run `git lfs pull`")
+            if not head:
+                raise Unreadable("truncated_file", "is empty")
+            yield descriptor
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        raise Unreadable("missing_file", "is missing") from None
+    except OSError as error:
+        raise Unreadable("damaged_file", f"can't be read: {error.strerror or error}") from None
+
+
+@contextmanager
+def opened_table(path: Path) -> Iterator[pq.ParquetFile]:
+    with opened(path):
+        try:
+            with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
+                yield table
+        except (pa.ArrowException, OSError):
+            raise Unreadable("damaged_file", "is truncated, or isn't a Parquet file") from None
+
+
+def content_mark(path: Path) -> bytes:
+    """Tells a media file from any other by its size and three samples, and survives a copy."""
+    try:
+        with opened(path) as descriptor:
+            size = os.fstat(descriptor).st_size
+            starts = (0, size // 2, max(0, size - _SAMPLE_BYTES))
+            samples = b"".join(os.pread(descriptor, _SAMPLE_BYTES, start) for start in starts)
+    except Unreadable:
+        return b""  # It is refused if it is ever read.
+    return hashlib.sha256(b"%d:%b" % (size, samples)).digest()

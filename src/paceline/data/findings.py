@@ -1,0 +1,115 @@
+"""What reading a dataset turns up: faults that stop a run, and notices that don't."""
+
+import json
+import logging
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.config.dataset import MixedSourceConfig, SourceConfig
+from paceline.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+class Unreadable(Exception):
+    """A file that can't be used. The message follows the file's name: "is truncated"."""
+
+    def __init__(self, kind: str, problem: str, remedy: str = "Restore it") -> None:
+        super().__init__(problem)
+        self.kind, self.remedy = kind, remedy
+
+
+@dataclass(frozen=True)
+class Finding:
+    severity: Literal["fault", "warning", "notice"]
+    kind: str
+    message: str
+    remedy: str = ""
+    file: str | None = None
+    feature: str | None = None
+    episodes: tuple[int, ...] = ()
+    """The episodes whose exclusion would get round a fault."""
+
+
+class Findings:
+    """The findings of one dataset. Reading goes on past a fault, so that one message can cover them all."""
+
+    def __init__(self, config: SourceConfig) -> None:
+        self.config = config
+        self.name = config.root or config.repo_id
+        self.all: list[Finding] = []
+        self._noticed: set[tuple[str, str | None]] = set()
+        self._reported = 0
+
+    def notice(self, kind: str, message: str, feature: str | None = None, *, warn: bool = False) -> None:
+        """Only the first of each kind is kept for a feature."""
+        if (kind, feature) not in self._noticed:
+            self._noticed.add((kind, feature))
+            self.all.append(Finding("warning" if warn else "notice", kind, message, feature=feature))
+
+    def fault(
+        self,
+        kind: str,
+        message: str,
+        remedy: str,
+        *,
+        file: object = None,
+        feature: str | None = None,
+        episodes: Iterable[int] = (),
+    ) -> None:
+        path = None if file is None else str(file)
+        self.all.append(Finding("fault", kind, message, remedy, path, feature, tuple(episodes)))
+
+    def unreadable(
+        self, error: Unreadable, file: object, episodes: list[int], feature: str | None = None
+    ) -> None:
+        message = f"{file} ({name_episodes(episodes)}) {error}."
+        self.fault(error.kind, message, error.remedy, file=file, feature=feature, episodes=episodes)
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.all if finding.severity == "fault"]
+
+    def flag(self, field: str, value: object) -> str:
+        """How the user sets one of this dataset's fields, ready to paste."""
+        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+        if isinstance(self.config, MixedSourceConfig):
+            return f'"{field}":{text} in its entry of --dataset.sources'
+        return f"--{field if field == 'rename_map' else f'dataset.{field}'}={shlex.quote(text)}"
+
+    def drop_flag(self, *columns: str) -> str:
+        return self.flag("drop_features", [*self.config.drop_features, *columns])
+
+    def exclude_flag(self, episodes: Iterable[int]) -> str:
+        return self.flag("exclude_episodes", sorted({*(self.config.exclude_episodes or ()), *episodes}))
+
+    def remedy(self, fault: Finding, others: Iterable[Finding] = ()) -> str:
+        """The fault's remedy, with the flag that leaves out its episodes and those of the other faults."""
+        if not fault.episodes:
+            # A full stop after a flag would be pasted with it.
+            return fault.remedy if re.search(r"='.*'$", fault.remedy) else f"{fault.remedy}."
+        episodes = {episode for finding in (fault, *others) for episode in finding.episodes}
+        which = "the episode" if len(episodes) == 1 else "the faulty episodes"
+        return f"{fault.remedy}, or leave {which} out with {self.exclude_flag(episodes)}"
+
+    def report(self) -> None:
+        """Log what is new, and refuse the dataset if it has a fault."""
+        news, self._reported = self.all[self._reported :], len(self.all)
+        if faults := self.faults:
+            more = f"\n`paceline check` lists all {len(faults)} faults." if len(faults) > 1 else ""
+            raise UserError(f"{faults[0].message} {self.remedy(faults[0], faults)}{more}")
+        for finding in news:
+            level = logging.WARNING if finding.severity == "warning" else logging.INFO
+            log.log(level, "%s: %s", self.name, finding.message)
+
+
+def name_episodes(episodes: list[int]) -> str:
+    return f"episode{'s' * (len(episodes) > 1)} {abridge(episodes)}"
+
+
+def abridge(items: Iterable[object], limit: int = 6) -> str:
+    texts = [str(item) for item in items]
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")

@@ -1,0 +1,113 @@
+"""Random access to images that are stored in a Parquet column."""
+
+import io
+import itertools
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from paceline.data.files import opened_table
+from paceline.data.findings import Unreadable
+
+ROW_GROUP_BYTES = 2**30
+"""Parquet is read a row group at a time. This much of them is kept in memory, for one camera."""
+
+
+class RowGroups:
+    """The row groups read last, shared by all threads."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[tuple[Path, int], pa.ChunkedArray] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, path: Path, column: str, group: int) -> pa.ChunkedArray:
+        with self._lock:
+            if (path, group) in self._kept:
+                self._kept.move_to_end((path, group))
+                return self._kept[path, group]
+        with opened_table(path) as file:
+            cells = file.read_row_group(group, [column], use_threads=False)[column]
+        with self._lock:
+            if self._kept.setdefault((path, group), cells) is cells:
+                self._bytes += cells.nbytes
+            while self._bytes > ROW_GROUP_BYTES and len(self._kept) > 1:
+                self._bytes -= self._kept.popitem(last=False)[1].nbytes
+        return cells
+
+    def clear(self) -> None:
+        with self._lock:
+            self._kept.clear()
+            self._bytes = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Pictures:
+    """One column of one file. Its frames are the file's rows."""
+
+    path: Path
+    column: str
+    root: Path
+    group_starts: np.ndarray
+    stored_bytes: int
+    groups: RowGroups
+
+    def encoded(self, frames: np.ndarray) -> Iterator[bytes]:
+        groups = self.group_starts.searchsorted(frames, "right") - 1
+        for frame, group in zip(frames.tolist(), groups.tolist(), strict=True):
+            cells = self.groups.get(self.path, self.column, group)
+            yield self._content(cells[frame - int(self.group_starts[group])].as_py(), frame)
+
+    def decode(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+        """uint8 pixels (H, W, 3) for each of these rows."""
+        return map(self.to_rgb, self.encoded(frames), frames.tolist())
+
+    def peek(self, frame: int) -> np.ndarray:
+        """The pixels of one row, reading no further into its row group than that."""
+        group = int(self.group_starts.searchsorted(frame, "right")) - 1
+        row = frame - int(self.group_starts[group])
+        with opened_table(self.path) as file:
+            batches = file.iter_batches(1, [group], [self.column], use_threads=False)
+            cell = next(itertools.islice(batches, row, None))[0][0].as_py()
+        return self.to_rgb(self._content(cell, frame), frame)
+
+    def to_rgb(self, content: bytes, frame: int) -> np.ndarray:
+        try:
+            image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "WEBP", "TIFF", "BMP"))
+            if not image.mode.startswith(("I", "F")):
+                return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        except (OSError, SyntaxError, ValueError):
+            raise Unreadable(
+                "damaged_image", f"has a damaged image of {self.column} in row {frame}"
+            ) from None
+        raise Unreadable(
+            "depth",
+            f"holds depth maps in {self.column}, not photographs",
+            "Drop it with --dataset.drop_features",
+        )
+
+    def _content(self, cell: Any, frame: int) -> bytes:
+        content, name = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, cell)
+        if isinstance(content, bytes):
+            return content
+        if isinstance(name, str) and (self.root / name).is_file():
+            return (self.root / name).read_bytes()
+        raise Unreadable("damaged_image", f"has no image of {self.column} in row {frame}")
+
+
+def open_pictures(root: Path, name: str, column: str, groups: RowGroups) -> Pictures:
+    with opened_table(root / name) as file:
+        if column not in file.schema_arrow.names:
+            raise Unreadable("missing_column", f"has no column {column}")
+        layout = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+    chunks = (group.column(i) for group in layout for i in range(group.num_columns))
+    stored = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in (column, f"{column}.bytes"))
+    starts = np.cumsum([0, *(group.num_rows for group in layout)])[:-1]
+    return Pictures(root / name, column, root, starts, stored, groups)

@@ -1,0 +1,223 @@
+"""Reads the episodes' rows from Parquet into NumPy arrays."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from paceline.data.catalog import Catalog, Entry
+from paceline.data.files import opened_table
+from paceline.data.findings import Findings, Unreadable
+from paceline.data.info import Column
+
+_COUNTERS = ("episode_index", "frame_index", "timestamp", "task_index")
+
+
+@dataclass(slots=True)
+class Rows:
+    """One episode's rows. What couldn't be read has been reported, and is absent from `values`."""
+
+    entry: Entry
+    length: int
+    positions: slice | np.ndarray | None
+    """Where they are in their file, in time order; None if the file is unreadable."""
+    timestamps: np.ndarray | None
+    task_indices: np.ndarray | None
+    values: dict[str, np.ndarray]
+
+
+def read_rows(
+    root: Path, catalog: Catalog, entries: list[Entry], columns: list[Column], findings: Findings
+) -> Iterator[Rows]:
+    """The rows of each entry, file by file."""
+    reader = _Reader(catalog, columns, findings)
+    for name, group in itertools.groupby(sorted(entries, key=lambda e: e.table), lambda e: e.table):
+        members = list(group)
+        try:
+            yield from reader.read(root / name, members)
+        except Unreadable as error:
+            findings.unreadable(error, root / name, [entry.index for entry in members])
+            yield from (_absent(entry) for entry in members)
+
+
+def _absent(entry: Entry) -> Rows:
+    return Rows(entry, entry.length, None, None, None, {})
+
+
+class _Reader:
+    def __init__(self, catalog: Catalog, columns: list[Column], findings: Findings) -> None:
+        self.catalog, self.columns, self.findings = catalog, columns, findings
+        self.refused: set[str] = set()
+
+    def read(self, path: Path, entries: list[Entry]) -> list[Rows]:
+        with opened_table(path) as file:
+            present = file.schema_arrow.names
+            wanted = dict.fromkeys([*_COUNTERS, *(column.name for column in self.columns)])
+            table = file.read([name for name in wanted if name in present], use_threads=False)
+        for name in ("index", "task_index", "timestamp"):
+            if name not in present:
+                self.findings.notice("missing_counter", f"The rows have no {name}; it is inferred.", name)
+        counters = {name: _counter(table[name]) for name in _COUNTERS if name in present}
+        places = self._locate(entries, counters.get("episode_index"), table.num_rows)
+
+        episodes = []
+        for entry in entries:
+            positions = _in_time_order(places[entry.index], counters.get("frame_index"))
+            length = len(places[entry.index])
+            if not length:
+                message = f"{path} has no rows of episode {entry.index}."
+                self.findings.fault("no_rows", message, "Restore it", file=path, episodes=[entry.index])
+                episodes.append(_absent(entry))
+                continue
+            if length != entry.length:
+                message = f"Episode {entry.index} is listed with {entry.length} rows; its {length} are used."
+                self.findings.notice("stale_length", message)
+            times, tasks = (counters.get(name) for name in ("timestamp", "task_index"))
+            times, tasks = (None if whole is None else whole[positions].copy() for whole in (times, tasks))
+            episodes.append(Rows(entry, length, positions, times, tasks, {}))
+        for column in self.columns:
+            self._read_column(path, table, column, [rows for rows in episodes if rows.positions is not None])
+        return episodes
+
+    def _locate(self, entries: list[Entry], owners: np.ndarray | None, count: int) -> dict[int, np.ndarray]:
+        """The positions of each episode's rows in one file."""
+        if self.catalog.layout == 2:
+            return {entry.index: np.arange(count) for entry in entries}
+        if owners is None:
+            sharing = [entry for entry in self.catalog.entries if entry.table == entries[0].table]
+            owners = np.repeat([entry.index for entry in sharing], [entry.length for entry in sharing])
+            if len(owners) != count:
+                raise Unreadable(
+                    "no_rows", f"has {count} rows and no episode_index; {len(owners)} are listed"
+                )
+        order = np.argsort(owners, kind="stable")
+        indices = np.array([entry.index for entry in entries])
+        starts, ends = (np.searchsorted(owners[order], indices, side) for side in ("left", "right"))
+        return {entry.index: order[a:b] for entry, a, b in zip(entries, starts, ends, strict=True)}
+
+    def _read_column(self, path: Path, table: pa.Table, column: Column, episodes: list[Rows]) -> None:
+        name = column.name
+        if name not in table.column_names:
+            self._refuse(
+                "missing_column", path, column, episodes, "is declared in info.json, but isn't there"
+            )
+            return
+        cells = table[name].combine_chunks()
+        stored = _leaves(cells)[0].type
+        if not _is_number(stored):
+            self._refuse("not_numeric", path, column, episodes, f"is declared as numbers, but holds {stored}")
+            return
+        if pa.types.is_float64(stored):
+            self.findings.notice("float64", "Columns of float64 are read as float32.")
+        if cells.type == stored:
+            self.findings.notice("scalar", f"The scalar column {name} is read as a vector of one.", name)
+
+        whole = _to_array(cells, column.shape)
+        for rows in episodes:
+            assert rows.positions is not None
+            if whole is not None:
+                rows.values[name] = whole[rows.positions]
+                continue
+            # One odd row mustn't condemn the other episodes of its file.
+            own = cells.take(np.arange(len(cells))[rows.positions])
+            if (values := _to_array(own, column.shape)) is not None:
+                rows.values[name] = values
+            else:
+                self._refuse_shape(path, column, rows, own)
+
+    def _refuse_shape(self, path: Path, column: Column, rows: Rows, cells: pa.Array) -> None:
+        shapes = [_leaves(cells[frame : frame + 1])[1] for frame in range(len(cells))]
+        frame = next(i for i, shape in enumerate(shapes) if not _fits(shape, column.shape))
+        found = shapes[frame]
+        problem = f"has the shape {'of a ragged list' if found is None else list(found) or [1]}"
+        declared = f"but info.json declares {list(column.shape)}"
+        if len(set(shapes)) == 1:
+            self._refuse("wrong_shape", path, column, [rows], f"{problem}, {declared}")
+            return
+        index = rows.entry.index
+        message = f"{column.name} {problem} in episode {index}, frame {frame} ({path}), {declared}."
+        self.findings.fault(
+            "wrong_shape", message, "Mend the row", file=path, feature=column.name, episodes=[index]
+        )
+
+    def _refuse(self, kind: str, path: Path, column: Column, episodes: list[Rows], problem: str) -> None:
+        """A fault of a whole column, which is told once however many files share it."""
+        if episodes and column.name not in self.refused:
+            self.refused.add(column.name)
+            message = f"In {path} (episode {episodes[0].entry.index}), {column.name} {problem}."
+            remedy = "Correct info.json"
+            if column.name != "action":
+                remedy += f", or leave the feature out with {self.findings.drop_flag(column.name)}"
+            self.findings.fault(kind, message, remedy, file=path, feature=column.name)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+
+
+def _numbers(leaves: pa.Array) -> np.ndarray:
+    """Nulls become NaN. Arrow's own to_numpy would import pandas wherever that is installed."""
+    if leaves.null_count or pa.types.is_boolean(leaves.type):
+        return np.array(leaves.to_pylist(), dtype=np.float64)
+    return np.from_dlpack(leaves)
+
+
+def _counter(column: pa.ChunkedArray) -> np.ndarray | None:
+    leaves, _ = _leaves(column.combine_chunks())
+    return _numbers(leaves) if _is_number(leaves.type) and len(leaves) == len(column) else None
+
+
+def _leaves(cells: pa.Array) -> tuple[pa.Array, tuple[int, ...] | None]:
+    """The values inside nested lists, and the shape of one cell: None if the cells differ."""
+    shape: list[int] = []
+    regular = True
+    if isinstance(cells, pa.ExtensionArray):
+        cells = cells.storage
+    while isinstance(cells, pa.FixedSizeListArray | pa.ListArray | pa.LargeListArray):
+        if cells.null_count:
+            return _leaves(cells.drop_null())[0], None
+        if isinstance(cells, pa.FixedSizeListArray):
+            size = cells.type.list_size
+            start, end = cells.offset * size, (cells.offset + len(cells)) * size
+        else:
+            offsets = np.from_dlpack(cells.offsets)
+            start, end = int(offsets[0]), int(offsets[-1])
+            size = (end - start) // max(len(cells), 1)
+            regular = regular and bool((np.diff(offsets) == size).all())
+        shape.append(size)
+        cells = cells.values[start:end]
+    return cells, tuple(shape) if regular else None
+
+
+def _fits(found: tuple[int, ...] | None, declared: tuple[int, ...]) -> bool:
+    """Axes of length one are the only difference that has a single reading."""
+    return found is not None and [n for n in found if n != 1] == [n for n in declared if n != 1]
+
+
+def _to_array(cells: pa.Array, shape: tuple[int, ...]) -> np.ndarray | None:
+    leaves, found = _leaves(cells)
+    if _fits(found, shape):
+        with np.errstate(over="ignore"):  # what float32 can't hold is refused as infinite
+            return _numbers(leaves).astype(np.float32).reshape(-1, *shape)
+    if not cells.null_count:
+        return None
+    values = np.full((len(cells), *shape), math.nan, dtype=np.float32)
+    if len(filled := cells.drop_null()):
+        if (known := _to_array(filled, shape)) is None:
+            return None
+        values[np.array(cells.is_valid().to_pylist())] = known
+    return values
+
+
+def _in_time_order(positions: np.ndarray, frame_indices: np.ndarray | None) -> slice | np.ndarray:
+    frames = positions if frame_indices is None else frame_indices[positions]
+    # A counter that repeats says nothing about the order.
+    if (frames[1:] < frames[:-1]).any() and len(np.unique(frames)) == len(frames):
+        return positions[np.argsort(frames)]
+    if len(positions) and positions[-1] - positions[0] == len(positions) - 1:
+        return slice(int(positions[0]), int(positions[-1]) + 1)
+    return positions

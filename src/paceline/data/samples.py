@@ -1,0 +1,107 @@
+"""Training samples: windows of rows and frames around each anchor frame, gathered a batch at a time."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from paceline.config.dataset import MixedSourceConfig
+from paceline.data.frames import Frames
+from paceline.data.table import Episode, Table
+from paceline.errors import UserError
+from paceline.features import TASK, Batch, Windows, pad_key
+
+
+class Samples:
+    """Numbered episode by episode. All methods but `prepare` and `close` are thread-safe."""
+
+    def __init__(
+        self, table: Table, episodes: list[Episode], windows: Windows, frames: Mapping[str, Frames]
+    ) -> None:
+        self._table, self._frames = table, frames
+        self._offsets = {
+            key: None if offsets is None else np.array(offsets, dtype=np.int64)
+            for key, offsets in windows.offsets.items()
+        }
+        self._tasks = np.array(table.tasks, dtype=object)
+        self._lengths = np.array([episode.length for episode in episodes])
+        self._first_rows = np.array([episode.start for episode in episodes])
+        self._first_slots = self._lengths.cumsum() - self._lengths
+        counts = np.maximum(self._lengths - windows.drop_last, 0)
+        self._ends = counts.cumsum()
+        self._firsts = self._ends - counts
+
+        self.mixture: list[tuple[int, float]] = []
+        """For weighted datasets, the number of samples and the weight of each in turn."""
+        for source, members in itertools.groupby(zip(episodes, counts, strict=True), lambda p: p[0].source):
+            count = int(sum(anchors for _, anchors in members))
+            if not count:
+                raise UserError(
+                    f"No episode of {source.findings.name} is longer than the {windows.drop_last} frames that "
+                    "the policy leaves out at the end of each. Lower --policy.drop_n_last_frames."
+                )
+            if isinstance(source.config, MixedSourceConfig) and source.config.weight is not None:
+                self.mixture.append((count, source.config.weight))
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def prepare(self) -> None:
+        """Open the frame cache. Of the processes that share its folder, the first to come builds it."""
+        for frames in self._frames.values():
+            frames.prepare()
+
+    def describe(self) -> str:
+        if not self._frames:
+            return "no cameras; all rows in memory"
+        parts = [
+            f"{key} decoded as needed, because {frames.why_uncached}"
+            for key, frames in self._frames.items()
+            if not frames.is_cached
+        ]
+        if sizes := [frames.size for frames in self._frames.values() if frames.is_cached]:
+            parts.insert(0, f"{len(sizes)} camera{'s' * (len(sizes) > 1)} cached ({sum(sizes) / 1e9:.3g} GB)")
+        return "; ".join(parts)
+
+    def gather(self, indices: np.ndarray) -> Batch:
+        """A raw batch on the CPU. `index` numbers the anchor among all the rows, held-out ones included."""
+        episodes, anchors = self._locate(indices)
+        first_rows, last = self._first_rows[episodes], self._lengths[episodes, None] - 1
+        batch: Batch = {}
+        for key, offsets in self._offsets.items():
+            wanted = anchors[:, None] if offsets is None else anchors[:, None] + offsets
+            steps = np.minimum(np.maximum(wanted, 0), last)
+            if key in self._frames:
+                pixels = self._frames[key].read((self._first_slots[episodes, None] + steps).ravel())
+                values = np.moveaxis(pixels.reshape(*steps.shape, *pixels.shape[1:]), -1, 2)
+            else:
+                values = self._table.vectors[key].take(first_rows[:, None] + steps, axis=0)
+            batch[key] = torch.from_numpy(values[:, 0] if offsets is None else values)
+            if offsets is not None:
+                batch[pad_key(key)] = torch.from_numpy(steps != wanted)
+        rows = first_rows + anchors
+        batch[TASK] = self._tasks[self._table.task_ids[rows]].tolist()
+        batch["index"] = torch.from_numpy(rows)
+        return batch
+
+    def unpadded(self, key: str, indices: np.ndarray) -> int:
+        """How many entries of these samples' windows of `key` lie inside their episodes."""
+        offsets = self._offsets[key]
+        if offsets is None:
+            return len(indices)
+        episodes, anchors = self._locate(indices)
+        wanted = anchors[:, None] + offsets
+        return int(np.count_nonzero((wanted >= 0) & (wanted < self._lengths[episodes, None])))
+
+    def close(self) -> None:
+        for frames in self._frames.values():
+            frames.close()
+
+    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's episode, and its anchor's position in that."""
+        indices = np.asarray(indices, dtype=np.int64)
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"Samples are numbered from 0 to {len(self) - 1}.")
+        episodes = self._ends.searchsorted(indices, "right")
+        return episodes, indices - self._firsts[episodes]
