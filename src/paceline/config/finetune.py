@@ -1,0 +1,16 @@
+"""Starting from a checkpoint that was trained on another robot or other data."""
+
+from dataclasses import dataclass
+
+from paceline.config.checks import one_of
+
+
+@dataclass
+class FinetuneConfig:
+    stats: str = "dataset"
+    """Whose statistics normalize the features: the dataset's, as in LeRobot, or the checkpoint's."""
+    restart_resized: bool = False
+    """Start afresh the tensors whose shape must change, as for another state or action size."""
+
+    def __post_init__(self) -> None:
+        one_of(("dataset", "checkpoint"), self, "finetune.", "stats")
