@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from paceline.config.checks import at_least
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.finetune import FinetuneConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, ProfilerConfig
 from paceline.config.policy import PolicyConfig
@@ -15,7 +16,7 @@ from paceline.errors import UserError
 @dataclass
 class ValidationConfig:
     at_start: bool = False
-    """Also validate before the first step."""
+    """Also validate and evaluate before the first step."""
     best_metric: str | None = None
     """What checkpoints/best follows: by default eval/pc_success or, with no simulator, val/action_error."""
     patience: int = 0
@@ -31,6 +32,7 @@ class TrainConfig:
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     rename_map: dict[str, str] = field(default_factory=dict)
     """Names in the dataset and simulator -> names that the policy uses."""
+    finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
     output_dir: str | None = None
     """The run's folder. A run that is already there resumes. By default a new one under outputs/train."""
     job_name: str | None = None
@@ -109,5 +111,7 @@ class TrainConfig:
         at_least(0, self, "", "seed", "max_restarts", "num_workers", "tolerance_s", "save_freq", "keep_last")
         at_least(0, self, "", "log_freq", "env_eval_freq", "eval_steps", "max_eval_samples")
         at_least(1e-6, self, "", "epochs", "save_epochs", "eval_epochs", "save_minutes")
+        if self.finetune != FinetuneConfig() and self.policy.pretrained_path is None:
+            raise UserError("--finetune.* needs a policy to start from. Add --policy.path, or leave it out.")
         if self.steps is not None and self.epochs is not None:
             raise UserError("--steps and --epochs both give the run's length. Leave one of them out.")

@@ -14,19 +14,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from paceline.engine.placement import LAUNCHER_PID, STORE_SOCKET, find_placement
 from paceline.engine.signals import STOP_SIGNALS, on_stop_signals
 from paceline.errors import RankFailed, UserError
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # After one rank has failed, the others have this long to leave by themselves.
 _GRACE_S = 5.0
 _STOPPED = tuple(128 + number for number in STOP_SIGNALS)
 
 
-def run_on_ranks(job: Callable[[], object], nproc: int, max_restarts: int = 0) -> None:
+def run_on_ranks(job: Callable[[], T], nproc: int, max_restarts: int = 0) -> T | None:
     """Run `job`, which must pickle, on `nproc` local ranks; or here, if a launcher has started the ranks."""
     placement = find_placement()
     if placement.size > 1:
@@ -37,11 +39,11 @@ def run_on_ranks(job: Callable[[], object], nproc: int, max_restarts: int = 0) -
                 if placement.rank == 0
                 else ""
             )
-        job()
-    elif nproc == 1 and not max_restarts:
-        job()
-    else:
-        _Supervisor(pickle.dumps(job), nproc).run(max_restarts)
+        return job()
+    if nproc == 1 and not max_restarts:
+        return job()
+    _Supervisor(pickle.dumps(job), nproc).run(max_restarts)
+    return None
 
 
 class _Supervisor:

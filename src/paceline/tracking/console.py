@@ -63,7 +63,7 @@ def console(rank: int) -> Iterator[LogFile]:
 
 
 @contextlib.contextmanager
-def progress_bar(done: int, total: int, show: bool) -> Iterator[Callable[[], None]]:
+def progress_bar(done: int, total: int, show: bool, unit: str = "step") -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step. Only a terminal gets a bar."""
     if not (show and sys.stdout.isatty()):
         yield lambda: None
@@ -71,7 +71,7 @@ def progress_bar(done: int, total: int, show: bool) -> Iterator[Callable[[], Non
     from rich import progress
 
     columns = (
-        progress.TextColumn("step"),
+        progress.TextColumn(unit),
         progress.MofNCompleteColumn(),
         progress.BarColumn(bar_width=None),
         progress.TimeElapsedColumn(),

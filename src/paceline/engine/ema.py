@@ -1,0 +1,30 @@
+"""An exponential moving average of the trainable weights, sharded as they are."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from paceline.config.optimizer import EmaConfig
+from paceline.engine.shards import local
+
+
+class Ema:
+    def __init__(self, parameters: Mapping[str, Tensor], config: EmaConfig) -> None:
+        self._parameters, self._config = parameters, config
+        self.weights = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        averages = [local(average) for average in self.weights.values()]
+        current = [local(parameter) for parameter in self._parameters.values()]
+        torch._foreach_lerp_(averages, current, 1 - self.decay(step))
+
+    def decay(self, step: int) -> float:
+        config = self._config
+        age = step - config.update_after_step - 1
+        if age <= 0:
+            return 0.0
+        if config.decay is not None:
+            return config.decay
+        return max(config.min_decay, min(1 - (1 + age / config.inv_gamma) ** -config.power, config.max_decay))

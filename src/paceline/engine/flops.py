@@ -1,0 +1,51 @@
+"""Model FLOPs utilization: the policy's arithmetic, against the most that the device can do."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from paceline.config.train import TrainConfig
+from paceline.engine.feed import Feed
+from paceline.engine.model import build_policy
+from paceline.engine.precision import Precision
+from paceline.engine.trainer import Trainer
+
+# Dense bf16 TFLOP/s by a part of the name; TF32 has half of it. The first match applies.
+_PEAK_TFLOPS = {
+    "B200": 2250,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "RTX 4090": 165,
+    "RTX 3090": 71,
+}
+
+
+def peak_tflops(config: TrainConfig, device: torch.device, precision: Precision) -> float | None:
+    if config.profiler.peak_tflops is not None or device.type != "cuda":
+        return config.profiler.peak_tflops
+    name = torch.cuda.get_device_name(device)
+    peak = next((peak for part, peak in _PEAK_TFLOPS.items() if part in name), None)
+    return peak and peak / (2 if precision.name == "no" else 1)
+
+
+def flops_per_sample(trainer: Trainer, feed: Feed) -> float:
+    """Forward and backward, counted on meta tensors: the run is untouched, and recomputation isn't counted."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    on_meta = partial(torch.empty_like, device="meta")
+    micro = feed.example()
+    batch = feed.inputs(micro)
+    policy = build_policy(trainer.config.policy, meta=True).to("meta")
+    for name, parameter in policy.named_parameters():
+        parameter.requires_grad_(name in trainer.optimizer.parameters)
+    inputs = {key: on_meta(value) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    with FlopCounterMode(display=False) as counter:
+        outputs = policy(inputs, {key: on_meta(value) for key, value in micro.draws.items()})
+        torch.stack([outputs[name] for name in policy.loss_terms()]).sum().backward()
+    return counter.get_total_flops() / trainer.plan.batching.size

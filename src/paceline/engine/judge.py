@@ -1,0 +1,96 @@
+"""Scoring the policy during training, and which step has scored best."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.config.train import TrainConfig
+from paceline.engine.model import whole_copy
+from paceline.engine.plan import Plan, Progress
+from paceline.engine.trainer import Trainer
+from paceline.engine.world import World
+from paceline.errors import UserError
+from paceline.features import ACTION
+from paceline.policies.processor import Processor
+
+if TYPE_CHECKING:
+    from paceline.data.dataset import Dataset
+    from paceline.engine.scores import Simulation, Validation
+
+_ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_reward")
+
+
+class Judge:
+    def __init__(
+        self, config: TrainConfig, dataset: "Dataset", world: World, stack: contextlib.ExitStack
+    ) -> None:
+        self._config = config
+        self._simulation: Simulation | None = None
+        self._validation: Validation | None = None
+        self._metrics: list[str] = []
+        if config.env is not None and config.env_eval_freq:
+            from paceline.engine import scores
+
+            self._simulation = scores.Simulation(config, world, config.policy, dataset.tasks)
+            stack.callback(self._simulation.close)
+            self._metrics += [f"eval/{name}" for name in _ROLLOUT_METRICS]
+        if dataset.held_out is not None:
+            from paceline.engine import scores
+
+            self._validation = scores.Validation(config, world, config.policy, dataset.held_out)
+            stack.callback(self._validation.close)
+            joints = [f"val/action_error/{joint}" for joint in dataset.names(ACTION)]
+            self._metrics += ["val/action_error", "val/loss", *joints]
+        self._check_flags()
+        self.metric = config.validation.best_metric or next(iter(self._metrics), "")
+        self.best: tuple[int, float] | None = None
+        """The step and its score."""
+        self._since_best = 0
+
+    @property
+    def out_of_patience(self) -> bool:
+        return 0 < self._config.validation.patience <= self._since_best
+
+    def due(self, plan: Plan, at: Progress) -> "list[Simulation | Validation]":
+        scorers = ((self._validation, plan.validates(at)), (self._simulation, plan.simulates(at)))
+        return [scorer for scorer, is_due in scorers if scorer is not None and is_due]
+
+    def score(self, trainer: Trainer, processor: Processor, folder: Path) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        if scorers := self.due(trainer.plan, trainer.progress):
+            with trainer.world.patient():
+                weights = trainer.weights(averaged=self._config.ema.use_for_eval)
+                policy = whole_copy(self._config.policy, weights, trainer.world)
+                for scorer in scorers:
+                    scores |= scorer.score(
+                        policy, processor, trainer.precision, trainer.progress.step, folder
+                    )
+        return scores
+
+    def observe(self, metrics: Mapping[str, Any]) -> bool:
+        """Take note of a logged step, now or from before a resume. True if it is the best so far."""
+        if self.metric not in metrics or metrics["step"] == 0:
+            return False
+        score, sign = metrics[self.metric], 1 if self.metric.startswith("eval/") else -1
+        improved = score is not None and sign * score > (sign * self.best[1] if self.best else -float("inf"))
+        self._since_best = 0 if improved else self._since_best + 1
+        if improved:
+            self.best = metrics["step"], score
+        return improved
+
+    def _check_flags(self) -> None:
+        config, settings = self._config, self._config.validation
+        for flag in ("eval_steps", "eval_epochs", "max_eval_samples"):
+            if getattr(config, flag) and self._validation is None:
+                raise UserError(f"--{flag} needs episodes to validate on. Add --dataset.eval_split=0.1.")
+        for flag in ("at_start", "best_metric", "patience"):
+            if getattr(settings, flag) and not self._metrics:
+                raise UserError(
+                    f"--validation.{flag} needs scores. Add --dataset.eval_split=0.1, or --env.type."
+                )
+        if settings.best_metric not in (None, *self._metrics):
+            raise UserError(
+                f"--validation.best_metric={settings.best_metric} is not among this run's scores. "
+                f"Use one of: {', '.join(self._metrics[:8])}."
+            )

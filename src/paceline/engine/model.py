@@ -1,0 +1,83 @@
+"""Building the policy with its first weights, and whole copies of it to evaluate."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
+from paceline.engine.layout import Layout
+from paceline.engine.names import matching
+from paceline.engine.parallelize import parallelize
+from paceline.engine.precision import Precision
+from paceline.engine.shards import fill, whole
+from paceline.engine.world import World
+from paceline.errors import UserError
+from paceline.policies.interface import Policy
+
+WeightSource = Callable[[Policy], Mapping[str, Tensor]]
+"""Gives the weights for a policy of that shape. Only rank 0 calls it, so only rank 0 needs the files."""
+
+
+@contextlib.contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Unlike `torch.device("meta")` this leaves buffers real, since no checkpoint holds the derived ones."""
+
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def build_policy(config: PolicyConfig, meta: bool) -> Policy:
+    with parameters_on_meta() if meta else contextlib.nullcontext():
+        return config.build()
+
+
+def build_model(
+    config: TrainConfig, weights: WeightSource | None, layout: Layout, precision: Precision, world: World
+) -> tuple[Policy, nn.Module]:
+    """The policy, with the same weights on all ranks, and the module to call in its place."""
+    loaded_elsewhere = weights is not None or not world.is_main
+    meta = layout.uses_fsdp or (config.policy.large and loaded_elsewhere)
+    with world.patient():
+        torch.manual_seed(config.seed)
+        policy = build_policy(config.policy, meta)
+        _freeze(policy, config.optimizer.freeze)
+        source = None
+        if world.is_main:
+            source = weights(policy) if weights else _fresh_weights(config, None if meta else policy)
+        model = parallelize(policy, layout, precision, world)
+    # Ranks wait for rank 0's downloads here, where waiting costs the devices nothing.
+    world.barrier()
+    if meta or weights is not None or world.size > 1:
+        fill(world, policy.state_dict(), source)
+    return policy.train(), model
+
+
+@torch.no_grad()
+def whole_copy(config: PolicyConfig, weights: Mapping[str, Tensor], world: World) -> Policy:
+    """For evaluation, where ranks take different numbers of steps and a sharded model would deadlock."""
+    policy = build_policy(config, meta=config.large)
+    policy.load_state_dict({name: whole(value) for name, value in weights.items()}, assign=True)
+    return policy.to(world.device).eval()
+
+
+def _fresh_weights(config: TrainConfig, policy: Policy | None) -> Mapping[str, Tensor]:
+    if policy is None:
+        torch.manual_seed(config.seed)
+        policy = build_policy(config.policy, meta=False)
+    policy.load_backbones()
+    return policy.state_dict()
+
+
+def _freeze(policy: Policy, patterns: list[str]) -> None:
+    parameters = dict(policy.named_parameters())
+    for pattern in patterns:
+        for name in matching(pattern, parameters, "optimizer.freeze"):
+            parameters[name].requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in parameters.values()):
+        raise UserError("Every parameter is frozen, so nothing would train. Narrow --optimizer.freeze.")

@@ -1,0 +1,123 @@
+"""torch's fused update rules, applied to this rank's shards.
+
+The state is kept by parameter name and exists from the start, so that a checkpoint is the same under every
+layout. Unscaling, clipping and the skipping of a step all happen inside the fused kernel.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from paceline.config.optimizer import OptimizerConfig
+from paceline.engine.muon import muon_update
+from paceline.engine.names import matching
+from paceline.engine.shards import local, sum_over_shards
+
+_SLOTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",), "muon": ("momentum",)}
+
+
+class Optimizer:
+    def __init__(self, policy: nn.Module, config: OptimizerConfig) -> None:
+        self.config = config
+        everything = dict(policy.named_parameters())
+        self.parameters = {name: value for name, value in everything.items() if value.requires_grad}
+        self.device = next(iter(self.parameters.values())).device
+        rates: dict[str, float] = {}
+        for pattern, rate in (config.lr_by_name or {}).items():
+            rates = dict.fromkeys(matching(pattern, everything, "optimizer.lr_by_name"), rate) | rates
+        embeddings = {id(module.weight) for module in policy.modules() if isinstance(module, nn.Embedding)}
+
+        self.state: dict[str, Tensor] = {}
+        self._groups: dict[tuple[str, float], list[str]] = defaultdict(list)
+        for name, parameter in self.parameters.items():
+            is_matrix = parameter.ndim == 2 and id(parameter) not in embeddings
+            rule = (
+                "sgd" if config.type == "sgd" else "muon" if config.type == "muon" and is_matrix else "adam"
+            )
+            self._groups[rule, rates.get(name, config.lr or 0.0)].append(name)
+            if rule != "sgd" or config.momentum:
+                self.state |= {f"{name}/{slot}": torch.zeros_like(parameter) for slot in _SLOTS[rule]}
+            if rule == "adam":
+                self.state[f"{name}/step"] = torch.zeros((), device=self.device)
+
+    @torch.no_grad()
+    def gradient_norm(self, collective_device: torch.device) -> Tensor:
+        gradients = [value.grad for value in self.parameters.values() if value.grad is not None]
+        parts = [local(gradient) for gradient in gradients]
+        if self.device.type == "cpu":
+            # On a CPU, BLAS does this several times faster than `norm`, and with less rounding.
+            squares = torch.stack([part.flatten().dot(part.flatten()) for part in parts])
+        else:
+            squares = torch.stack(torch._foreach_norm(parts)).square()
+        return sum_over_shards(squares.sum(), gradients[0], collective_device).sqrt()
+
+    @torch.no_grad()
+    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
+        """Update with the gradients divided by `divisor`, unless `skip` is 1. Then drop the gradients."""
+        for (rule, peak_rate), group in self._groups.items():
+            names = [name for name in group if self.parameters[name].grad is not None]
+            rate = peak_rate * rate_factor
+            if rule == "adam":
+                self._adam(names, rate, divisor, skip)
+            elif rule == "sgd":
+                self._sgd(names, rate, divisor, skip, is_first)
+            else:
+                for name in names:
+                    momentum = self.state[f"{name}/momentum"]
+                    muon_update(self.parameters[name], momentum, self.config, rate, divisor, skip)
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def _adam(self, names: list[str], rate: float, divisor: Tensor, skip: Tensor) -> None:
+        config = self.config
+        assert config.betas is not None and config.eps is not None
+        weights, gradients, means, squares, steps = self._lists(names, "exp_avg", "exp_avg_sq", "step")
+        adam(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            decoupled_weight_decay=config.type != "adam",
+            amsgrad=False,
+            beta1=config.betas[0],
+            beta2=config.betas[1],
+            lr=rate,
+            weight_decay=config.weight_decay or 0.0,
+            eps=config.eps,
+            maximize=False,
+        )
+
+    def _sgd(self, names: list[str], rate: float, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
+        config = self.config
+        weights, gradients, *momenta = self._lists(names, *(["momentum"] if config.momentum else []))
+        sgd(
+            weights,
+            gradients,
+            [*momenta[0]] if momenta else [None] * len(names),
+            fused=True,
+            grad_scale=divisor,
+            found_inf=skip,
+            weight_decay=config.weight_decay or 0.0,
+            momentum=config.momentum or 0.0,
+            lr=rate,
+            # torch.optim.SGD starts the momentum at the first gradient, undamped.
+            dampening=0.0 if is_first else config.dampening or 0.0,
+            nesterov=bool(config.nesterov),
+            maximize=False,
+        )
+
+    def _lists(self, names: list[str], *slots: str) -> Iterator[list[Tensor]]:
+        parameters = [self.parameters[name] for name in names]
+        yield [local(parameter) for parameter in parameters]
+        yield [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        for slot in slots:
+            yield [local(self.state[f"{name}/{slot}"]) for name in names]

@@ -1,0 +1,125 @@
+"""A single-device policy becomes a parallel one, from outside and in a fixed order."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from paceline.engine.layout import Layout
+from paceline.engine.precision import Precision
+from paceline.engine.world import NEVER, World
+from paceline.errors import UserError
+from paceline.policies.interface import Policy
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def parallelize(policy: Policy, layout: Layout, precision: Precision, world: World) -> nn.Module:
+    """The module to call. Parameters keep their names; those on the meta device get memory, but no values."""
+    # Replacing `forward` leaves names alone, and FSDP's hooks outside of what is recomputed or compiled.
+    for unit in policy.units() or [policy]:
+        if layout.recompute:
+            unit.forward = _recomputed(unit.forward)
+        if layout.compile.enable:
+            unit.forward = _compiled(unit.forward, layout)
+    if layout.uses_fsdp:
+        _shard(policy, layout, precision, world)
+    materialize(policy, torch.device("cpu") if layout.cpu_offload else world.device, world.device)
+    if layout.uses_fsdp or world.size == 1:
+        return policy
+    # Newer torch deprecates broadcast_buffers, for an argument that 2.11 lacks.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return nn.parallel.DistributedDataParallel(
+            policy,
+            init_sync=False,
+            broadcast_buffers=False,
+            find_unused_parameters=layout.ddp.find_unused_parameters,
+            gradient_as_bucket_view=layout.ddp.gradient_as_bucket_view,
+        )
+
+
+@contextlib.contextmanager
+def accumulating(model: Any, more_follow: bool) -> Iterator[None]:
+    """Around a micro-batch: replicas exchange gradients after the last one alone."""
+    if hasattr(model, "set_requires_all_reduce"):
+        # Shards are still reduced each time, or every rank would hold whole gradients.
+        model.set_requires_all_reduce(not more_follow)
+    with model.no_sync() if more_follow and hasattr(model, "no_sync") else contextlib.nullcontext():
+        yield
+
+
+def materialize(policy: Policy, parameter_device: torch.device, buffer_device: torch.device) -> None:
+    buffers = {module: dict(module.named_buffers(recurse=False)) for module in policy.modules()}
+    if any(parameter.is_meta for parameter in policy.parameters()):
+        policy.to_empty(device=parameter_device)
+    else:
+        policy.to(parameter_device)
+    for module, named in buffers.items():
+        for name, buffer in named.items():
+            setattr(module, name, buffer.to(buffer_device))
+
+
+def _recomputed(forward: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    return partial(checkpoint, forward, use_reentrant=False)
+
+
+def _compiled(forward: Any, layout: Layout) -> Any:
+    settings = layout.compile
+    backend = settings.backend or "inductor"
+    if backend not in (backends := torch.compiler.list_backends(exclude_tags=())):
+        raise UserError(f"torch.compile has no backend {backend}. Use one of: {', '.join(backends)}.")
+    # Blocks of one class share their code, and each width counts as a recompilation of it.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    try:
+        return torch.compile(
+            forward,
+            backend=backend,
+            mode=settings.mode if backend == "inductor" else None,
+            fullgraph=bool(settings.fullgraph),
+            dynamic=bool(settings.dynamic),
+        )
+    except RuntimeError as error:
+        raise UserError(f"--accelerator.compile.mode={settings.mode} is refused: {error}") from error
+
+
+def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -> None:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+    on_gpu = world.device.type == "cuda"
+    shard = partial(
+        fully_shard,
+        mesh=_mesh(layout, world),
+        offload_policy=CPUOffloadPolicy(pin_memory=on_gpu) if layout.cpu_offload else OffloadPolicy(),
+    )
+    casts = policy.units_take_cast_weights and precision.name != "no"
+    # Inputs are left alone, since a cast would round flow times and rotary tables.
+    dtypes = MixedPrecisionPolicy(
+        precision.dtype if casts else None, torch.float32, cast_forward_inputs=False
+    )
+    for unit in policy.units():
+        shard(unit, mp_policy=dtypes, reshard_after_forward=layout.reshard_after_forward)
+    # The root holds the action heads, which stay in fp32, and is needed again as soon as backward starts.
+    shard(policy, reshard_after_forward=False)
+
+
+def _mesh(layout: Layout, world: World) -> "DeviceMesh":
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not dist.is_initialized():
+        # CPU offload in a single process.
+        backend = "cpu:gloo,cuda:nccl" if world.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if layout.replicas == 1:
+        return DeviceMesh.from_group(dist.group.WORLD, world.device.type, mesh_dim_names=("shard",))  # type: ignore[arg-type]
+    # Neighbouring ranks, which share a machine, share a replica.
+    grid = torch.arange(world.size).view(layout.replicas, layout.shards)
+    groups = [dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=NEVER)[0] for ranks in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, world.device.type, grid, mesh_dim_names=("replicate", "shard"))

@@ -1,0 +1,77 @@
+"""A logged step goes to the console, to metrics.jsonl and to the trackers."""
+
+import logging
+import math
+import time
+from pathlib import Path
+
+from paceline.engine.memory import peak_memory_gb
+from paceline.engine.run_folder import METRICS
+from paceline.engine.trainer import Trainer
+from paceline.tracking.console import step_line
+from paceline.tracking.metrics_file import append_metrics
+from paceline.tracking.trackers import Trackers
+
+logger = logging.getLogger(__name__)
+
+
+class Reporter:
+    def __init__(
+        self,
+        trainer: Trainer,
+        folder: Path,
+        trackers: Trackers,
+        elapsed_s: float,
+        arithmetic: tuple[float, float] | None,
+    ) -> None:
+        """`arithmetic` is the FLOPs of a sample and one rank's peak TFLOP/s, where the peak is known."""
+        self._trainer, self._folder, self._trackers, self._arithmetic = trainer, folder, trackers, arithmetic
+        self._started = time.monotonic() - elapsed_s
+        self._skipped = int(trainer.guard.skipped)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    def measure(self) -> dict[str, float]:
+        """The training's metrics since the last call, over all ranks."""
+        trainer, progress, plan = self._trainer, self._trainer.progress, self._trainer.plan
+        metrics = {
+            "step": progress.step,
+            "samples": progress.samples,
+            "epochs": progress.samples / plan.epoch_samples,
+        }
+        if not (means := trainer.meter.read()):
+            return metrics
+        rate = plan.batching.total / means["step_s"]
+        metrics |= means | {
+            "lr": trainer.lr,
+            "samples_per_s": rate,
+            "elapsed_s": self.elapsed_s,
+            "skipped_steps": int(trainer.guard.skipped),
+            "peak_memory_gb": max(trainer.world.gather(peak_memory_gb(trainer.world.device))),
+        }
+        if trainer.guard.scales_loss:
+            metrics["loss_scale"] = float(trainer.guard.scale)
+        if self._arithmetic is not None:
+            flops, peak_tflops = self._arithmetic
+            metrics["tflops"] = flops * rate / trainer.world.size / 1e12
+            metrics["mfu"] = metrics["tflops"] / peak_tflops
+        return metrics
+
+    def publish(self, metrics: dict[str, float]) -> None:
+        step, world = int(metrics["step"]), self._trainer.world
+        logger.info(step_line(metrics, self._trainer.plan.steps))
+        if skipped := int(metrics.get("skipped_steps", self._skipped)) - self._skipped:
+            self._skipped += skipped
+            scale = metrics.get("loss_scale", math.nan)
+            cause = (
+                f"fp16 overflowed; the loss scale is now {scale:g}" if scale >= 1 else "non-finite gradient"
+            )
+            logger.warning("Skipped %d step%s (%s).", skipped, "s" * (skipped > 1), cause)
+        if world.is_main:
+            append_metrics(self._folder / METRICS, metrics)
+            with world.patient():
+                self._trackers.log(step, metrics)
+                for video in sorted(self._folder.glob(f"eval/step_{step:06d}/videos/*.mp4"))[:1]:
+                    self._trackers.log_video(step, video)

@@ -1,0 +1,66 @@
+"""A run's folder: its name, its lock, and the checkpoint that it resumes from."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from paceline.config.train import TrainConfig
+from paceline.errors import UserError
+
+CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.jsonl", "checkpoints"
+
+# Long enough for the ranks of a killed launcher to notice, and go.
+_LOCK_WAIT_S = 3
+
+
+def choose_folder(config: TrainConfig) -> Path:
+    if config.output_dir:
+        return Path(config.output_dir).expanduser()
+    if config.resume:
+        raise UserError(
+            "--resume=true needs a run. Add --output_dir=RUN or --config_path=…/train_config.json."
+        )
+    name = config.job_name or "_".join([*([config.env.type] if config.env else []), config.policy.type])
+    return Path("outputs", "train", time.strftime("%Y-%m-%d/%H-%M-%S_") + name.replace("/", "_"))
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The kernel holds the lock for this process, so it can't outlive it."""
+    lock = FileLock(folder / ".lock", timeout=_LOCK_WAIT_S)
+    try:
+        _refuse_foreign(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"Another run is training in {folder}. Stop it, or choose another --output_dir."
+        ) from None
+    except OSError as error:
+        raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_config(folder: Path, settings: dict[str, object]) -> None:
+    draft = folder / f".{CONFIG}"
+    draft.write_text(json.dumps(settings, indent=2) + "\n")
+    draft.replace(folder / CONFIG)
+
+
+def _refuse_foreign(folder: Path) -> None:
+    if (folder / CHECKPOINTS / "last" / "training_state" / "training_step.json").exists():
+        raise UserError(
+            f"{folder} holds a run of LeRobot, whose place in the data can't be recovered. To go on from its "
+            f"weights, use --policy.path={folder} and a new --output_dir."
+        )
+    if (folder / CONFIG).exists() and b'"max_skipped_steps"' not in (folder / CONFIG).read_bytes():
+        raise UserError(
+            f"{folder} has a {CONFIG} that isn't a run's, and would lose it. Choose another --output_dir."
+        )

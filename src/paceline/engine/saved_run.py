@@ -1,0 +1,64 @@
+"""The format of training_state/. Tensors are whole and named, so that any layout can resume from any other."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from paceline.errors import UserError
+
+FORMAT_VERSION = 1
+WEIGHTS = "pretrained_model"
+AVERAGED_WEIGHTS = "pretrained_model_ema"
+STATE = "training_state/state.json"
+TENSORS = "training_state/tensors.safetensors"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    step: int
+    samples: int
+    elapsed_s: float
+    config: dict[str, Any]
+    """The run's settings, with presets, precision, features and the global batch filled in."""
+    data_fingerprint: str
+    unlogged: dict[str, list[float]]
+    """Sum and count of each metric, over the steps since the last logged one."""
+
+
+def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, checkpoint / TENSORS)
+    (checkpoint / STATE).write_text(
+        json.dumps({"format_version": FORMAT_VERSION, **asdict(run)}, indent=2) + "\n"
+    )
+
+
+def read_state(checkpoint: Path) -> SavedRun:
+    fields = json.loads((checkpoint / STATE).read_bytes())
+    if (version := fields.pop("format_version")) > FORMAT_VERSION:
+        raise UserError(
+            f"{checkpoint} has format version {version}, and this Paceline reads up to {FORMAT_VERSION}. "
+            "Upgrade Paceline."
+        )
+    return SavedRun(**fields)
+
+
+class SavedTensors(Mapping[str, Tensor]):
+    """Read one at a time."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._file = safe_open(checkpoint / TENSORS, framework="pt")
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.keys())
+
+    def __len__(self) -> int:
+        return len(self._file.keys())

@@ -1,0 +1,163 @@
+"""Checkpoints: a copy in the loop, and everything else in the background."""
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from paceline.compat.pretrained import read_pretrained
+from paceline.engine import saved_run
+from paceline.engine.checkpoint_folder import CheckpointFolder
+from paceline.engine.saved_run import SavedRun
+from paceline.engine.shards import copy_to_main, fill
+from paceline.engine.trainer import Trainer
+from paceline.errors import PacelineError
+
+logger = logging.getLogger(__name__)
+
+Export = Callable[[Path, dict[str, Tensor]], None]
+
+
+class Saver:
+    """All ranks call every method. Rank 0 alone writes, so hosts need share no file system."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        checkpoints: CheckpointFolder,
+        describe: Callable[[], SavedRun],
+        export: Export,
+        on_saved: Callable[[int, Path], None],
+    ) -> None:
+        self._trainer, self._world, self._config = trainer, trainer.world, trainer.config
+        self._checkpoints, self._describe, self._export, self._on_saved = (
+            checkpoints,
+            describe,
+            export,
+            on_saved,
+        )
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: list[Future[None]] = []
+        self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
+
+    @property
+    def overdue(self) -> bool:
+        minutes = self._config.save_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def save(self) -> None:
+        trainer, world = self._trainer, self._world
+        if not self._config.save_checkpoint or self._saved_step == trainer.progress.step:
+            return
+        trainer.check_gradients()
+        trainer.meter.collect()
+        # One copy at a time bounds the memory: a slow disk holds up the run, and skips no checkpoint.
+        self.wait()
+        # Pinned memory is never given back, which large models can't afford.
+        copy = partial(
+            copy_to_main, world, pinned=world.device.type == "cuda" and not self._config.policy.large
+        )
+        with world.patient():
+            weights, state = copy(trainer.weights()), copy(trainer.state())
+            averages = copy(trainer.ema.weights) if trainer.ema else None
+        copied = torch.cuda.current_stream().record_event() if world.device.type == "cuda" else None
+        self._in_background(partial(self._write, self._describe(), weights, averages, state, copied))
+        self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
+
+    def save_as_best(self) -> None:
+        if self._config.save_checkpoint:
+            self.save()
+            self._in_background(
+                partial(self._checkpoints.link, "best", self._checkpoints.path(self._saved_step))
+            )
+            self._in_background(partial(self._checkpoints.prune, self._config.keep_last))
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
+
+    def wait(self) -> None:
+        def finish() -> None:
+            while self._pending:
+                self._pending.pop(0).result()
+
+        self._world.from_main(finish)
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _in_background(self, job: Callable[[], None]) -> None:
+        previous = self._pending[-1:]
+
+        def after_previous() -> None:
+            # After a failed write, `best` must not move, nor anything be pruned.
+            for future in previous:
+                future.result()
+            job()
+
+        if self._world.is_main:
+            self._pending.append(self._writer.submit(after_previous))
+
+    def _write(
+        self,
+        run: SavedRun,
+        weights: dict[str, Tensor],
+        averages: dict[str, Tensor] | None,
+        state: dict[str, Tensor],
+        copied: torch.cuda.Event | None,
+    ) -> None:
+        if copied is not None:
+            copied.synchronize()
+        _refuse_non_finite(run.step, weights, averages or {})
+        final = self._checkpoints.path(run.step)
+        try:
+            with self._checkpoints.writing(run.step) as draft:
+                self._export(draft / saved_run.WEIGHTS, weights)
+                if averages is not None:
+                    self._export(draft / saved_run.AVERAGED_WEIGHTS, weights | averages)
+                saved_run.write_state(draft, run, state)
+        except (OSError, SafetensorError) as error:
+            raise write_failure(final, error) from error
+        logger.info("Saved %s", final)
+        self._on_saved(run.step, final / saved_run.WEIGHTS)
+        self._checkpoints.prune(self._config.keep_last)
+
+
+def write_failure(path: Path, error: Exception) -> PacelineError:
+    # safetensors passes on the system's words, but not its number.
+    full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    remedy = "Free some space, or add --keep_last=2," if full else "Mend that,"
+    return PacelineError(
+        f"Can't write {path}: {'the disk is full' if full else 'writing failed'} ({error}).\n"
+        f"Every earlier checkpoint is intact. {remedy} and repeat the command to resume."
+    )
+
+
+def restore(trainer: Trainer, checkpoint: Path) -> None:
+    """Load all but the weights. What the checkpoint lacks, after a change of settings, starts afresh."""
+    world = trainer.world
+    source = saved_run.SavedTensors(checkpoint) if world.is_main else None
+    stored = world.from_main(lambda: set(source or ()))
+    fill(world, {name: value for name, value in trainer.state().items() if name in stored}, source)
+    averaged = checkpoint / saved_run.AVERAGED_WEIGHTS
+    if trainer.ema is not None and world.from_main(averaged.exists):
+        averages = read_pretrained(averaged).weights(trainer.policy) if world.is_main else None
+        fill(world, trainer.ema.weights, averages)
+
+
+def _refuse_non_finite(step: int, *groups: dict[str, Tensor]) -> None:
+    for name, tensor in (entry for group in groups for entry in group.items()):
+        if not tensor.isfinite().all():
+            raise PacelineError(
+                f"{name} is not finite after step {step}, so that step was not saved and training stops.\n"
+                "Every earlier checkpoint is finite. Lower --optimizer.lr."
+            )
