@@ -29,8 +29,6 @@ _TWINS = [
     ("save_freq", "save_epochs"),
     ("eval_steps", "eval_epochs"),
 ]
-# These describe the run that made a checkpoint, not the policy in it.
-_NOT_INHERITED = ("device", "push_to_hub", "repo_id", "use_amp")
 
 
 class _Bare(Text):
@@ -52,7 +50,7 @@ def parse(cls: type[T], argv: Sequence[str]) -> T:
     if {"-h", "--help"} & set(argv):
         from paceline.cli.help import describe
 
-        print(describe(settings(cls)))
+        print(describe(cls))
         raise SystemExit(0)
     with parsing():
         known = settings(cls)
@@ -138,7 +136,7 @@ def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_
             f"--policy.type={values['policy.type']} contradicts {path}, which is {pretrained.config.type}. "
             "Leave one of the two out."
         )
-    saved = {f"policy.{k}": v for k, v in encode(pretrained.config).items() if k not in _NOT_INHERITED}
+    saved = {f"policy.{k}": v for k, v in encode(pretrained.config).items()}
     if with_simulator and "env.type" not in values and (env := saved_simulator(pretrained.folder, known)):
         logger.info(
             "The simulator is the one that the policy was trained with: --env.type=%s", env["env.type"]

@@ -69,8 +69,10 @@ def command_help(command: str, argv: Sequence[str]) -> str:
     return _details(chosen)
 
 
-def describe(known: Mapping[str, Setting]) -> str:
-    return _details(flags_of(known))
+def describe(cls: type) -> str:
+    """The help of a command with few flags: its dataclass's docstring, if it has one, and every field."""
+    generated = (cls.__doc__ or "").startswith(f"{cls.__name__}(")
+    return ("" if generated else f"{inspect.getdoc(cls)}\n\n") + _details(flags_of(settings(cls)))
 
 
 def command_flags(command: str, policy: type[PolicyConfig] = PolicyConfig) -> list[Flag]:

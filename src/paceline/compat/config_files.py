@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from paceline.compat import flags as lerobot_flags
+from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.train_config import LEROBOT_NAME, OUR_NAME
 from paceline.config import dotted
-from paceline.config.codec import decode, encode
+from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
 from paceline.config.text import is_null, load_yaml
 from paceline.errors import UserError
@@ -21,8 +22,7 @@ logger = logging.getLogger(__name__)
 _ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "wandb", "env"}
 _ONLY_OURS = "max_skipped_steps"
 _WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
-_OF_THE_RUN = ("use_amp", "push_to_hub", "repo_id", "pretrained_path", "pretrained_revision")
-_DERIVED_BY_LEROBOT = ("env.features.", "env.features_map.", "online.", *lerobot_flags.NO_EFFECT)
+_DERIVED_BY_LEROBOT = ("env.features.", "env.features_map.", *lerobot_flags.NO_EFFECT)
 
 
 def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted:
@@ -44,6 +44,7 @@ def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted
     if not asked_before and values.pop("policy.push_to_hub", False) and "policy.push_to_hub" not in flags:
         logger.info("%s has push_to_hub on, but only --policy.push_to_hub=true uploads.", file.name)
     if resuming and (run_dir := _run_folder(file)):
+        _check_newest(file, run_dir)
         values["output_dir"] = str(run_dir)
     return values
 
@@ -139,20 +140,18 @@ def _replaced_sections(saved: Dotted, flags: Dotted) -> list[str]:
 
 
 def _from_lerobot(saved: Dotted) -> Dotted:
-    from paceline.compat.policy_config import from_lerobot
-
-    values = dotted.without(saved, "policy.", *_DERIVED_BY_LEROBOT)
+    # The details of online training and of RA-BC matter only if it is on, and then it is refused.
+    idle = [name for name in saved if name.startswith(("online.", "rabc_")) and name != "online.steps"]
+    values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *_DERIVED_BY_LEROBOT)
     if values.get("seed") is None:
         values.pop("seed", None)
     if saved.get("use_policy_training_preset"):
         values = dotted.without(
             values, "optimizer.", "scheduler."
         )  # copies of the preset, which LeRobot ignores too
-    if raw_policy := dotted.section(saved, "policy."):
-        policy = encode(from_lerobot(raw_policy))
-        policy |= {name: raw_policy[name] for name in _OF_THE_RUN if name in raw_policy}
-        # The device is the one that LeRobot found, not one that was asked for.
-        values |= {f"policy.{name}": value for name, value in policy.items() if name != "device"}
+    if policy := dotted.section(saved, "policy."):
+        policy.pop("device", None)  # the one that LeRobot found, not one that was asked for
+        values |= {f"policy.{name}": value for name, value in read_policy_fields(policy).items()}
     return values
 
 
@@ -164,3 +163,13 @@ def _run_folder(file: Path) -> Path | None:
         if len(location.parents) > 3 and location.parents[2].name == "checkpoints":
             return location.parents[3]
     return None
+
+
+def _check_newest(file: Path, run_dir: Path) -> None:
+    """LeRobot goes back to the checkpoint that holds the file, and overwrites the later ones."""
+    named, last = file.resolve().parent.parent.name, (run_dir / "checkpoints" / "last").resolve().name
+    if named.isdecimal() and last.isdecimal() and int(named) < int(last):
+        raise UserError(
+            f"A run resumes from its newest checkpoint, {last}: use --config_path={run_dir}. "
+            f"To go back to {named}, first move the later checkpoints out of the run and delete the link `last`."
+        )

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from collections.abc import Sequence
+from difflib import get_close_matches
 
 from paceline.compat.flags import ALIASES
 from paceline.errors import UserError
@@ -21,6 +22,7 @@ _KEYS = ALIASES | {
     "hydra.run.dir": "output_dir",
     "hydra.job.name": "job_name",
     "training.offline_steps": "steps",
+    "training.online_steps": "online.steps",
     "training.save_model": "save_checkpoint",
     "training.grad_clip_norm": "optimizer.grad_clip_norm",
     "training.lr": "policy.optimizer_lr",
@@ -38,7 +40,6 @@ _KEYS = ALIASES | {
 _PREFIXES = {
     "training.accelerate.": "accelerator.",
     "training.image_transforms.": "dataset.image_transforms.",
-    "training.online_": "online.",
     "training.": "",
 }
 # The launcher, not a flag, now says how many processes there are.
@@ -83,6 +84,10 @@ def _translate(key: str, value: str) -> list[str]:
     if key in ("env", "env.name"):  # the real robots' files described no simulator
         return [] if value.endswith("_real") or value == "real_world" else [f"--env.type={value}"]
     if key not in _KEYS:
+        if key.startswith(("training.", "hydra.", "dataset_")) and (
+            close := get_close_matches(key, _KEYS, 1, 0.92)
+        ):
+            raise UserError(f"{key} is not a setting. Did you mean {close[0]}?")
         old = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), None)
         key = _PREFIXES[old] + key.removeprefix(old) if old else key
     return [f"--{_KEYS.get(key, key)}={value}"]

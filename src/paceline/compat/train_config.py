@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from paceline.compat.policy_config import write_policy_fields
 from paceline.config.codec import encode
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.train import TrainConfig
@@ -44,14 +45,12 @@ def write_train_config(
     scheduler: SchedulerConfig,
 ) -> None:
     """Write both files into `folder`. The keywords are what the run resolved; `batch_size` is per process."""
-    from paceline.compat.policy_config import to_lerobot
-
     ours = encode(config)
     dataset = _pick(ours["dataset"], _DATASET)
     dataset.setdefault("repo_id", _local_name(config))
     theirs = _pick(ours, _TOP_LEVEL) | {
         "dataset": dataset,
-        "policy": to_lerobot(config.policy),
+        "policy": write_policy_fields(config.policy),
         "env": _variant(ours["env"], _ENVS),
         "eval": _pick(ours["eval"], _EVAL),
         "steps": steps,

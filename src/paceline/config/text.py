@@ -25,6 +25,14 @@ def load_yaml(source: str | bytes, origin: str) -> Any:
     class Loader(yaml.SafeLoader):
         yaml_implicit_resolvers: ClassVar = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # type: ignore[misc]
 
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+            node = super().compose_mapping_node(anchor)
+            keys = [key.value for key, _ in node.value]
+            for index, (key, _) in enumerate(node.value):
+                if key.value in keys[:index]:  # PyYAML would drop the first, and with it a whole section
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
+            return node
+
     Loader.add_constructor(
         "tag:yaml.org,2002:str", lambda _, node: node.value if node.style else Text(node.value)
     )

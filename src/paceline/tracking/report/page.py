@@ -1,0 +1,156 @@
+"""What the report shows of each run."""
+
+import base64
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from paceline.config.dotted import flatten
+from paceline.errors import UserError
+from paceline.tracking.report.charts import Chart, Curve, short
+from paceline.tracking.report.runs import Run, is_number, read_json, read_runs
+
+logger = logging.getLogger(__name__)
+
+# Distinct to colour-blind readers too.
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#777777")
+PHASES = ("data", "forward", "backward", "optimizer")
+SUCCESS = ("eval/pc_success", "eval/pc_success_low", "eval/pc_success_high")
+VIDEOS_PER_RUN = 4
+VIDEO_BYTES_PER_RUN = 20_000_000
+
+
+def write_report(runs: Sequence[Path], output: Path) -> None:
+    """Write one page about the run folders `runs`. It needs no network, and no other file."""
+    import jinja2
+
+    loaded = read_runs(runs)
+    colored = [(run, COLORS[index % len(COLORS)]) for index, run in enumerate(loaded)]
+    views = [_view(run, color) for run, color in colored]
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["short"] = short
+    page = templates.get_template("page.html").render(
+        runs=views,
+        longest_step=max(sum(view["step_time"].values()) for view in views),
+        charts=_charts(colored),
+        phases=(*PHASES, "other"),
+        settings=_settings(loaded),
+    )
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"Can't write {output}: {error.strerror}. Choose another --output.") from None
+
+
+def _view(run: Run, color: str) -> dict[str, Any]:
+    successes = run.series(*SUCCESS)
+    return {
+        "name": run.name,
+        "color": color,
+        "policy": run.config.get("policy", {}).get("type", ""),
+        "last": run.last,
+        "success": successes[-1] if successes else None,
+        "samples_per_s": _typical(run, "samples_per_s"),
+        "step_time": _step_time(run),
+        "actions": _actions(run, color),
+        "rollouts": _rollouts(run),
+    }
+
+
+def _charts(colored: Sequence[tuple[Run, str]]) -> list[Chart]:
+    def curves(*keys: str, dashed: bool = False) -> list[Curve]:
+        return [Curve(run.name, color, run.series(*keys), dashed) for run, color in colored]
+
+    held_out = curves("val/loss", dashed=True)
+    note = "dashed: held-out episodes" if any(curve.points for curve in held_out) else ""
+    charts = [
+        Chart("Loss", curves("loss") + held_out, note, log=True),
+        Chart("Success, %", curves(*SUCCESS), "with 95% intervals", y_range=(0, 100)),
+        Chart("Best reward of an episode", curves("eval/avg_max_reward"), "mean", y_range=(0,)),
+        Chart("Action error", curves("val/action_error"), "held-out episodes, robot's units", y_range=(0,)),
+        Chart("Learning rate", curves("lr"), y_range=(0,)),
+        Chart("Gradient norm", curves("grad_norm"), log=True),
+        Chart("Samples per second", curves("samples_per_s"), y_range=(0,)),
+    ]
+    return [chart for chart in charts if chart.curves]
+
+
+def _typical(run: Run, key: str) -> float | None:
+    """The median, since the first steps include warming up."""
+    values = [value for _, value in run.series(key)]
+    return median(values) if values else None
+
+
+def _step_time(run: Run) -> dict[str, float]:
+    """Seconds in each phase of the step of median length."""
+    rows = sorted(run.series("step_s", *(f"time/{phase}_s" for phase in PHASES)), key=lambda row: row[1])
+    if not rows:
+        return {}
+    _, whole, *parts = rows[(len(rows) - 1) // 2]
+    return dict(zip(PHASES, parts, strict=True)) | {"other": max(0.0, whole - sum(parts))}
+
+
+def _actions(run: Run, color: str) -> dict[str, Any] | None:
+    """A chart for each joint, with the latest validation's examples side by side."""
+    if (newest := run.newest("validation/step_*.json")) is None:
+        return None
+    validation = read_json(newest[1])
+    charts = []
+    for column, joint in enumerate(validation["joints"]):
+        curves, start = [], 0
+        for example in validation["examples"]:
+            for kind, shade in (("demonstrated", "#8a8f98"), ("predicted", color)):
+                points = [(start + t, action[column]) for t, action in enumerate(example[kind])]
+                curves.append(Curve(kind, shade, [point for point in points if is_number(point[1])]))
+            start += len(example["predicted"]) + 1
+        note = f"mean error {short(validation['action_error'].get(joint))}"
+        charts.append(Chart(joint, curves, note, size=(360, 120)))
+    tasks = dict.fromkeys(example["task"] for example in validation["examples"] if example["task"])
+    return {"step": newest[0], "charts": charts, "tasks": list(tasks)}
+
+
+def _rollouts(run: Run) -> dict[str, Any] | None:
+    if (newest := run.newest("eval/step_*/eval_info.json")) is None:
+        return None
+    step, file = newest
+    episodes = read_json(file)["per_task"][0]["metrics"]
+    videos, room = [], VIDEO_BYTES_PER_RUN
+    for index, success in enumerate(episodes["successes"]):
+        path = file.parent / "videos" / f"eval_episode_{index}.mp4"
+        if len(videos) == VIDEOS_PER_RUN or not path.is_file():
+            continue
+        if (room := room - path.stat().st_size) < 0:
+            logger.warning("%s and the videos after it are left out, to keep the page small.", path)
+            break
+        details = {name: episodes[f"{name}s"][index] for name in ("seed", "prompt")}
+        videos.append({"data": base64.b64encode(path.read_bytes()).decode(), "success": success, **details})
+    return {"step": step, "videos": videos} if videos else None
+
+
+def _settings(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
+    """Each setting's value in each run, apart by whether the runs differ in it."""
+    configs = [flatten(run.config, known=("rename_map",)) for run in runs]
+    table: dict[str, dict[str, list[str]]] = {"different": {}, "shared": {}}
+    for name in dict.fromkeys(name for config in configs for name in config):
+        values = [_spell(config.get(name)) for config in configs]
+        if len(set(values)) > 1:
+            table["different"][name] = values
+        elif values[0] != _spell(None):
+            table["shared"][name] = values[:1]
+    return table
+
+
+def _spell(value: Any) -> str:
+    if value is None:
+        return "–"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,78 @@
+"""What a run's folder holds, read while the run may still be writing to it."""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import UserError
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+    def series(self, *keys: str) -> list[tuple[float, ...]]:
+        """The step and the values of `keys`, wherever all were logged and finite."""
+        points = (tuple(row.get(key) for key in ("step", *keys)) for row in self.rows)
+        return [point for point in points if all(map(is_number, point))]  # type: ignore[misc]
+
+    def last(self, key: str) -> float | None:
+        points = self.series(key)
+        return points[-1][1] if points else None
+
+    def newest(self, pattern: str) -> tuple[int, Path] | None:
+        """Of the files that match `pattern`, such as eval/step_*/x, the one of the latest step."""
+        steps = {
+            int(digits): file
+            for file in self.folder.glob(pattern)
+            if (digits := Path(file.relative_to(self.folder).parts[1]).stem.removeprefix("step_")).isdecimal()
+        }
+        return max(steps.items()) if steps else None
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    paths = list(dict.fromkeys(Path(os.path.normpath(folder.absolute())) for folder in folders))
+    for path in paths:
+        if not ((path / "config.json").is_file() and (path / "metrics.jsonl").is_file()):
+            inside = sorted(file.parent for file in path.glob("*/metrics.jsonl"))
+            remedy = f"Try {inside[0]}." if inside else "Give the --output_dir of a `paceline train`."
+            raise UserError(f"{path} is not a run: it lacks config.json or metrics.jsonl. {remedy}")
+    return [
+        Run(name, path, read_json(path / "config.json"), _read_rows(path / "metrics.jsonl"))
+        for name, path in zip(_distinct_names(paths), paths, strict=True)
+    ]
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    return _parse(file.read_bytes(), str(file))
+
+
+def _read_rows(file: Path) -> list[dict[str, Any]]:
+    *lines, _unfinished = file.read_bytes().split(b"\n")
+    return [_parse(line, f"Line {number} of {file}") for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _parse(source: bytes, origin: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(source))
+    except (ValueError, TypeError):
+        raise UserError(f"{origin} is damaged: it holds no JSON object. Mend it or take it out.") from None
+
+
+def _distinct_names(paths: Sequence[Path]) -> list[str]:
+    """The shortest ends of the paths that tell them apart."""
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [str(Path(*path.parts[-depth:])) for path in paths]
