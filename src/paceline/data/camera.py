@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,32 +51,33 @@ class Camera:
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """uint8 (len(slots), H, W, 3). Each frame is decoded once, and each clip in one pass."""
-        pixels = np.empty((len(slots), *self.shape), np.uint8)
         owners = self.starts.searchsorted(slots, "right") - 1
-        for number in np.unique(owners).tolist():
-            places = np.flatnonzero(owners == number)
-            try:
-                for rows, frame in self.decode(self.clips[number], slots[places] - self.starts[number]):
-                    pixels[places[rows]] = frame
-            except Unreadable as error:
-                raise self.refusal(self.clips[number], error) from None
+        wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for place, (owner, row) in enumerate(zip(owners.tolist(), slots - self.starts[owners], strict=True)):
+            wanted[owner].append((place, row))
+        pixels = np.empty((len(slots), *self.shape), np.uint8)
+        for owner, rows in wanted.items():
+            for place, frame in self.decode(self.clips[owner], rows):
+                pixels[place] = frame
         return pixels
 
-    def decode(self, clip: Clip, rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each distinct frame of these rows of a clip, after the positions in `rows` that show it."""
-        wanted = clip.frames[rows]
-        order = wanted.argsort(kind="stable")
-        frames, firsts = np.unique(wanted[order], return_index=True)
+    def decode(self, clip: Clip, rows: Iterable[tuple[int, int]]) -> Iterator[tuple[int, np.ndarray]]:
+        """Turns (label, row of the clip) into (label, pixels), in the order that is cheapest to decode."""
+        labels: dict[int, list[int]] = defaultdict(list)
+        for label, row in rows:
+            labels[clip.frames.item(row)].append(label)
+        frames = sorted(labels)
         declared = clip.episode.source.recipes[self.key].columns[0].shape[1:]
-        for positions, pixels in zip(np.split(order, firsts[1:]), clip.media.decode(frames), strict=True):
-            _check_size(pixels.shape[:2], declared)
-            yield positions, pixels if pixels.shape == self.shape else resize(pixels, self.shape[:2])
-
-    def refusal(self, clip: Clip, error: Unreadable) -> UserError:
-        findings = clip.episode.source.findings
-        findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
-        fault = findings.faults[-1]
-        return UserError(f"{fault.message} {findings.remedy(fault)}")
+        try:
+            for frame, pixels in zip(frames, clip.media.decode(frames), strict=True):
+                _check_size(pixels.shape[:2], declared)
+                sized = pixels if pixels.shape == self.shape else resize(pixels, self.shape[:2])
+                for label in labels[frame]:
+                    yield label, sized
+        except Unreadable as error:
+            findings = clip.episode.source.findings
+            fault = findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
+            raise UserError(f"{fault.message} {findings.remedy(fault)}") from None
 
     def identity(self) -> str:
         """Changes whenever any pixel might: with the files, the choice of frames or the size."""

@@ -59,15 +59,16 @@ class Findings:
         file: object = None,
         feature: str | None = None,
         episodes: Iterable[int] = (),
-    ) -> None:
+    ) -> Finding:
         path = None if file is None else str(file)
-        self.all.append(Finding("fault", kind, message, remedy, path, feature, tuple(episodes)))
+        self.all.append(fault := Finding("fault", kind, message, remedy, path, feature, tuple(episodes)))
+        return fault
 
     def unreadable(
         self, error: Unreadable, file: object, episodes: list[int], feature: str | None = None
-    ) -> None:
+    ) -> Finding:
         message = f"{file} ({name_episodes(episodes)}) {error}."
-        self.fault(error.kind, message, error.remedy, file=file, feature=feature, episodes=episodes)
+        return self.fault(error.kind, message, error.remedy, file=file, feature=feature, episodes=episodes)
 
     @property
     def faults(self) -> list[Finding]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from paceline.data.cache import Cache, NotCached, write_at
 from paceline.data.camera import Camera
-from paceline.data.findings import Unreadable
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +62,10 @@ class Frames:
             log.info("Decoding %s into %s, once: %.1f GB.", camera.key, self._cache.folder, self.size / 1e9)
 
         def write_clip(number: int) -> None:
-            clip = camera.clips[number]
-            try:
-                for rows, pixels in camera.decode(clip, np.arange(len(clip.frames))):
-                    content = np.ascontiguousarray(pixels).data.cast("B")
-                    for slot in (camera.starts[number] + rows).tolist():
-                        write_at(descriptor, content, slot * frame_bytes)
-            except Unreadable as error:
-                raise camera.refusal(clip, error) from None
+            first, end = camera.starts[number : number + 2].tolist()
+            rows = ((slot, slot - first) for slot in range(first, end))
+            for slot, pixels in camera.decode(camera.clips[number], rows):
+                write_at(descriptor, np.ascontiguousarray(pixels).data.cast("B"), slot * frame_bytes)
 
         on_all_cores(write_clip, len(camera.clips))
 

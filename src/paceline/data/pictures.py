@@ -4,7 +4,7 @@ import io
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,23 +56,29 @@ class Pictures:
     column: str
     root: Path
     group_starts: np.ndarray
-    stored_bytes: int
     groups: RowGroups
+    packed: Mapping[int, bytes] | None = None
+    """A copy of some rows' images that is quick to reach."""
 
-    def encoded(self, frames: np.ndarray) -> Iterator[bytes]:
-        groups = self.group_starts.searchsorted(frames, "right") - 1
-        for frame, group in zip(frames.tolist(), groups.tolist(), strict=True):
-            cells = self.groups.get(self.path, self.column, group)
-            yield self._content(cells[frame - int(self.group_starts[group])].as_py(), frame)
+    def encoded(self, frames: Iterable[int]) -> Iterator[bytes]:
+        for frame in frames:
+            if self.packed is not None:
+                yield self.packed[frame]
+                continue
+            group, row = self._place(frame)
+            yield self._content(self.groups.get(self.path, self.column, group)[row].as_py(), frame)
 
-    def decode(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+    def decode(self, frames: list[int]) -> Iterator[np.ndarray]:
         """uint8 pixels (H, W, 3) for each of these rows."""
-        return map(self.to_rgb, self.encoded(frames), frames.tolist())
+        return map(self.to_rgb, self.encoded(frames), frames)
+
+    def _place(self, frame: int) -> tuple[int, int]:
+        group = int(self.group_starts.searchsorted(frame, "right")) - 1
+        return group, frame - int(self.group_starts[group])
 
     def peek(self, frame: int) -> np.ndarray:
         """The pixels of one row, reading no further into its row group than that."""
-        group = int(self.group_starts.searchsorted(frame, "right")) - 1
-        row = frame - int(self.group_starts[group])
+        group, row = self._place(frame)
         with opened_table(self.path) as file:
             batches = file.iter_batches(1, [group], [self.column], use_threads=False)
             cell = next(itertools.islice(batches, row, None))[0][0].as_py()
@@ -107,7 +113,5 @@ def open_pictures(root: Path, name: str, column: str, groups: RowGroups) -> Pict
         if column not in file.schema_arrow.names:
             raise Unreadable("missing_column", f"has no column {column}")
         layout = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
-    chunks = (group.column(i) for group in layout for i in range(group.num_columns))
-    stored = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in (column, f"{column}.bytes"))
     starts = np.cumsum([0, *(group.num_rows for group in layout)])[:-1]
-    return Pictures(root / name, column, root, starts, stored, groups)
+    return Pictures(root / name, column, root, starts, groups)

@@ -4,7 +4,7 @@ Packets are read straight from their place in the file and fed to a decoder that
 no file stays open, and a frame costs the same whether a dataset has one video or ten thousand.
 """
 
-import functools
+import bisect
 import mmap
 import os
 import threading
@@ -24,6 +24,10 @@ from paceline.data.mp4 import Packets, read_packets
 
 DECODERS_PER_THREAD = 4
 _MOST_FRAMING_BYTES = 64
+# By default newer PyAV converts colours on a pool of threads, and older takes all video for BT.601.
+_CONVERSION: dict[str, Any] = (
+    {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {"dst_colorspace": "ITU601"}
+)
 
 _formats: dict[bytes, "Format"] = {}
 _thread = threading.local()
@@ -52,14 +56,14 @@ class Video:
     key_packets: np.ndarray
     key_frames: np.ndarray
 
-    def decode(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+    def decode(self, frames: list[int]) -> Iterator[np.ndarray]:
         """uint8 pixels (H, W, 3) for each of these distinct, ascending frames."""
         decoder = _take_decoder(self.format)
-        starts = self.key_packets[np.maximum(self.key_frames.searchsorted(frames, "right") - 1, 0)]
         with opened(self.path) as descriptor:
             stream: Iterator[av.VideoFrame] = iter(())
             fed = [-1]
-            for frame, start in zip(frames.tolist(), starts.tolist(), strict=True):
+            for frame in frames:
+                start = self.key_packets.item(max(bisect.bisect_right(self.key_frames.data, frame) - 1, 0))
                 if start > fed[0] + 1 or fed[0] < 0:
                     stream = self._stream(descriptor, decoder, start, fed)
                 try:
@@ -121,21 +125,24 @@ def open_video(path: Path) -> tuple[Video, np.ndarray, int]:
 def demux_packets(path: Path) -> Packets:
     """The slow way, for any container that stores each packet in one piece."""
     found = []
-    with av.open(str(path)) as container, path.open("rb") as file:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            for packet in container.demux(_video_stream(container)):
-                if not packet.size:
-                    continue
-                near = packet.pos or 0
-                offset = content.find(bytes(packet), near, near + packet.size + _MOST_FRAMING_BYTES)
-                if offset < 0 or packet.pts is None:
-                    raise Unreadable(
-                        "unsupported_video",
-                        f"is {container.format.name}, in which frames can't be looked up",
-                        "Convert it to MP4 with ffmpeg",
-                    )
-                seconds = float(packet.pts * packet.time_base)
-                found.append((offset, packet.size, seconds, packet.is_keyframe))
+    with (
+        av.open(str(path)) as container,
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        for packet in container.demux(_video_stream(container)):
+            if not packet.size:
+                continue
+            near = packet.pos or 0
+            offset = content.find(bytes(packet), near, near + packet.size + _MOST_FRAMING_BYTES)
+            if offset < 0 or packet.pts is None:
+                raise Unreadable(
+                    "unsupported_video",
+                    f"is {container.format.name}, in which frames can't be looked up",
+                    "Convert it to MP4 with ffmpeg",
+                )
+            seconds = float(packet.pts * packet.time_base)
+            found.append((offset, packet.size, seconds, packet.is_keyframe))
     table = np.array(found, dtype=np.float64).reshape(-1, 4).T
     return Packets(table[0].astype(np.int64), table[1].astype(np.int64), table[2], table[3] > 0, None)
 
@@ -159,20 +166,14 @@ class _Decoder:
         self.context: Any = av.CodecContext.create(stream_format.codec, "r")
         for name in ("extradata", "height", "width", "colorspace", "color_range"):
             setattr(self.context, name, getattr(stream_format, name))
-        # Loader threads already fill the cores, and a threaded decoder reads far ahead of the frame asked for.
+        # Loader threads fill the cores already, and a threaded decoder reads far past the frame asked for.
         self.context.thread_count = 1
         self._reformatter = VideoReformatter()
 
     def to_rgb(self, picture: av.VideoFrame) -> np.ndarray:
         return self._reformatter.reformat(
-            picture, format="rgb24", src_color_range=picture.color_range, **_one_thread()
+            picture, format="rgb24", src_color_range=picture.color_range, **_CONVERSION
         ).to_ndarray()
-
-
-@functools.cache
-def _one_thread() -> dict[str, Any]:
-    """Newer PyAV converts colours on a pool of threads unless told not to; older has no such argument."""
-    return {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
 
 def _idle_decoders() -> OrderedDict[Format, _Decoder]:

@@ -1,0 +1,152 @@
+"""Samples per second from the loader alone, against LeRobot's at its best decoder and worker count.
+
+    python -m benchmarks.loading [--datasets g1_v30 pusht] [--rounds 3] [--seconds 2]
+
+Both sides deliver shuffled batches with uint8 frames: ACT's windows on g1_v30, Diffusion's on pusht.
+Each side's process stays alive and idle between its turns, so start-up isn't counted. Paceline runs with its
+default threads; LeRobot with the best of each decoder and worker count, found in a trial before the rounds.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from benchmarks import harness
+
+WORKLOADS = {  # batch size, observation offsets, action offsets
+    "g1_v30": (8, None, range(100)),
+    "pusht": (64, (-1, 0), range(-1, 15)),
+}
+FLOORS = {"g1_v30": {"uncached": 3.5, "cached": 100}, "pusht": {"uncached": 3, "cached": 30}}
+PREFETCH_FACTOR = 4
+
+
+def measure(batches: Iterator, batch_size: int, seconds: float, ahead: int) -> float:
+    """The clock starts once the loader is warm, and stops on a whole number of its workers' turns."""
+    for _ in range(max(ahead, 1)):
+        next(batches)
+    count, start = 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        count += len(list(map(len, itertools.islice(batches, max(ahead, 1)))))
+    return count * batch_size / (time.perf_counter() - start)
+
+
+def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> float:
+    from paceline.config.dataset import DatasetConfig
+    from paceline.config.train import TrainConfig
+    from paceline.data.dataset import open_dataset
+    from paceline.data.prefetch import prefetch
+    from paceline.data.sampler import SampleStream
+    from paceline.features import Windows
+
+    size, observed, actions = WORKLOADS[name]
+    budget = {"cache_gb": 0} if setting == "uncached" else {}
+    dataset = open_dataset(DatasetConfig(root=str(harness.DATA / name), cache_dir=cache_dir, **budget))
+    samples = dataset.samples(Windows(dict.fromkeys(dataset.features, observed) | {"action": tuple(actions)}))
+    samples.prepare()
+    assert ("cached" in samples.describe()) == (setting == "cached"), samples.describe()
+    stream, workers = SampleStream(samples, seed=0), TrainConfig.num_workers
+    batches = prefetch(
+        lambda position: samples.gather(stream.take(position, size)),
+        itertools.count(0, size),
+        workers=workers,
+        depth=workers * PREFETCH_FACTOR,
+    )
+    rate = measure(batches, size, seconds, workers)
+    batches.close()
+    samples.close()
+    return rate
+
+
+def lerobot_rate(name: str, setting: str, seconds: float, cache_dir: str) -> float:
+    import torch
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    size, observed, actions = WORKLOADS[name]
+    backend, workers = setting.split()[0], int(setting.split()[1])
+    info = json.loads((harness.DATA / name / "meta/info.json").read_text())
+    windows = {key: observed for key in info["features"] if observed and key.startswith("observation")}
+    deltas = {
+        key: [i / info["fps"] for i in offsets] for key, offsets in (windows | {"action": actions}).items()
+    }
+    dataset = LeRobotDataset(
+        "a/b", harness.DATA / name, delta_timestamps=deltas, video_backend=backend, return_uint8=True
+    )
+    sampler = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)
+    ahead = {"prefetch_factor": PREFETCH_FACTOR, "multiprocessing_context": "fork"} if workers else {}
+    loader = torch.utils.data.DataLoader(dataset, size, sampler=sampler, num_workers=workers, **ahead)
+    return measure(iter(loader), size, seconds, workers)
+
+
+def serve(side: str, cache_dir: str) -> None:
+    """Answer each request on standard input with a rate. LeRobot's decoders can't cross a fork once open."""
+    rate = {"paceline": paceline_rate, "lerobot": lerobot_rate}[side]
+    for line in sys.stdin:
+        harness.report(samples_per_s=rate(*json.loads(line), cache_dir))
+        if side == "lerobot":
+            from lerobot.datasets.video_utils import _default_decoder_cache
+
+            _default_decoder_cache.clear()
+
+
+def start(side: str, cache_dir: str) -> tuple[subprocess.Popen, Callable[..., harness.Figures]]:
+    command = [harness.PYTHON[side], "-m", "benchmarks.loading", "--serve", side, cache_dir]
+    process = subprocess.Popen(
+        command, cwd=harness.ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+    def ask(*request: object) -> harness.Figures:
+        print(json.dumps(request), file=process.stdin, flush=True)
+        for line in process.stdout:
+            if "samples_per_s" in line:
+                return json.loads(line[line.index("{") :])
+        sys.exit(f"The {side} side failed.")
+
+    return process, ask
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--datasets", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        return serve(*args.serve)
+
+    harness.print_hardware()
+    counts = sorted({0, 4, len(os.sched_getaffinity(0))})
+    settings = [f"{backend} {workers}" for backend in ("torchcodec", "pyav") for workers in counts]
+    missed = False
+    with tempfile.TemporaryDirectory() as cache_dir:
+        (ours, paceline), (theirs, lerobot) = (start(side, cache_dir) for side in ("paceline", "lerobot"))
+        with ours, theirs:
+            for name in args.datasets:
+                trial = {
+                    setting: lerobot(name, setting, args.seconds / 2)["samples_per_s"] for setting in settings
+                }
+                best = max(trial, key=trial.get)
+                print(f"{name}: LeRobot by decoder and workers:", {k: round(v) for k, v in trial.items()})
+                sides = {mode: partial(paceline, name, mode, args.seconds) for mode in FLOORS[name]}
+                results = harness.alternate(
+                    {"lerobot": partial(lerobot, name, best, args.seconds)} | sides, args.rounds
+                )
+                for mode, floor in FLOORS[name].items():
+                    ratio = harness.median_ratio(results[mode], results["lerobot"], "samples_per_s")
+                    rates = (harness.median(results[side], "samples_per_s") for side in (mode, "lerobot"))
+                    missed |= ratio < floor
+                    print("{} {}: {:.0f} samples/s against {:.0f}".format(name, mode, *rates), end="")
+                    print(f" ({best}): {ratio:.1f}× (floor {floor}×)", flush=True)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

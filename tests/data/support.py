@@ -1,0 +1,167 @@
+"""Ways to age, bend and break a clean dataset, and to compare what comes out."""
+
+import json
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from paceline.config.dataset import DatasetConfig
+from paceline.data.dataset import open_dataset
+from paceline.data.moments import MOMENTS, vector_stats
+from paceline.data.writer import Encoding, write_video
+from paceline.errors import UserError
+from paceline.features import STATE, Windows
+from tests.data.synthetic import CAMERA, make_dataset, make_episodes
+
+SHARED = Path(__file__).parents[3] / "shared" / "data"
+FPS = 10
+TASKS = ("stack", "pour")
+EPISODES = make_episodes(tasks=TASKS)
+
+
+def lossless(**options):
+    """Video that gives back the very pixels that went in, so that twins can be compared exactly."""
+    return Encoding("libx264rgb", "rgb24", {"qp": "0", "g": "2", "preset": "ultrafast"} | options)
+
+
+def make_v3(root, **options):
+    return make_dataset(root, **{"tasks": TASKS, "encoding": lossless()} | options)
+
+
+def make_v2(root, version="v2.1"):
+    """The same episodes as `make_v3`, with a file for each."""
+    source = make_v3(root.with_name(f"{root.name} source"), episodes_per_file=1)
+    for number in range(len(EPISODES)):
+        for old, new in (
+            (f"data/chunk-000/file-{number:03d}.parquet", table_file(root, number)),
+            (f"videos/{CAMERA}/chunk-000/file-{number:03d}.mp4", video_file(root, number)),
+        ):
+            new.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(source / old, new)
+    meta = root / "meta"
+    meta.mkdir()
+    shutil.move(source / "meta/info.json", meta)
+    with edit_json(meta / "info.json") as info:
+        info["codebase_version"] = version
+        info["data_path"] = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+        info["video_path"] = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
+    listed = [
+        {"episode_index": n, "tasks": [e["task"]], "length": len(e[STATE])} for n, e in enumerate(EPISODES)
+    ]
+    write_lines(meta / "episodes.jsonl", listed)
+    write_lines(meta / "tasks.jsonl", [{"task_index": n, "task": task} for n, task in enumerate(TASKS)])
+    if version == "v2.0":
+        shutil.move(source / "meta/stats.json", meta)
+    else:
+        stats = [{key: _moments(episode[key]) for key in (STATE, "action")} for episode in EPISODES]
+        write_lines(
+            meta / "episodes_stats.jsonl", [{"episode_index": n, "stats": s} for n, s in enumerate(stats)]
+        )
+    shutil.rmtree(source)
+    return root
+
+
+def _moments(rows):
+    return {name: vector_stats(rows)[name].tolist() for name in MOMENTS} | {"count": [len(rows)]}
+
+
+def table_file(v2_root, episode):
+    return v2_root / f"data/chunk-000/episode_{episode:06d}.parquet"
+
+
+def video_file(v2_root, episode):
+    return v2_root / f"videos/chunk-000/{CAMERA}/episode_{episode:06d}.mp4"
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+@contextmanager
+def edit_json(path):
+    content = json.loads(path.read_text())
+    yield content
+    path.write_text(json.dumps(content))
+
+
+def edit_info(root):
+    return edit_json(root / "meta/info.json")
+
+
+def edit_tables(root, change, pattern="data/*/*.parquet"):
+    for path in root.glob(pattern):
+        pq.write_table(change(pq.ParquetFile(path).read()), path)
+
+
+def set_column(root, name, values_of, pattern="data/*/*.parquet"):
+    """Add or replace a column in each table, with `values_of(table)`."""
+
+    def change(table):
+        values = values_of(table)
+        kept = table.select([column for column in table.column_names if column != name])
+        return kept.append_column(name, values if isinstance(values, pa.ChunkedArray) else pa.array(values))
+
+    edit_tables(root, change, pattern)
+
+
+def set_cell(root, name, episode, frame, value):
+    def values_of(table):
+        rows = table.to_pylist()
+        return [
+            value if (r["episode_index"], r["frame_index"]) == (episode, frame) else r[name] for r in rows
+        ]
+
+    set_column(root, name, values_of)
+
+
+def rewrite_videos(v2_root, frames_of=lambda frames: frames, fps=FPS, encoding=None):
+    for number, episode in enumerate(EPISODES):
+        write_video(video_file(v2_root, number), frames_of(episode[CAMERA]), fps, encoding or lossless())
+
+
+def load(root, rename_map=None, tolerance_s=1e-4, **flags):
+    config = DatasetConfig(root=root and str(root), **{"cache_gb": 0} | flags)
+    return open_dataset(config, rename_map=rename_map or {}, tolerance_s=tolerance_s)
+
+
+def all_samples(dataset):
+    samples = dataset.samples(Windows(dict.fromkeys(dataset.features, (-1, 0, 2))))
+    samples.prepare()
+    batch = samples.gather(np.arange(len(samples)))
+    samples.close()
+    return batch
+
+
+def assert_batches_equal(got, wanted, ignore=()):
+    assert got.keys() == wanted.keys()
+    for key in got.keys() - set(ignore):
+        assert got[key] == wanted[key] if key == "task" else torch.equal(got[key], wanted[key]), key
+
+
+def assert_twins(dataset, twin, ignore=()):
+    assert dataset.features == twin.features
+    assert_batches_equal(all_samples(dataset), all_samples(twin), ignore)
+    for key in (STATE, "action"):
+        assert dataset.stats[key].keys() == twin.stats[key].keys()
+        for name, values in twin.stats[key].items():
+            np.testing.assert_allclose(dataset.stats[key][name], values, atol=1e-5, err_msg=f"{key} {name}")
+
+
+def refusal(root, **flags):
+    """The message with which a dataset is refused before any sample is loaded."""
+    with pytest.raises(UserError) as raised:
+        dataset = load(root, **flags)
+        dataset.samples(Windows(dict.fromkeys(dataset.features)))
+    return str(raised.value)
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs {SHARED / name}")
+    return SHARED / name
