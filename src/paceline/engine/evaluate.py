@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import tempfile
 from dataclasses import replace
 from datetime import datetime
@@ -25,28 +26,26 @@ logger = logging.getLogger(__name__)
 
 def evaluate(config: EvalRunConfig) -> dict[str, Any]:
     """Score the checkpoint at `config.policy.pretrained_path`, and return what eval_info.json holds."""
-    if config.nproc > 1 and find_placement().size == 1:
-        folder = _output_folder(config)
-        run_on_ranks(partial(_evaluate_on_rank, replace(config, output_dir=str(folder))), config.nproc)
-        return json.loads((folder / "eval_info.json").read_bytes())
-    results: list[dict[str, Any]] = []
-    run_on_ranks(lambda: results.append(_evaluate_on_rank(config)), config.nproc)
-    return results[0]
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    name = config.job_name or f"{config.env.type}_{config.policy.type}"
+    folder = Path(config.output_dir or f"outputs/eval/{datetime.now():%Y-%m-%d/%H-%M-%S}_{name}")
+    info = run_on_ranks(partial(_evaluate_on_rank, config, folder), config.nproc)
+    return info or json.loads((folder / "eval_info.json").read_bytes())
 
 
-def _evaluate_on_rank(config: EvalRunConfig) -> dict[str, Any]:
+def _evaluate_on_rank(config: EvalRunConfig, folder: Path) -> dict[str, Any]:
     from paceline.engine.devices import tune_kernels
     from paceline.engine.world import join_world
 
     with console(find_placement().rank), join_world(config.policy.device) as world:
         tune_kernels(deterministic=False)
-        return _score(config, world)
+        return _score(config, folder, world)
 
 
-def _score(config: EvalRunConfig, world: "World") -> dict[str, Any]:
+def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str, Any]:
+    from paceline.engine.loading import choose_weights, load_predictor
     from paceline.engine.precision import resolve_precision
     from paceline.engine.scores import Simulation
-    from paceline.eval.loading import choose_weights, load_predictor
 
     policy = config.policy
     if policy.pretrained_path is None:
@@ -63,7 +62,7 @@ def _score(config: EvalRunConfig, world: "World") -> dict[str, Any]:
             config = replace(config, rename_map=config.rename_map or dict(pretrained.rename_map))
             simulation = stack.enter_context(contextlib.closing(Simulation(config, world, policy)))
             predictor = load_predictor(pretrained, simulation.policy_config, world.device, precision.autocast)
-        folder = world.from_main(lambda: _make_folder(_output_folder(config)))
+        folder = world.from_main(lambda: _make_folder(own_choice))
         episodes = config.eval.n_episodes
         logger.info("Weights    %s", pretrained.folder)
         logger.info("Episodes   %d in %s, from seed %d", episodes, config.env.type, config.seed)
@@ -78,11 +77,6 @@ def _score(config: EvalRunConfig, world: "World") -> dict[str, Any]:
         "mean best reward {avg_max_reward:.3f}; {eval_ep_s:.2f} s an episode".format_map(info["overall"])
     )
     return info
-
-
-def _output_folder(config: EvalRunConfig) -> Path:
-    name = config.job_name or f"{config.env.type}_{config.policy.type}"
-    return Path(config.output_dir or f"outputs/eval/{datetime.now():%Y-%m-%d/%H-%M-%S}_{name}")
 
 
 def _make_folder(folder: Path) -> Path:

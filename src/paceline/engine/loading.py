@@ -7,6 +7,7 @@ import torch
 
 from paceline.compat.pretrained import Pretrained, read_pretrained
 from paceline.config.policy import PolicyConfig
+from paceline.engine.model import build_policy
 from paceline.errors import UserError
 from paceline.eval.agent import Autocast, Predictor
 
@@ -37,6 +38,10 @@ def load_predictor(
 ) -> Predictor:
     """`config` is the checkpoint's, with any overrides."""
     processor = config.build_processor(pretrained.stats).to(device)
-    policy = config.build()
-    policy.load_state_dict(pretrained.weights(policy))
+    policy = build_policy(config, meta=config.large)
+    stored = pretrained.weights(policy)
+    weights = {
+        name: stored[name].to(device, own.dtype, copy=True) for name, own in policy.state_dict().items()
+    }
+    policy.load_state_dict(weights, assign=True)
     return Predictor(policy.to(device).eval(), processor, device, autocast)
