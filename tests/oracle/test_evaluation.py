@@ -44,7 +44,7 @@ def both(tmp_path, monkeypatch, features, flags):
     ],
 )
 def test_the_first_24_steps_agree_to_rounding(tmp_path, monkeypatch, features, flags):
-    flags = [*flags, "--env.episode_length=24", "--seed=20", "--eval.n_episodes=14"]
+    flags = [*flags, "--env.episode_length=24", "--seed=20", "--eval.n_episodes=20"]
     ours, theirs = (info["per_task"][0]["metrics"] for info in both(tmp_path, monkeypatch, features, flags))
     # A block that nothing touches earns the same reward at every step, whatever the policy.
     pairs = zip(theirs["sum_rewards"], theirs["max_rewards"], strict=True)

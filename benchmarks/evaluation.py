@@ -1,0 +1,139 @@
+"""`paceline eval` against `lerobot-eval`: seconds for an episode, on one checkpoint, in fp32.
+
+    python -m benchmarks.evaluation [pusht] [aloha] [--videos=off|default] [--rounds=3]
+
+The weights are random, so every episode runs to its limit on both sides.
+"""
+
+import argparse
+import json
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Figures, alternate, median, median_ratio, print_hardware, run
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    policy: str
+    fields: dict[str, Any]
+    camera: str
+    image: tuple[int, int, int]
+    joints: int
+    episodes: int
+    steps: int
+
+
+SMALL_DIFFUSION = {
+    "horizon": 16,
+    "n_action_steps": 8,
+    "down_dims": (64, 128, 256),
+    "noise_scheduler_type": "DDIM",
+    "num_inference_steps": 10,
+}
+CASES = {
+    "pusht": Case(
+        "Push-T from pixels, small Diffusion",
+        "diffusion",
+        SMALL_DIFFUSION,
+        "observation.image",
+        (3, 96, 96),
+        2,
+        8,
+        300,
+    ),
+    "aloha": Case("ALOHA, full ACT", "act", {}, "observation.images.top", (3, 480, 640), 14, 1, 400),
+}
+
+
+def write_checkpoint(name: str, folder: str) -> None:
+    import numpy as np
+    import torch
+
+    from paceline.compat.pretrained import save_pretrained
+    from paceline.features import ACTION, STATE, Feature, FeatureType
+    from paceline.policies.features import bind_features
+    from paceline.policies.registry import config_class
+
+    case = CASES[name]
+    features = {
+        STATE: Feature(FeatureType.STATE, (case.joints,)),
+        case.camera: Feature(FeatureType.VISUAL, case.image),
+        ACTION: Feature(FeatureType.ACTION, (case.joints,)),
+    }
+    spread = {"min": 0.0, "max": 512.0, "mean": 0.0, "std": 0.1}
+    stats = {
+        key: {stat: np.full(case.joints, value) for stat, value in spread.items()} for key in (STATE, ACTION)
+    }
+    stats[case.camera] = {"mean": np.full((3, 1, 1), 0.45), "std": np.full((3, 1, 1), 0.225)}
+    config = bind_features(config_class(case.policy)(**case.fields), features)
+    torch.manual_seed(0)
+    save_pretrained(Path(folder), config, config.build().state_dict(), stats)
+
+
+def lerobot_without_videos() -> None:
+    """lerobot-eval has no flag for this."""
+    from lerobot.scripts import lerobot_eval
+
+    evaluate = lerobot_eval.eval_policy_all
+    lerobot_eval.eval_policy_all = lambda **kwargs: evaluate(**kwargs | {"max_episodes_rendered": 0})
+    lerobot_eval.main()
+
+
+def measure(side: str, videos: bool, flags: list[str]) -> Figures:
+    if side == "paceline":
+        command = ["-m", "paceline", "eval", *([] if videos else ["--eval.n_videos=0"])]
+    elif videos:
+        command = ["-m", "lerobot.scripts.lerobot_eval"]
+    else:
+        command = ["-c", "from benchmarks.evaluation import lerobot_without_videos as main; main()"]
+    with tempfile.TemporaryDirectory() as folder:
+        finished = run(side, *command, *flags, f"--output_dir={folder}", env={"MUJOCO_GL": "egl"})
+        overall = json.loads(Path(folder, "eval_info.json").read_text())["overall"]
+    return {"episode_s": overall["eval_ep_s"], "videos": len(overall["video_paths"]), **finished.figures}
+
+
+def compare(name: str, checkpoint: str, videos: bool, rounds: int, steps: int | None) -> None:
+    case = CASES[name]
+    steps = steps or case.steps
+    print(f"\n{case.title}: {case.episodes} × {steps} steps, videos {'on' if videos else 'off'}", flush=True)
+    flags = [f"--policy.path={checkpoint}", "--policy.device=cpu", f"--env.type={name}"]
+    flags += [f"--eval.n_episodes={case.episodes}", f"--env.episode_length={steps}"]
+    sides = {"paceline": partial(measure, "paceline", videos, flags)}
+    for in_processes in ("false", "true") if case.episodes > 1 else ("false",):
+        settings = [f"--eval.batch_size={case.episodes}", f"--eval.use_async_envs={in_processes}"]
+        sides[f"lerobot, async {in_processes}"] = partial(measure, "lerobot", videos, flags + settings)
+    results = alternate(sides, rounds)
+    ours = results.pop("paceline")
+    for key, label in (("episode_s", "an episode"), ("seconds", "the whole command")):
+        best = min(results, key=lambda side: median(results[side], key))
+        print(
+            f"{label}: {median(ours, key):.2f} s against {median(results[best], key):.2f} s ({best}), "
+            f"{median_ratio(results[best], ours, key):.1f}×"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--videos", choices=["off", "default"], help="by default, each in turn")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="shorter episodes")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"no case is named {min(unknown)}")
+    print_hardware()
+    for name in arguments.cases:
+        with tempfile.TemporaryDirectory() as checkpoint:
+            script = "import sys; from benchmarks.evaluation import write_checkpoint as w; w(*sys.argv[1:])"
+            run("paceline", "-c", script, name, checkpoint)
+            for videos in [arguments.videos] if arguments.videos else ["off", "default"]:
+                compare(name, checkpoint, videos == "default", arguments.rounds, arguments.steps)
+
+
+if __name__ == "__main__":
+    main()
