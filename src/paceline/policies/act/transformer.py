@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.policies.act.config import ACTConfig
+from paceline.policies.kernels.dropout import Dropout, attention
 
 
 class Attention(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
-        self.heads, self.dropout = config.n_heads, config.dropout
+        self.heads = config.n_heads
         self.qkv = nn.Linear(config.dim_model, 3 * config.dim_model)
+        self.dropout = Dropout(config.dropout)
         self.out = nn.Linear(config.dim_model, config.dim_model)
         nn.init.xavier_uniform_(self.qkv.weight)
         nn.init.zeros_(self.qkv.bias)
@@ -28,8 +30,7 @@ class Attention(nn.Module):
             F.linear(x, weight, bias).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for x, weight, bias in projections
         )
-        mask = None if visible is None else visible[:, None, None]
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, self.dropout if self.training else 0.0)
+        mixed = attention(q, k, v, None if visible is None else visible[:, None, None], self.dropout)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -38,7 +39,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.up = nn.Linear(config.dim_model, config.dim_feedforward)
         self.activation = nn.ReLU() if config.feedforward_activation == "relu" else nn.GELU()
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.down = nn.Linear(config.dim_feedforward, config.dim_model)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class Layer(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
         self.pre_norm = config.pre_norm
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
         update = sublayer(norm(x) if self.pre_norm else x)

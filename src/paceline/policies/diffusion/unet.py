@@ -1,13 +1,14 @@
-"""The denoiser: a U-Net over time, conditioned through FiLM (Perez et al., 2018). Features are (B, C, T)."""
+"""The denoiser: a U-Net over time, conditioned through FiLM (Perez et al., 2018). Features are (B, T, C)."""
 
 import math
 from itertools import pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.policies.diffusion.config import FINAL_GROUPS, DiffusionConfig
+from paceline.policies.kernels.mish import mish
+from paceline.policies.kernels.temporal import TemporalConv, TemporalConvTranspose, TemporalGroupNorm
 from paceline.policies.precision import Head
 
 
@@ -24,17 +25,17 @@ class LevelEmbedding(nn.Module):
 
     def forward(self, levels: Tensor) -> Tensor:
         angles = levels[:, None] * self.frequencies
-        return self.down(F.mish(self.up(torch.cat([angles.sin(), angles.cos()], dim=1))))
+        return self.down(mish(self.up(torch.cat([angles.sin(), angles.cos()], dim=1))))
 
 
 class ConvBlock(nn.Module):
     def __init__(self, config: DiffusionConfig, channels_in: int, channels: int, groups: int) -> None:
         super().__init__()
-        self.conv = nn.Conv1d(channels_in, channels, config.kernel_size, padding=config.kernel_size // 2)
-        self.norm = nn.GroupNorm(groups, channels)
+        self.conv = TemporalConv(channels_in, channels, config.kernel_size, padding=config.kernel_size // 2)
+        self.norm = TemporalGroupNorm(groups, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.mish(self.norm(self.conv(x)))
+        return mish(self.norm(self.conv(x)))
 
 
 class ResidualBlock(nn.Module):
@@ -47,12 +48,12 @@ class ResidualBlock(nn.Module):
         self.first = ConvBlock(config, channels_in, channels, config.n_groups)
         self.film = nn.Linear(condition, 2 * channels if self.scales else channels)
         self.second = ConvBlock(config, channels, channels, config.n_groups)
-        self.shortcut = nn.Identity() if channels_in == channels else nn.Conv1d(channels_in, channels, 1)
+        self.shortcut = nn.Identity() if channels_in == channels else TemporalConv(channels_in, channels, 1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        hidden, film = self.first(x), self.film(condition)[..., None]
+        hidden, film = self.first(x), self.film(condition)[:, None]
         if self.scales:
-            scale, shift = film.chunk(2, dim=1)
+            scale, shift = film.chunk(2, dim=2)
             hidden = torch.addcmul(shift, scale, hidden)
         else:
             hidden = hidden + film
@@ -78,27 +79,27 @@ class UNet(nn.Module):
         dims = config.down_dims
         self.level_embedding = LevelEmbedding(config.diffusion_step_embed_dim)
         self.down = nn.ModuleList(Stage(config, *pair) for pair in pairwise((config.action_dim, *dims)))
-        self.halve = nn.ModuleList(nn.Conv1d(dim, dim, 3, stride=2, padding=1) for dim in dims[:-1])
+        self.halve = nn.ModuleList(TemporalConv(dim, dim, 3, stride=2, padding=1) for dim in dims[:-1])
         self.middle = Stage(config, dims[-1], dims[-1])
         self.up = nn.ModuleList(Stage(config, 2 * deep, dim) for deep, dim in pairwise(reversed(dims)))
         self.double_up = nn.ModuleList(
-            nn.ConvTranspose1d(dim, dim, 4, stride=2, padding=1) for dim in reversed(dims[:-1])
+            TemporalConvTranspose(dim, dim, 4, stride=2, padding=1) for dim in reversed(dims[:-1])
         )
         self.final = ConvBlock(config, dims[0], dims[0], FINAL_GROUPS)
         self.head = Head(dims[0], config.action_dim)
 
     def forward(self, actions: Tensor, levels: Tensor, observed: Tensor) -> Tensor:
         """Noisy actions (B, T, A), their noise levels (B,) and the observation (B, D) -> (B, T, A)."""
-        condition = F.mish(torch.cat([self.level_embedding(levels), observed], dim=1))
-        x = self.down[0](actions.transpose(1, 2), condition)
+        condition = mish(torch.cat([self.level_embedding(levels), observed], dim=1))
+        x = self.down[0](actions, condition)
         skips = []  # as in the paper's code, the shallowest level has none
         for halve, stage in zip(self.halve, self.down[1:], strict=True):
             x = stage(halve(x), condition)
             skips.append(x)
         x = self.middle(x, condition)
         for stage, double in zip(self.up, self.double_up, strict=True):
-            x = double(stage(torch.cat([x, skips.pop()], dim=1), condition))
-        return self.head(self.final(x).transpose(1, 2))
+            x = double(stage(torch.cat([x, skips.pop()], dim=2), condition))
+        return self.head(self.final(x))
 
     def units(self) -> list[nn.Module]:
         return [module for module in self.modules() if isinstance(module, ResidualBlock)]

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from paceline.policies.kernels.conv2d import conv2d
 from paceline.policies.resnet.config import RESNETS
 
 Norm = Callable[[int], nn.Module]
@@ -38,7 +39,7 @@ class ConvNorm(nn.Module):
         self, channels_in: int, channels: int, size: int, norm: Norm, stride: int = 1, dilation: int = 1
     ) -> None:
         super().__init__()
-        self.stride, self.padding, self.dilation = stride, dilation * (size // 2), dilation
+        self.stride, self.dilation = stride, dilation
         self.weight = nn.Parameter(torch.empty(channels, channels_in, size, size))
         self.norm = norm(channels)
         nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
@@ -47,11 +48,8 @@ class ConvNorm(nn.Module):
         if isinstance(self.norm, FrozenBatchNorm):
             # Scaling the kernel spares two passes over the much larger feature map.
             scale, shift = self.norm.scale_and_shift()
-            return self._convolve(x, self.weight * scale[:, None, None, None], shift)
-        return self.norm(self._convolve(x, self.weight, None))
-
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation)
+            return conv2d(x, self.weight * scale[:, None, None, None], shift, self.stride, self.dilation)
+        return self.norm(conv2d(x, self.weight, None, self.stride, self.dilation))
 
 
 class Stem(nn.Module):
@@ -89,7 +87,7 @@ class Block(nn.Module):
         residual = x
         for conv in hidden:
             residual = conv(residual).relu_()
-        return last(residual).add_(self.shortcut(x)).relu_()
+        return (last(residual) + self.shortcut(x)).relu_()
 
 
 class ResNet(nn.Module):
