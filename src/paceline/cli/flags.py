@@ -89,7 +89,7 @@ def _stray(word: str, before: Dotted) -> str:
 
 def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     known = settings(cls)
-    flags = lerobot_flags.rename(dotted.flatten(read_flags(hydra.modernize(command, argv)), known))
+    flags = lerobot_flags.by_current_name(read_flags(hydra.modernize(command, argv)), known)
     _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
     values = dict(flags)
     if not is_null(config_path := values.pop("config_path", None)):

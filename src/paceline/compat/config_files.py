@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 _ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "wandb", "env"}
 _ONLY_OURS = "max_skipped_steps"
 _WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
-_DERIVED_BY_LEROBOT = ("env.features.", "env.features_map.", *lerobot_flags.NO_EFFECT)
 
 
 def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted:
@@ -53,7 +52,7 @@ def saved_simulator(pretrained_dir: Path, known: Collection[str]) -> Dotted:
     """The `env.*` settings of the run that made a checkpoint, if it had a simulator."""
     file = _saved_in(pretrained_dir)
     values = _flatten({"env": _load(file).get("env")}, known) if file else {}
-    return dotted.without(values, *_DERIVED_BY_LEROBOT)
+    return dotted.without(values, *lerobot_flags.NO_EFFECT)
 
 
 def _locate(path: str) -> Path:
@@ -124,7 +123,7 @@ def _load(file: Path) -> dict[str, Any]:
 
 
 def _flatten(tree: dict[str, Any], known: Collection[str]) -> Dotted:
-    values = lerobot_flags.rename(dotted.flatten(tree, known))
+    values = lerobot_flags.by_current_name(tree, known)
     # A null section says nothing.
     return {
         n: value for n, value in values.items() if n in known or n.startswith("policy.") or not is_null(value)
@@ -142,7 +141,7 @@ def _replaced_sections(saved: Dotted, flags: Dotted) -> list[str]:
 def _from_lerobot(saved: Dotted) -> Dotted:
     # The details of online training and of RA-BC matter only if it is on, and then it is refused.
     idle = [name for name in saved if name.startswith(("online.", "rabc_")) and name != "online.steps"]
-    values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *_DERIVED_BY_LEROBOT)
+    values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *lerobot_flags.NO_EFFECT)
     if values.get("seed") is None:
         values.pop("seed", None)
     if saved.get("use_policy_training_preset"):

@@ -1,11 +1,11 @@
 """LeRobot's flags that are not settings of ours: each is renamed, has nothing to act on, or is refused."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from paceline.config.dotted import Dotted
+from paceline.config.dotted import Dotted, flatten
 from paceline.config.evaluation import SIMULATORS
 from paceline.config.text import is_null
 from paceline.errors import UserError
@@ -29,6 +29,8 @@ NO_EFFECT = {
     "dataloader_multiprocessing_context": "batches are loaded by threads, not by processes",
     "dataset.return_uint8": "images always stay uint8 until they reach the device",
     "dataset.depth_output_unit": "depth maps are not converted",
+    "env.features": "the simulator's observations are found by running it",
+    "env.features_map": "only --rename_map renames the simulator's observations",
     "env.observation_height": "LeRobot doesn't pass it to the simulator either",
     "env.observation_width": "LeRobot doesn't pass it to the simulator either",
     "env.disable_env_checker": "observations are checked against the policy instead",
@@ -51,7 +53,6 @@ _NO_JOBS = (
 )
 _NO_RECORDING = "Rollouts are not recorded as datasets. Use lerobot-eval on the same checkpoint for that."
 _NO_WEIGHTING = "Samples are not weighted by reward. --dataset.sources weights whole datasets."
-_FIXED_FEATURES = "The simulator's observations are found by running it. Use --rename_map to rename them."
 _FIXED_UNITS = "Each policy names its own units for sharding. Leave the flag out."
 _BY_NAME = "Use --optimizer.lr_by_name for rates that differ between parameters."
 _DATA_PARALLEL = "Only data parallelism is implemented. Use --parallelism.dp_shard to save memory."
@@ -67,6 +68,9 @@ UNSUPPORTED = {
     "peft*": Unsupported("Adapters are not implemented. --optimizer.freeze trains a part of a policy."),
     "policy.use_peft": Unsupported(
         "Adapters are not implemented. Merge the adapter with LeRobot.", ("false",)
+    ),
+    "policy.rtc_config.*": Unsupported(
+        "Real-time chunking is for a robot's control loop. Set it when you deploy."
     ),
     "job.target": Unsupported(_NO_JOBS, ("local",)),
     "job.image": Unsupported(_NO_JOBS, ("huggingface/lerobot-gpu:latest",)),
@@ -89,8 +93,6 @@ UNSUPPORTED = {
     "env.render_mode": Unsupported(
         "Simulators run without a window. Watch the videos instead.", ("rgb_array",)
     ),
-    "env.features.*": Unsupported(_FIXED_FEATURES),
-    "env.features_map.*": Unsupported(_FIXED_FEATURES),
     "accelerator.fsdp.wrap_modules": Unsupported(_FIXED_UNITS),
     "accelerator.fsdp.min_num_params": Unsupported(_FIXED_UNITS),
     "accelerator.fsdp.ignored_modules": Unsupported(_FIXED_UNITS),
@@ -102,8 +104,8 @@ UNSUPPORTED = {
 _OFF_WHEN_NEGATIVE = ("env_eval_freq", "save_freq", "log_freq", "eval_steps")
 
 
-def rename(values: Dotted) -> Dotted:
-    return {ALIASES.get(name, name): value for name, value in values.items()}
+def by_current_name(tree: Mapping[str, Any], known: Collection[str]) -> Dotted:
+    return {ALIASES.get(name, name): value for name, value in flatten(tree, {*known, *NO_EFFECT}).items()}
 
 
 def settle(values: Dotted, known: Collection[str]) -> Dotted:

@@ -1,0 +1,27 @@
+#!/bin/bash
+# The run of one_gpu.sh on two GPUs, started by accelerate in a Slurm job. From the repository's root:
+#     sbatch examples/two_gpus_accelerate.sbatch [flags]
+# `paceline slurm` writes a script that needs no accelerate, for any number of nodes.
+#SBATCH --job-name=paceline
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --gres=gpu:2
+#SBATCH --cpus-per-task=10
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Jobs that share a node need ports of their own.
+accelerate launch --config_file examples/accelerate/two_gpus.yaml \
+    --main_process_port $((20000 + SLURM_JOB_ID % 10000)) -m paceline train \
+    --dataset.repo_id=lerobot/pusht \
+    --policy.type=diffusion \
+    --global_batch_size=64 \
+    --output_dir=outputs/two_gpus \
+    "$@" &
+launcher=$!
+
+# USR1 announces the time limit, and would kill accelerate. TERM it passes on, and gives the ranks 30 s to save.
+trap 'kill -TERM $launcher; wait $launcher; scontrol requeue $SLURM_JOB_ID' USR1
+wait $launcher

@@ -1,0 +1,76 @@
+"""Each flag of lerobot-train and lerobot-eval 0.6.1 takes effect, says that it has none, or is refused.
+
+tests/oracle/test_flags.py checks the list against LeRobot.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from paceline.cli.flags import parse_eval, parse_train
+from paceline.config.codec import encode
+from paceline.errors import UserError
+
+FLAGS = json.loads(Path(__file__).with_name("lerobot_flags.json").read_text())
+COMMANDS = {
+    "train": (parse_train, ["--policy.type=act"]),
+    "eval": (parse_eval, ["--policy.type=act", "--policy.pretrained_path=somewhere", "--env.type=pusht"]),
+}
+# In LeRobot any flag of these sections turns the feature on, even at its default.
+OFF_UNLESS_NAMED = ("reward_model.", "sample_weighting.", "peft.", "policy.rtc_config.")
+VARIANTS = [
+    (command, context, flags)
+    for command in COMMANDS
+    for context, flags in (FLAGS["train"] | FLAGS[command]).items()
+    if command == "train" or not context.startswith(("--optimizer", "--scheduler"))
+]
+
+
+def another(default):
+    """A value that differs from the default; of the wrong type, where the default is null."""
+    if isinstance(default, bool):
+        return not default
+    if isinstance(default, int | float):
+        return default + 1 if isinstance(default, int) else default / 2 or 0.5
+    if isinstance(default, list):
+        return [another(item) for item in default] or ["x"]
+    return {"a": "b"} if isinstance(default, dict) else "x"
+
+
+def outcome(command, context, name, value, capsys):
+    parse, base = COMMANDS[command]
+    typed = value if isinstance(value, str) else json.dumps(value)
+    try:
+        found = encode(parse([*base, *context.split(), f"--{name}={typed}"]))
+    except UserError as error:
+        message = str(error)
+        assert "is not a flag" not in message
+        assert "is not a setting" not in message
+        assert name.rpartition(".")[2] in message, message
+        assert "\n" not in message
+        return "refused"
+    if f"--{name} has no effect: " in capsys.readouterr().err:
+        return "no effect"
+    for key in name.split("."):
+        found = found.get(key, "absent") if isinstance(found, dict) else "absent"
+    return "honoured" if found == value else "dropped"
+
+
+@pytest.mark.parametrize(("command", "context", "flags"), VARIANTS, ids=[" ".join(v[:2]) for v in VARIANTS])
+def test_no_flag_is_unknown_or_silently_dropped(command, context, flags, capsys):
+    parse, base = COMMANDS[command]
+    try:
+        parse([*base, *context.split()])
+    except UserError as error:
+        assert context.partition("=")[2] in str(error)
+        assert "one of" in str(error)
+        return
+    assert flags
+    changed = {
+        name: outcome(command, context, name, another(default), capsys) for name, default in flags.items()
+    }
+    assert [name for name, result in changed.items() if result == "dropped"] == []
+    for name, default in flags.items():
+        if default is not None and not name.startswith(OFF_UNLESS_NAMED):
+            assert outcome(command, context, name, default, capsys) != "refused", f"{name} at its default"

@@ -1,0 +1,108 @@
+"""A real Slurm of one node, with its own key, ports and folders, that listens on loopback alone."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+CONFIG = """
+ClusterName=paceline
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={home}/munge.sock,cred_expire=10
+StateSaveLocation={home}/state
+SlurmdSpoolDir={home}/spool
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+ReturnToService=2
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=16
+PartitionName=main Nodes=ALL Default=YES State=UP
+"""
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+
+
+def wait_until(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.2)
+    return result
+
+
+def run(*command, **options):
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def job_field(job, name):
+    return re.search(rf"\b{name}=(\S*)", run("scontrol", "show", "job", job))[1]
+
+
+def wait_for_end(job):
+    """The job's final state, after as many requeues as it asks for."""
+
+    def ended():
+        state = job_field(job, "JobState")
+        if state == "PENDING":  # Slurm holds a requeued job back; the job may have started meanwhile
+            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
+        return state if state in ENDED else None
+
+    return wait_until(ended)
+
+
+def warn_of_time_limit(job):
+    """What `#SBATCH --signal=B:USR1` sends."""
+    run("scancel", "--batch", "--signal=USR1", job)
+
+
+@contextlib.contextmanager
+def running_cluster(monkeypatch):
+    assert socket.gethostbyname(socket.gethostname()).startswith("127."), "Slurm would listen beyond loopback"
+    # Not under pytest's folder, whose path is too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="slurm-") as name, contextlib.ExitStack() as daemons:
+        home = Path(name)
+        home.chmod(0o755)
+        (home / "slurm.conf").write_text(CONFIG.format(home=home, ports=_free_ports()))
+        (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+        (home / "munge.key").write_bytes(os.urandom(128))
+        (home / "munge.key").chmod(0o600)
+        monkeypatch.setenv("SLURM_CONF", str(home / "slurm.conf"))
+
+        def start(*command):
+            log = daemons.enter_context((home / f"{command[0]}.log").open("w"))
+            process = subprocess.Popen(command, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+            daemons.callback(process.wait)
+            daemons.callback(process.terminate)
+            return process
+
+        files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        start("munged", "--foreground", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items()))
+        wait_until((home / "munge.sock").exists, 30)
+        processes = [start("slurmctld", "-D"), start("slurmd", "-D", "-N", "localhost")]
+        wait_until(lambda: "idle" in subprocess.run(["sinfo"], capture_output=True, text=True).stdout, 60)
+        try:
+            yield processes
+        finally:
+            run("scancel", "--partition=main")
+            wait_until(lambda: not run("squeue", "--noheader"), 90)
+
+
+def _free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
