@@ -9,6 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from paceline.compat.hub import check_upload, upload_policy
 from paceline.compat.pretrained import save_pretrained
 from paceline.compat.train_config import write_train_config
 from paceline.config.codec import encode
@@ -51,6 +52,7 @@ class Run:
     def __init__(self, asked: TrainConfig, folder: Path, world: World, stack: contextlib.ExitStack) -> None:
         """Resolve and check the settings and the data. Nothing is written yet."""
         self.asked, self.folder, self.world, self._stack = asked, folder, world, stack
+        check_upload(asked)
         self.launcher = launcher_settings(world.placement.local_size)
         self.layout = resolve_layout(asked, self.launcher, world.size)
         self.batching = resolve_batching(asked, world.size, self.launcher.accumulation)
@@ -110,6 +112,9 @@ class Run:
             logger.info("Finished %s", self._outcome(progress))
         else:
             logger.info("This run has already finished, %s", self._outcome(progress))
+        if self.config.policy.push_to_hub:
+            last, notes = self.checkpoints.root / "last" / WEIGHTS, self.dataset.export_notes()
+            logger.info("Uploaded to %s", world.from_main(partial(upload_policy, last, self.config, notes)))
 
     def _claim_folder(self) -> tuple[Resume | None, list[dict[str, float]]]:
         self._stack.enter_context(run_folder.locked(self.folder))
@@ -143,6 +148,8 @@ class Run:
             contextlib.closing(Feed(config, self.samples, policy, processor, plan, progress, world))
         )
         logger.info(banner(trainer, self.dataset, self.samples, self.folder, self.launcher.note))
+        for note in self.dataset.export_notes():
+            logger.warning(note)
         if resume is not None:
             logger.info("Resuming from step %d, in %s", progress.step, resume.checkpoint)
 

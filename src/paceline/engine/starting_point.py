@@ -23,10 +23,11 @@ def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | 
 
 def first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:
     path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
+    features = config.policy.features
     if resume is not None and not resume.changed & _CHOOSE_STATISTICS:
         # The weights have learnt the saved ones, even if the user has since allowed the data to change.
         saved = read_pretrained(resume.checkpoint / WEIGHTS).stats
-        return {key: values | saved.get(key, {}) for key, values in dataset.stats.items()}
+        return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
     if path is not None and config.finetune.stats == "checkpoint":
         return read_pretrained(path, revision).stats
-    return dataset.stats
+    return dataset.stats_of(features)

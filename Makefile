@@ -1,0 +1,65 @@
+PYTHON ?= python3
+# LeRobot needs Python 3.12. uv finds or fetches one, unless this names it.
+ORACLE_PYTHON ?= 3.12
+# Further arguments for pytest or for a benchmark, such as ARGS='-k resume'.
+ARGS ?=
+
+BIN := .venv/bin
+ORACLE := .venv-oracle/bin
+PYTEST := -m pytest -q -n 2 --dist loadfile
+BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %/__init__.py,$(wildcard benchmarks/*.py)))
+
+# Without cached bytecode, every process spends seconds compiling torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
+	test-old-libraries benchmark $(BENCHMARKS)
+
+demo: .venv/installed
+	@$(BIN)/paceline demo
+
+test: .venv/installed-dev
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-slow test-hosts test-kills: test-%: .venv/installed-dev
+	$(BIN)/python -m pytest -q -rP --show-capture=stdout -m $* $(ARGS)
+
+test-slurm: .venv/installed-dev
+	$(BIN)/python -m pytest -q -m slurm $(ARGS)
+
+test-oracle: .venv-oracle/installed
+	$(ORACLE)/python $(PYTEST) -m 'oracle and not (full_size or slow)' tests/oracle $(ARGS)
+
+test-full-size: .venv-oracle/installed
+	$(ORACLE)/python -m pytest -q -m 'full_size or (oracle and slow)' tests/oracle $(ARGS)
+
+test-old-libraries: .venv-oracle/installed
+	$(ORACLE)/python $(PYTEST) $(ARGS)
+
+benchmark: benchmark-loading benchmark-training
+
+$(BENCHMARKS): benchmark-%: .venv/installed-dev .venv-oracle/installed
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@ .venv/installed
+
+# Paceline sits beside LeRobot here, on the oldest libraries that it supports.
+.venv-oracle/installed: pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv -q --allow-existing --python $(ORACLE_PYTHON) .venv-oracle
+	$(BIN)/uv pip install -q --python $(ORACLE)/python -e '.[tensorboard]' hypothesis pytest pytest-xdist \
+		'lerobot[training,diffusion,smolvla,pusht,aloha,pi,peft]==0.6.1'
+	touch $@

@@ -1,0 +1,135 @@
+"""Full ACT on several ranks: memory under FSDP, speed on two ranks, and an estimate for 8 to 256 GPUs.
+
+python -m benchmarks.scaling [memory] [speed] [--rounds=3]
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import harness
+
+BATCH = 2
+ACT = ["--policy.type=act", "--policy.pretrained_backbone_weights=null", "--policy.device=cpu"]
+ONE_STEP = [f"--dataset.root={harness.DATA / 'pusht_png_v30'}", "--batch_size=1", "--steps=1"]
+
+# The estimate's assumptions: H100s, eight to a machine, with one 400 Gb/s port each or one for all.
+PEAK_TFLOPS, ASSUMED_MFU, GPUS_PER_MACHINE, HOP_S = 989, 0.10, 8, 10e-6
+NVLINK_GB_S, NETWORKS_GB_S = 350, {"3.2 Tb/s": 350, "400 Gb/s": 45, "100 Gb/s": 11}
+
+
+def report_bytes(flags):
+    """On each rank: the storage behind the weights, gradients and optimizer state, just before an update."""
+    import torch
+
+    from paceline.cli.train import run
+    from paceline.engine.optimizer import Optimizer
+    from paceline.engine.shards import local
+    from paceline.engine.world import join_world
+
+    step = Optimizer.step
+
+    def weigh(optimizer, *arguments, **keywords):
+        weights = list(optimizer.parameters.values())
+        tensors = [*weights, *(weight.grad for weight in weights), *optimizer.state.values()]
+        with torch.no_grad():
+            storages = {(held := local(each).untyped_storage()).data_ptr(): held.nbytes() for each in tensors}
+        sizes = world.gather(sum(storages.values()))
+        if world.is_main:
+            harness.report(most_bytes=max(sizes), gradient_bytes=4 * sum(each.numel() for each in weights))
+        step(optimizer, *arguments, **keywords)
+
+    with join_world("cpu") as world, mock.patch.object(Optimizer, "step", weigh):
+        run(flags)
+
+
+def memory():
+    def weigh(ranks):
+        with tempfile.TemporaryDirectory() as folder:
+            flags = [
+                *ACT,
+                *ONE_STEP,
+                "--parallelism.dp_shard=-1",
+                "--save_checkpoint=false",
+                f"--output_dir={folder}",
+            ]
+            program = (
+                "from functools import partial; from benchmarks.scaling import report_bytes; "
+                "from paceline.engine.supervisor import run_on_ranks; import sys; "
+                "run_on_ranks(partial(report_bytes, sys.argv[2:]), int(sys.argv[1]))"
+            )
+            return harness.run("paceline", "-c", program, ranks, *flags).figures
+
+    whole = weigh(1)
+    print(f"Weights, gradients and optimizer state on one rank: {whole['most_bytes'] / 1e6:.1f} MB")
+    for ranks in (2, 3, 4):
+        most = weigh(ranks)["most_bytes"]
+        print(
+            f"  FSDP on {ranks}: at most {most / 1e6:.1f} MB a rank, {most * ranks / whole['most_bytes']:.3f} of 1/N"
+        )
+    return whole["gradient_bytes"]
+
+
+def timed_run(ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--dataset.root={harness.DATA / 'g1_v30'}", f"--batch_size={BATCH}", f"--nproc={ranks}"]
+        flags += ["--steps=5", "--log_freq=1", "--save_checkpoint=false", "--profiler.peak_tflops=1"]
+        command = ("-m", "paceline", "train", *ACT, *flags, f"--output_dir={folder}")
+        harness.run("paceline", *command, env={"OMP_NUM_THREADS": "1"})
+        rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[2:]]
+    step_s = statistics.mean(row["step_s"] for row in rows)
+    return {
+        "samples_per_s": ranks * BATCH / step_s,
+        "backward_share": statistics.mean(row["time/backward_s"] / row["step_s"] for row in rows),
+        "gflop_per_sample": 1e3 * rows[0]["tflops"] * rows[0]["step_s"] / BATCH,
+    }
+
+
+def speed(rounds):
+    results = harness.alternate({f"{n} ranks": partial(timed_run, n) for n in (1, 2)}, rounds)
+    one, two = results.values()
+    rates = [harness.median(side, "samples_per_s") for side in (two, one)]
+    ratio = harness.median_ratio(two, one, "samples_per_s")
+    print(f"Two one-thread ranks: {rates[0]:.3f} samples/s against {rates[1]:.3f} on one; ratio {ratio:.2f}")
+    return harness.median(one, "gflop_per_sample"), harness.median(one, "backward_share")
+
+
+def estimate(gradient_bytes, gflop_per_sample, backward_share, batch=8):
+    """A ring all-reduce, of which only the part that outlasts the backward pass lengthens the step."""
+    compute_s = batch * gflop_per_sample / 1e3 / (PEAK_TFLOPS * ASSUMED_MFU)
+    print(
+        f"\nMeasured: {gradient_bytes / 1e6:.0f} MB of gradients, {gflop_per_sample:.0f} GFLOP a sample, ",
+        end="",
+    )
+    print(
+        f"{backward_share:.0%} of a step in backward. Assumed: {1e3 * compute_s:.1f} ms a step at batch {batch}."
+    )
+    print(f"| GPUs | {' | '.join(NETWORKS_GB_S)} |\n|---|{'---|' * len(NETWORKS_GB_S)}")
+    for gpus in (8, 16, 32, 64, 128, 256):
+        cells, machines = [], gpus // GPUS_PER_MACHINE
+        for network in NETWORKS_GB_S.values():
+            bandwidth = 1e9 * (NVLINK_GB_S if machines == 1 else network)
+            reduce_s = 2 * (gpus - 1) / gpus * gradient_bytes / bandwidth + 2 * (gpus - 1) * HOP_S
+            step_s = compute_s + max(0, reduce_s - backward_share * compute_s)
+            cells.append(f"{gpus * batch / step_s:,.0f} ({compute_s / step_s:.0%})")
+        print(f"| {gpus} | {' | '.join(cells)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["memory", "speed"])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    harness.print_hardware()
+    gradient_bytes = memory() if "memory" in options.parts else None
+    timings = speed(options.rounds) if "speed" in options.parts else None
+    if gradient_bytes and timings:
+        estimate(gradient_bytes, *timings)
+
+
+if __name__ == "__main__":
+    main()

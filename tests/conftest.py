@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+# Test workers and ranks already outnumber the cores, and results that are compared bit for bit need equal threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_frame_cache(tmp_path_factory):
+    """Tests leave the user's frame cache alone, but share the user's downloaded models."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
