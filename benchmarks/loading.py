@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -79,6 +80,7 @@ def lerobot_rate(name: str, setting: str, seconds: float, cache_dir: str) -> flo
     dataset = LeRobotDataset(
         "a/b", harness.DATA / name, delta_timestamps=deltas, video_backend=backend, return_uint8=True
     )
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     sampler = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)
     ahead = {"prefetch_factor": PREFETCH_FACTOR, "multiprocessing_context": "fork"} if workers else {}
     loader = torch.utils.data.DataLoader(dataset, size, sampler=sampler, num_workers=workers, **ahead)

@@ -1,10 +1,13 @@
 """Ways to age, bend and break a clean dataset, and to compare what comes out."""
 
+import itertools
 import json
+import shlex
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +23,7 @@ from paceline.features import STATE, Windows
 from tests.data.synthetic import CAMERA, make_dataset, make_episodes
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
+V3_EPISODES = "meta/episodes/*/*.parquet"
 FPS = 10
 TASKS = ("stack", "pour")
 EPISODES = make_episodes(tasks=TASKS)
@@ -165,3 +169,68 @@ def shared(name):
     if not (SHARED / name).exists():
         pytest.skip(f"needs {SHARED / name}")
     return SHARED / name
+
+
+def pasted(message):
+    """The flag at the end of a message's first line, as a shell and the parser would take it."""
+    line = message.splitlines()[0]
+    (word,) = shlex.split(line[line.rindex(" --") :])
+    name, _, value = word.partition("=")
+    return {name.removeprefix("--").removeprefix("dataset."): json.loads(value)}
+
+
+def b_frames(g="10", more=""):
+    return Encoding(options={"g": g, "bf": "3", "x264-params": f"b-adapt=0:scenecut=0{more}"})
+
+
+def decode_plainly(path, count=None):
+    with av.open(str(path)) as container:
+        return np.stack(
+            [f.to_ndarray(format="rgb24") for f in itertools.islice(container.decode(video=0), count)]
+        )
+
+
+def remux(path, container="mp4", audio=False, **options):
+    """Copy a video's packets into another kind of file, under the same name."""
+    original = path.rename(path.with_name("original"))
+    with av.open(str(original)) as old, av.open(str(path), "w", container, options) as new:
+        sound = new.add_stream("aac", 8000, layout="mono") if audio else None
+        stream = new.add_stream_from_template(old.streams.video[0], opaque=True)
+        for number, packet in enumerate(p for p in old.demux() if p.size):
+            packet.stream = stream
+            new.mux(packet)
+            if sound:
+                silence = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.float32), "fltp", "mono")
+                silence.sample_rate, silence.pts = 8000, 800 * number
+                new.mux(sound.encode(silence))
+    original.unlink()
+
+
+def scribble(video):
+    """Overwrite frames in the middle, and leave the file's length and index as they are."""
+    content = bytearray(video.read_bytes())
+    content[len(content) // 2 : len(content) * 3 // 4] = b"\xff" * (len(content) * 3 // 4 - len(content) // 2)
+    video.write_bytes(content)
+
+
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+DAMAGES = {
+    "missing": Path.unlink,
+    "empty": lambda path: path.write_bytes(b""),
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 2]),
+    "truncated, or isn't": lambda path: path.write_text("<html>Not found</html>"),
+    "a Git LFS pointer": lambda path: path.write_text(LFS_POINTER),
+}
+
+
+def rows_of(episodes, key):
+    return np.concatenate([episode[key] for episode in episodes])
+
+
+def assert_describes(stats, rows, names=("mean", "std", "min", "max", "q01", "q90")):
+    rows = rows.astype(np.float64)
+    for name in names:
+        wanted = (
+            np.quantile(rows, int(name[1:]) / 100, axis=0) if name[0] == "q" else getattr(rows, name)(axis=0)
+        )
+        np.testing.assert_allclose(stats[name].ravel(), wanted, atol=1e-5, err_msg=name)

@@ -6,6 +6,8 @@ from typing import Any
 from paceline.config.checks import at_least
 from paceline.errors import UserError
 
+REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
+
 
 @dataclass
 class ImageTransformConfig:
@@ -55,7 +57,7 @@ class SourceConfig:
     repo_id: str | None = None
     """The dataset's name on the Hub. Only the episodes in use are downloaded."""
     root: str | None = None
-    """The dataset's folder; by default $HF_LEROBOT_HOME/<repo_id>."""
+    """The dataset's folder. Without it, repo_id is looked for under $HF_LEROBOT_HOME, and on the Hub."""
     revision: str | None = None
     """The Hub branch, tag or commit; by default the newest of the tags v3.0, v2.1 and v2.0, or else main."""
     episodes: list[int] | None = None

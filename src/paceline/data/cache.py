@@ -61,8 +61,8 @@ class Cache:
         free = shutil.disk_usage(self.folder).free
         if size > free / 2:  # checkpoints may need the same disk
             raise NotCached(
-                f"{size / 1e9:.3g} GB is over half of the {free / 1e9:.3g} GB that are free in {self.folder}; "
-                "--dataset.cache_dir moves it"
+                f"{size / 1e9:.3g} GB is over half of the {free / 1e9:.3g} GB that are free in "
+                f"{self.folder}; --dataset.cache_dir moves it"
             )
         partial = path.with_name(f"{path.name}.partial")
         try:

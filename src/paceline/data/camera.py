@@ -49,13 +49,13 @@ class Camera:
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def read(self, slots: np.ndarray) -> np.ndarray:
+    def read(self, slots: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """uint8 (len(slots), H, W, 3). Each frame is decoded once, and each clip in one pass."""
         owners = self.starts.searchsorted(slots, "right") - 1
         wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
         for place, (owner, row) in enumerate(zip(owners.tolist(), slots - self.starts[owners], strict=True)):
             wanted[owner].append((place, row))
-        pixels = np.empty((len(slots), *self.shape), np.uint8)
+        pixels = np.empty((len(slots), *self.shape), np.uint8) if out is None else out
         for owner, rows in wanted.items():
             for place, frame in self.decode(self.clips[owner], rows):
                 pixels[place] = frame
@@ -75,9 +75,12 @@ class Camera:
                 for label in labels[frame]:
                     yield label, sized
         except Unreadable as error:
-            findings = clip.episode.source.findings
-            fault = findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
-            raise UserError(f"{fault.message} {findings.remedy(fault)}") from None
+            raise self.refusal(clip, error) from None
+
+    def refusal(self, clip: Clip, error: Unreadable) -> UserError:
+        findings = clip.episode.source.findings
+        fault = findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
+        return UserError(f"{fault.message} {findings.remedy(fault)}")
 
     def identity(self) -> str:
         """Changes whenever any pixel might: with the files, the choice of frames or the size."""

@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -120,6 +120,27 @@ class Dataset:
             digest.update(content_mark(source.root / name))
         return digest.hexdigest()[:32]
 
+    def export_notes(self) -> list[str]:
+        """What whoever runs the policy must do by hand, because LeRobot's processors can't be told to."""
+        notes = []
+        for key, feature in self.features.items():
+            recipes = [source.recipes[key] for source in self._sources]
+            if any(recipe.feature != feature for recipe in recipes):
+                height, width = feature.shape[1:]
+                notes.append(
+                    f"LeRobot won't resize {key}: give it at {height}×{width} (bilinear, antialiased)."
+                )
+            if parts := next((recipe.columns for recipe in recipes if len(recipe.columns) > 1), ()):
+                verb = "split" if key == ACTION else "assemble"
+                notes.append(f"LeRobot won't {verb} {key}: it is {' + '.join(part.name for part in parts)}.")
+            elif key != ACTION and (others := self._unexported_names(key)):
+                notes.append(f"LeRobot won't rename {abridge(others)}: give it as {key}.")
+        return notes
+
+    def _unexported_names(self, key: str) -> list[str]:
+        names = {source.recipes[key].columns[0].name: source.exported_renames for source in self._sources}
+        return [name for name, renames in names.items() if renames.get(name, name) != key]
+
     def samples(self, windows: Windows) -> "Samples":
         """Refuses any fault in what these windows read."""
         from paceline.data.samples import Samples
@@ -144,16 +165,12 @@ class Dataset:
         return self._cameras[key]
 
     @cached_property
-    def _stored_stats(self) -> dict | None:
-        """None where they would describe episodes that training must not learn from, or only some of the data."""
-        first = self._sources[0]
-        if len(self._sources) > 1 or self._config.eval_split or first.config.exclude_episodes:
-            return None
-        return statistics.read_stored(first)
+    def _stored_stats(self) -> dict[str, Any] | None:
+        return statistics.read_stored(self._sources[0], self._config)
 
     def _find_stats(self, key: str) -> statistics.FeatureStats:
         first = self._sources[0]
-        stored = None if self._stored_stats is None else statistics.usable(self._stored_stats, first, key)
+        stored = statistics.usable(self._stored_stats, first, key)
         if self.features[key].type is not FeatureType.VISUAL:
             stats = statistics.of_vectors(
                 key, self._table.values(key, self._episodes), stored, first.findings
@@ -184,7 +201,7 @@ def _split(episodes: list[Episode], share: float) -> tuple[list[Episode], list[E
     training = [episode for episode in episodes if episode not in held]
     if emptied := {episode.source for episode in held} - {episode.source for episode in training}:
         raise UserError(
-            f"--dataset.eval_split={share} holds out every episode of {emptied.pop().findings.name}, since it "
-            "takes at least one of each task. Lower it, or use more episodes of each task."
+            f"--dataset.eval_split={share} holds out every episode of {emptied.pop().findings.name}, since "
+            "it takes at least one of each task. Lower it, or use more episodes of each task."
         )
     return training, [episode for episode in episodes if episode in held]

@@ -1,26 +1,35 @@
-"""Datasets on the Hugging Face Hub, downloaded file by file as they are needed."""
+"""Datasets on the Hugging Face Hub, downloaded file by file as they are needed, all from one commit."""
 
 import json
 import logging
 import os
 import re
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 from filelock import FileLock
 
-from paceline.config.dataset import SourceConfig
+from paceline.config.dataset import REPO_ID, SourceConfig
 from paceline.data.files import Folder
 from paceline.data.info import INFO
+from paceline.data.prefetch import prefetch
 from paceline.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_VERSION_TAGS = ("v3.0", "v2.1", "v2.0")
+_VERSIONS = ("v3.0", "v2.1", "v2.0", "main")
 _STATE = ".cache/paceline"
 _PARALLEL_DOWNLOADS = 8
+
+
+@dataclass(frozen=True)
+class _Listing:
+    repo_id: str
+    revision: str
+    commit: str
+    files: list[str]
 
 
 def lerobot_home() -> Path:
@@ -29,102 +38,143 @@ def lerobot_home() -> Path:
     return Path(os.environ.get("HF_LEROBOT_HOME") or hf_home / "lerobot").expanduser()
 
 
-def locate_repo(config: SourceConfig) -> Folder:
+def locate_repo(repo_id: str, config: SourceConfig) -> Folder:
     """A dataset that was recorded or copied to its place is read as it is, without asking the Hub."""
-    repo_id, revision = config.repo_id or "", config.revision
-    if config.root is not None:
-        root = Path(config.root).expanduser()
-    elif not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo_id):
-        raise UserError(
-            f"--dataset.repo_id={repo_id} isn't of the form USER/NAME. For a folder, use --dataset.root."
-        )
-    else:
-        root = lerobot_home() / (repo_id if revision is None else f"{repo_id}@{quote(revision, safe='')}")
-
+    root = Path(config.root).expanduser() if config.root else lerobot_home() / repo_id
     # In this order, because another rank that is downloading writes its state first.
-    if (root / INFO).exists() and not (root / _STATE).exists():
-        if revision is not None:
-            log.warning("%s is read as it is, whether or not it is revision %s.", root, revision)
+    is_local = (root / INFO).exists() and not (root / _STATE).exists()
+    if is_local and (config.root or not config.revision):
+        if config.revision:
+            log.warning("%s is read as it is, whether or not it is revision %s.", root, config.revision)
         return Folder(root)
-    return _Download(root, repo_id, revision)
+    if not re.fullmatch(REPO_ID, repo_id):
+        raise UserError(
+            f"--dataset.repo_id={repo_id} isn't a name like USER/NAME. A folder is --dataset.root."
+        )
+    try:
+        return (
+            _in_root(repo_id, config.revision, root)
+            if config.root
+            else _in_cache(repo_id, config.revision, root)
+        )
+    except OSError as error:
+        raise UserError(
+            f"{error.filename} can't be written ({error.strerror}). Give another --dataset.root."
+        ) from None
+
+
+def _in_cache(repo_id: str, revision: str | None, local: Path) -> Folder:
+    """In the cache that LeRobot uses too. The revision is looked up anew whenever the Hub answers."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cache = lerobot_home() / "hub"
+    try:
+        listing = _list_repo(repo_id, revision)
+    except Exception as error:  # the HTTP client's own errors differ between releases of huggingface_hub
+        for name in [revision] if revision else _VERSIONS:
+            if isinstance(found := try_to_load_from_cache(repo_id, INFO, cache, name, "dataset"), str):
+                log.info("%s can't be looked up on the Hub; the copy of %s on disk is used.", repo_id, name)
+                return _Stranded(Path(found).parents[1], repo_id, error)
+        raise _explain(error, repo_id, local / INFO, revision) from None
+    locks = cache / ".locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(locks / f"paceline--{repo_id.replace('/', '--')}.lock")
+    # By the revision's name, which the cache then remembers for offline use.
+    with lock:
+        root = _download(repo_id, INFO, listing.revision, local, cache_dir=cache).parents[1]
+    return _Download(
+        root, _Listing(repo_id, listing.revision, root.name, listing.files), lock, cache_dir=cache
+    )
+
+
+def _in_root(repo_id: str, revision: str | None, root: Path) -> Folder:
+    """In a folder of the user's choice, which stays at the commit that it was first filled from."""
+    state, lock = root / _STATE / "source.json", root / _STATE / "lock"
+    if not state.exists():
+        try:
+            listing = _list_repo(repo_id, revision)
+        except Exception as error:
+            raise _explain(error, repo_id, root / INFO, revision) from None
+        state.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock):
+            if not state.exists():
+                state.with_suffix(".partial").write_text(json.dumps(asdict(listing)))
+                state.with_suffix(".partial").rename(state)
+    listing = _Listing(**json.loads(state.read_text()))
+    if listing.repo_id != repo_id or revision not in (None, listing.revision, listing.commit):
+        raise UserError(
+            f"{root} holds {listing.repo_id} at revision {listing.revision}, not {repo_id} at "
+            f"{revision or 'its default'}. Give another --dataset.root."
+        )
+    return _Download(root, listing, FileLock(lock), local_dir=root)
 
 
 class _Download(Folder):
-    """A folder that is filled from one commit, so that its files always belong together."""
-
-    def __init__(self, root: Path, repo_id: str, revision: str | None) -> None:
+    def __init__(self, root: Path, listing: _Listing, lock: FileLock, **destination: Path) -> None:
         super().__init__(root)
-        self._repo_id = repo_id
-        state = root / _STATE / "source.json"
-        if not state.exists():
-            listing = _list_repo(repo_id, revision, root)
-            try:
-                state.parent.mkdir(parents=True, exist_ok=True)
-                with self._lock():
-                    if not state.exists():
-                        state.with_suffix(".partial").write_text(json.dumps(listing))
-                        state.with_suffix(".partial").rename(state)
-            except OSError as error:
-                raise UserError(
-                    f"{repo_id} can't be downloaded to {root}: {error.strerror}. Choose another --dataset.root."
-                ) from None
-        saved = json.loads(state.read_text())
-        if saved["repo_id"] != repo_id or revision not in (None, saved["revision"], saved["commit"]):
-            raise UserError(
-                f"{root} holds {saved['repo_id']} at revision {saved['revision']}, not {repo_id} at "
-                f"{revision or 'its default'}. Choose another --dataset.root."
-            )
-        self._commit, self._files = saved["commit"], set(saved["files"])
+        self._listing, self._lock, self._destination = listing, lock, destination
 
     def names(self) -> set[str]:
-        return self._files | super().names()
+        return super().names().union(self._listing.files)
 
     def fetch(self, names: Iterable[str]) -> None:
-        wanted = sorted(self._files.intersection(names))
+        repo_id, commit = self._listing.repo_id, self._listing.commit
+        wanted = sorted(set(names).intersection(self._listing.files))
         if all((self.root / name).exists() for name in wanted):
             return
-        with self._lock():
+
+        def download(name: str) -> None:
+            _download(repo_id, name, commit, self.root, **self._destination)
+
+        with self._lock:
             if missing := [name for name in wanted if not (self.root / name).exists()]:
-                log.info("Downloading %d files of %s to %s.", len(missing), self._repo_id, self.root)
-                with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-                    list(pool.map(self._download, missing))
-
-    def _lock(self) -> FileLock:
-        return FileLock(self.root / _STATE / "lock")
-
-    def _download(self, name: str) -> None:
-        from huggingface_hub import hf_hub_download
-
-        try:
-            hf_hub_download(
-                self._repo_id, name, repo_type="dataset", revision=self._commit, local_dir=self.root
-            )
-        except Exception as error:  # the HTTP client's own errors differ between releases of huggingface_hub
-            raise _explain(error, self._repo_id, self.root / name) from None
+                log.info("Downloading %d files of %s to %s.", len(missing), repo_id, self.root)
+                list(prefetch(download, missing, workers=_PARALLEL_DOWNLOADS, depth=4 * _PARALLEL_DOWNLOADS))
 
 
-def _list_repo(repo_id: str, revision: str | None, root: Path) -> dict[str, object]:
+class _Stranded(Folder):
+    """An earlier download, which can't be added to now."""
+
+    def __init__(self, root: Path, repo_id: str, error: Exception) -> None:
+        super().__init__(root)
+        self._repo_id, self._error = repo_id, error
+
+    def fetch(self, names: Iterable[str]) -> None:
+        if missing := sorted(name for name in names if not (self.root / name).exists()):
+            raise _explain(self._error, self._repo_id, self.root / missing[0], self.root.name)
+
+
+def _list_repo(repo_id: str, revision: str | None) -> _Listing:
     from huggingface_hub import HfApi
 
     api = HfApi()
-    try:
-        if revision is None:
-            tags = {tag.name for tag in api.list_repo_refs(repo_id, repo_type="dataset").tags}
-            revision = next((tag for tag in _VERSION_TAGS if tag in tags), "main")
-        commit = api.dataset_info(repo_id, revision=revision).sha
-        files = api.list_repo_files(repo_id, repo_type="dataset", revision=commit)
-    except Exception as error:
-        raise _explain(error, repo_id, root / INFO, revision) from None
+    if revision is None:
+        refs = api.list_repo_refs(repo_id, repo_type="dataset")
+        names = {ref.name for ref in (*refs.tags, *refs.branches)}
+        revision = next((name for name in _VERSIONS if name in names), "main")
+    commit = str(api.dataset_info(repo_id, revision=revision).sha)
+    files = api.list_repo_files(repo_id, repo_type="dataset", revision=commit)
     if INFO not in files:
         raise UserError(
-            f"{repo_id} has no {INFO} at revision {revision}. Choose a LeRobot dataset, v2.0 or later."
+            f"{repo_id} has no {INFO} at revision {revision}. Choose a LeRobot dataset of v2.0 or later."
         )
-    return {"repo_id": repo_id, "revision": revision, "commit": commit, "files": files}
+    return _Listing(repo_id, revision, commit, files)
 
 
-def _explain(error: Exception, repo_id: str, path: Path, revision: str | None = None) -> UserError:
+def _download(repo_id: str, name: str, revision: str, root: Path, **destination: Any) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo_id, name, repo_type="dataset", revision=revision, **destination))
+    except Exception as error:
+        raise _explain(error, repo_id, root / name, revision) from None
+
+
+def _explain(error: Exception, repo_id: str, path: Path, revision: str | None) -> UserError:
     from huggingface_hub import constants, errors
 
+    if isinstance(error, UserError):
+        return error
     if constants.HF_HUB_OFFLINE:
         reason = "HF_HUB_OFFLINE forbids downloading it. Unset that, or give --dataset.root a copy"
     elif isinstance(error, errors.RevisionNotFoundError):
@@ -136,5 +186,5 @@ def _explain(error: Exception, repo_id: str, path: Path, revision: str | None = 
         )
     else:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        reason = f"downloading it from {repo_id} failed ({cause}). Repeat the command, or give --dataset.root a copy"
+        reason = f"downloading it from {repo_id} failed ({cause}). Try again, or give --dataset.root a copy"
     return UserError(f"{path} is missing, and {reason}.")

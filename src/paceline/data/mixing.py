@@ -30,8 +30,8 @@ def shared_features(sources: list[Source], image_size: tuple[int, int] | None) -
         one, two, own = first.findings.name, other.findings.name, features(other)
         if abs(first.info.fps - other.info.fps) > 1e-3 * first.info.fps:
             raise UserError(
-                f"{one} has {first.info.fps:g} fps and {two} has {other.info.fps:g} fps, so a chunk of actions "
-                "would span different times. Train on them apart, or resample one."
+                f"{one} has {first.info.fps:g} fps and {two} has {other.info.fps:g} fps, so a chunk of "
+                "actions would span different times. Train on them apart, or resample one."
             )
         if odd := [key for key in shared | own if key not in shared or key not in own]:
             having, lacking = (one, two) if odd[0] in shared else (two, one)
@@ -46,8 +46,8 @@ def shared_features(sources: list[Source], image_size: tuple[int, int] | None) -
                 if all(recipe.is_camera for recipe in recipes):
                     remedy = "Resize both with --dataset.image_size=[HEIGHT,WIDTH]"
                 raise UserError(
-                    f"{key} has the shape {list(feature.shape)} in {one} and {list(own[key].shape)} in {two}. "
-                    f"{remedy}."
+                    f"{key} has the shape {list(feature.shape)} in {one} and {list(own[key].shape)} in "
+                    f"{two}. {remedy}."
                 )
             if not recipes[0].is_camera:
                 ours, theirs = (recipe.joints for recipe in recipes)

@@ -2,9 +2,10 @@
 
 import io
 import itertools
+import mmap
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ class RowGroups:
             self._bytes = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Pictures:
     """One column of one file. Its frames are the file's rows."""
 
@@ -56,14 +57,17 @@ class Pictures:
     column: str
     root: Path
     group_starts: np.ndarray
+    rows: int
+    stored_bytes: int
     groups: RowGroups
-    packed: Mapping[int, bytes] | None = None
-    """A copy of some rows' images that is quick to reach."""
+    packed: tuple[mmap.mmap, np.ndarray] | None = None
+    """A copy that is quick to reach, and each row's offset and size in it."""
 
     def encoded(self, frames: Iterable[int]) -> Iterator[bytes]:
         for frame in frames:
-            if self.packed is not None:
-                yield self.packed[frame]
+            if packed := self.packed:
+                offset, size = packed[1][frame].tolist()
+                yield packed[0][offset : offset + size]
                 continue
             group, row = self._place(frame)
             yield self._content(self.groups.get(self.path, self.column, group)[row].as_py(), frame)
@@ -113,5 +117,7 @@ def open_pictures(root: Path, name: str, column: str, groups: RowGroups) -> Pict
         if column not in file.schema_arrow.names:
             raise Unreadable("missing_column", f"has no column {column}")
         layout = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
-    starts = np.cumsum([0, *(group.num_rows for group in layout)])[:-1]
-    return Pictures(root / name, column, root, starts, groups)
+    chunks = (group.column(i) for group in layout for i in range(group.num_columns))
+    stored = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in (column, f"{column}.bytes"))
+    bounds = np.cumsum([0, *(group.num_rows for group in layout)])
+    return Pictures(root / name, column, root, bounds[:-1], int(bounds[-1]), stored, groups)

@@ -1,6 +1,7 @@
 """Loads ahead of the training loop, on threads: decoding and copying release the GIL."""
 
 import itertools
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,8 @@ from typing import TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+
+_MOST_THREADS = 32
 
 
 def prefetch(
@@ -30,3 +33,9 @@ def prefetch(
             yield result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(cores or 1, _MOST_THREADS)
+    return prefetch(work, jobs, workers=workers, depth=4 * workers)

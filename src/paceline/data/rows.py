@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,7 @@ def read_rows(
         except Unreadable as error:
             findings.unreadable(error, root / name, [entry.index for entry in members])
             yield from (_absent(entry) for entry in members)
+    reader.report_widths(len(entries))
 
 
 def _absent(entry: Entry) -> Rows:
@@ -52,6 +54,21 @@ class _Reader:
     def __init__(self, catalog: Catalog, columns: list[Column], findings: Findings) -> None:
         self.catalog, self.columns, self.findings = catalog, columns, findings
         self.refused: set[str] = set()
+        self._odd_widths: dict[Column, list[tuple[Path, Rows, str]]] = defaultdict(list)
+
+    def report_widths(self, episodes: int) -> None:
+        """A width that most episodes contradict is the declaration's fault, and otherwise theirs."""
+        for column, odd in self._odd_widths.items():
+            if len(odd) > episodes / 2:
+                path, rows, problem = odd[0]
+                self._refuse("wrong_shape", path, column, [rows], problem)
+                continue
+            for path, rows, problem in odd:
+                index = rows.entry.index
+                message = f"In {path} (episode {index}), {column.name} {problem}."
+                self.findings.fault(
+                    "wrong_shape", message, "Mend the rows", file=path, feature=column.name, episodes=[index]
+                )
 
     def read(self, path: Path, entries: list[Entry]) -> list[Rows]:
         with opened_table(path) as file:
@@ -136,7 +153,7 @@ class _Reader:
         problem = f"has the shape {'of a ragged list' if found is None else list(found) or [1]}"
         declared = f"but info.json declares {list(column.shape)}"
         if len(set(shapes)) == 1:
-            self._refuse("wrong_shape", path, column, [rows], f"{problem}, {declared}")
+            self._odd_widths[column].append((path, rows, f"{problem}, {declared}"))
             return
         index = rows.entry.index
         message = f"{column.name} {problem} in episode {index}, frame {frame} ({path}), {declared}."

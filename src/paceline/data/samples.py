@@ -38,8 +38,8 @@ class Samples:
             count = int(sum(anchors for _, anchors in members))
             if not count:
                 raise UserError(
-                    f"No episode of {source.findings.name} is longer than the {windows.drop_last} frames that "
-                    "the policy leaves out at the end of each. Lower --policy.drop_n_last_frames."
+                    f"No episode of {source.findings.name} is longer than the {windows.drop_last} frames "
+                    "that the policy leaves out at the end of each. Lower --policy.drop_n_last_frames."
                 )
             if isinstance(source.config, MixedSourceConfig) and source.config.weight is not None:
                 self.mixture.append((count, source.config.weight))
@@ -61,7 +61,9 @@ class Samples:
             if not frames.is_cached
         ]
         if sizes := [frames.size for frames in self._frames.values() if frames.is_cached]:
-            parts.insert(0, f"{len(sizes)} camera{'s' * (len(sizes) > 1)} cached ({sum(sizes) / 1e9:.3g} GB)")
+            parts.insert(
+                0, f"{len(sizes)} camera{'s' * (len(sizes) > 1)} cached ({sum(sizes) / 1e6:,.1f} MB)"
+            )
         return "; ".join(parts)
 
     def gather(self, indices: np.ndarray) -> Batch:

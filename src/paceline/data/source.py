@@ -28,6 +28,7 @@ class Source:
     entries: list[Entry]
     recipes: dict[str, Recipe]
     known_names: set[str]
+    exported_renames: Mapping[str, str]
     findings: Findings
 
     @property
@@ -62,7 +63,9 @@ def open_source(config: SourceConfig, shared: DatasetConfig, rename_map: Mapping
     )
     selection = select_features(info.columns, drop, concat, renames, findings)
     entries = _choose(catalog.entries, config, findings)
-    return Source(config, folder, info, catalog, entries, selection.recipes, selection.names, findings)
+    return Source(
+        config, folder, info, catalog, entries, selection.recipes, selection.names, rename_map, findings
+    )
 
 
 def check_limits(sources: list[Source]) -> None:
@@ -90,7 +93,7 @@ def _locate(config: SourceConfig) -> Folder:
     if config.repo_id is not None:
         from paceline.data.hub import locate_repo
 
-        return locate_repo(config)
+        return locate_repo(config.repo_id, config)
     if config.root is None:
         raise UserError("No dataset is given. Add --dataset.root=FOLDER or --dataset.repo_id=NAME.")
     if config.revision is not None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.dataset import DatasetConfig
 from paceline.data.camera import Camera
 from paceline.data.findings import Findings, Unreadable, abridge
 from paceline.data.info import read_json
@@ -26,8 +27,13 @@ _SAMPLED_FRAMES = 500
 _SAMPLED_PIXELS_ACROSS = 150
 
 
-def read_stored(source: Source) -> dict[str, Any]:
-    """What the dataset says about all its episodes, by column; nothing where that can't be read."""
+def read_stored(source: Source, config: DatasetConfig) -> dict[str, Any] | None:
+    """What the dataset says about all its episodes, by column; nothing where that can't be read.
+
+    None if that covers episodes which training must not learn from, or only a part of the data.
+    """
+    if len(config.sources) > 1 or config.eval_split or source.config.exclude_episodes:
+        return None
     meta = source.root / "meta"
     try:
         if source.catalog.layout == 2 and (meta / "episodes_stats.jsonl").exists():
@@ -50,8 +56,10 @@ def _pool(episodes: list[dict[str, Any]]) -> FeatureStats:
     return {"min": parts["min"].min(0), "max": parts["max"].max(0), "mean": mean, "std": np.sqrt(variance)}
 
 
-def usable(stored: dict[str, Any], source: Source, key: str) -> FeatureStats:
+def usable(stored: dict[str, Any] | None, source: Source, key: str) -> FeatureStats | None:
     """Those stored statistics of a feature that are finite and of the right size."""
+    if stored is None:
+        return None
     recipe = source.recipes[key]
     shape = (3, 1, 1) if recipe.is_camera else recipe.feature.shape
     stats = {}
@@ -77,7 +85,7 @@ def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, findings
         low, high = _extremes(rows)
     if stored is None:
         return vector_stats(rows)
-    if not set(MOMENTS) <= set(stored):
+    if not set(MOMENTS) <= set(stored) or ((stored["std"] <= 0) & (high - low > _CONSTANT)).any():
         findings.notice(
             "missing_stats", f"The statistics of {key} are missing or unusable, and are computed.", key
         )
@@ -131,8 +139,10 @@ def bounded(
     scale = np.maximum(magnitude * (_STILL_ACTION_SCALE if is_action else 1), reach)
 
     if (still := constant | (reach > BOUND * stats["std"])).any():
-        names = abridge(np.array(joints)[still.ravel()])
-        message = f"{key} is constant or nearly so in joint {names}; its normalized values are kept bounded."
+        names = abridge(
+            f"joint {name}" if name.isdigit() else name for name in np.array(joints)[still.ravel()]
+        )
+        message = f"{key} is constant or nearly so in {names}; its normalized values are kept bounded."
         findings.notice("constant_joint", message, key, warn=True)
     stats["std"] = np.where(constant, scale, np.maximum(stats["std"], reach / BOUND))
     low, high = np.where(constant, mean - scale, low), np.where(constant, mean + scale, high)

@@ -1,0 +1,149 @@
+"""How start-up, memory and the cost of a batch grow from 1 to 10 million frames.
+
+    python -m benchmarks.scale [--episodes 1000 10000] [--rounds 3]
+
+The data is generated: episodes of 1,000 frames, 14 joints, and two cameras with a video file for each
+episode (links to one file). Frames are decoded as needed, as they are on any dataset of this size. Start-up
+runs from opening the dataset to the first batch, with statistics and fingerprint, and without imports.
+"""
+
+import argparse
+import itertools
+import json
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks import harness
+
+LENGTH, EPISODES_PER_TABLE = 1000, 100
+CAMERAS = ("observation.images.top", "observation.images.wrist")
+BATCH_SIZE, BATCHES, WORKERS = 32, 100, 4
+NOISE = 1.25
+"""The ratio by which two timings of the same work differ on a busy machine."""
+
+
+def write_template(root: Path) -> Path:
+    from paceline.data.writer import write_dataset
+
+    rng = np.random.default_rng(0)
+    stripes = (np.arange(LENGTH)[:, None, None, None] + np.arange(64 * 3).reshape(64, 3)).astype(np.uint8)
+    episode = {
+        key: rng.normal(size=(LENGTH, 14)).astype(np.float32) for key in ("observation.state", "action")
+    }
+    episode |= dict.fromkeys(CAMERAS, stripes.repeat(64, axis=1))
+    return write_dataset(root, [episode | {"task": "sort"}], fps=30)
+
+
+def multiply(template: Path, root: Path, episodes: int) -> Path:
+    """A dataset that repeats the template's one episode."""
+
+    def place(name: str) -> Path:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        return root / name
+
+    info = json.loads((template / "meta/info.json").read_text())
+    listing = "meta/episodes/chunk-000/file-000.parquet"
+    (record,) = pq.read_table(template / listing).to_pylist()
+    rows, records = pq.read_table(next(template.glob("data/*/*"))), []
+    for number, first in enumerate(range(0, episodes, EPISODES_PER_TABLE)):
+        count = min(EPISODES_PER_TABLE, episodes - first)
+        table = pa.concat_tables([rows] * count).drop_columns(["index", "episode_index"])
+        index = first * LENGTH + np.arange(count * LENGTH)
+        table = table.append_column("index", [index]).append_column("episode_index", [index // LENGTH])
+        name = info["data_path"].format(chunk_index=0, file_index=number)
+        pq.write_table(table, place(name), use_dictionary=False)
+    for episode in range(episodes):
+        own = {"episode_index": episode, "data/file_index": episode // EPISODES_PER_TABLE}
+        own |= {"dataset_from_index": episode * LENGTH, "dataset_to_index": (episode + 1) * LENGTH}
+        for camera in CAMERAS:
+            numbers = dict(zip(("chunk_index", "file_index"), divmod(episode, 1000), strict=True))
+            own |= {f"videos/{camera}/{name}": value for name, value in numbers.items()}
+            video = template / f"videos/{camera}/chunk-000/file-000.mp4"
+            place(info["video_path"].format(video_key=camera, **numbers)).symlink_to(video)
+        records.append(record | own)
+    pq.write_table(pa.Table.from_pylist(records), place(listing))
+    place("meta/info.json").write_text(
+        json.dumps(info | {"total_episodes": episodes, "total_frames": episodes * LENGTH})
+    )
+    for name in ("meta/stats.json", "meta/tasks.parquet"):
+        place(name).symlink_to(template / name)
+    return root
+
+
+def measure(root: str) -> None:
+    import torch  # noqa: F401 (so that its import isn't timed)
+
+    from paceline.config.dataset import DatasetConfig
+    from paceline.data.dataset import open_dataset
+    from paceline.data.prefetch import prefetch
+    from paceline.data.sampler import SampleStream
+    from paceline.features import Windows
+
+    process = psutil.Process()
+    files, before, start = process.num_fds(), process.memory_info().rss, time.perf_counter()
+    dataset = open_dataset(DatasetConfig(root=root, cache_gb=0))
+    samples = dataset.samples(Windows(dict.fromkeys(dataset.features) | {"action": tuple(range(100))}))
+    samples.prepare()
+    assert dataset.stats and dataset.fingerprint
+    stream = SampleStream(samples, seed=0)
+    positions = itertools.count(0, BATCH_SIZE)
+    batches = prefetch(
+        lambda p: samples.gather(stream.take(p, BATCH_SIZE)), positions, workers=WORKERS, depth=16
+    )
+    next(batches)
+    ready, loaded, most_files = time.perf_counter(), process.memory_info().rss, 0
+    for _ in itertools.islice(batches, BATCHES):
+        most_files = max(most_files, process.num_fds() - files)
+    harness.report(
+        startup_s=ready - start,
+        batch_ms=1000 * (time.perf_counter() - ready) / BATCHES,
+        data_gb=(loaded - before) / 1e9,
+        growth_mb=(process.memory_info().rss - loaded) / 1e6,
+        open_files=most_files,
+    )
+    batches.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--episodes", type=int, nargs=2, default=[1000, 10_000])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.measure:
+        return measure(args.measure)
+
+    def side(root: Path) -> harness.Figures:
+        return harness.run("paceline", "-m", "benchmarks.scale", "--measure", root).figures
+
+    with tempfile.TemporaryDirectory() as folder:
+        template = write_template(Path(folder, "template"))
+        roots = {f"{n * LENGTH:,} frames": multiply(template, Path(folder, str(n)), n) for n in args.episodes}
+        small, large = harness.alternate(
+            {name: partial(side, root) for name, root in roots.items()}, args.rounds
+        ).values()
+
+    more = args.episodes[1] / args.episodes[0]
+    ratios = {"startup_s": more * NOISE, "data_gb": more, "batch_ms": NOISE}
+    ceilings = {"open_files": WORKERS, "growth_mb": 50}
+    missed = False
+    for key, limit in (ratios | ceilings).items():
+        value = harness.median_ratio(large, small, key) if key in ratios else harness.median(large, key)
+        verdict = (
+            f"{value:.2f}× for {more:g}× the data, limit {limit:g}×" if key in ratios else f"limit {limit}"
+        )
+        print(f"{key}: {harness.median(small, key):.3g} and {harness.median(large, key):.3g} ({verdict})")
+        missed |= value > limit
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

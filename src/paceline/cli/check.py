@@ -1,0 +1,81 @@
+"""`paceline check`: reads a whole dataset and reports each fault."""
+
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from paceline.cli.flags import parse
+from paceline.config.checks import at_least
+from paceline.config.dataset import REPO_ID, DatasetConfig
+from paceline.errors import UserError
+
+if TYPE_CHECKING:
+    from paceline.data.check import Report
+
+_USAGE = (
+    "Usage: paceline check DATASET [--json] [--flag=value …]\n\nDATASET is a folder or a name on the Hub.\n"
+)
+
+
+@dataclass
+class CheckConfig:
+    json: bool = False
+    """Print the report as one JSON object."""
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    rename_map: dict[str, str] = field(default_factory=dict)
+    """Names in the dataset -> names that the policy uses."""
+    tolerance_s: float = 1e-4
+    """How far a video frame's time may lie from its row's."""
+
+    def __post_init__(self) -> None:
+        at_least(0, self, "", "tolerance_s")
+
+
+def run(argv: list[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        print(_USAGE)
+    config = parse(CheckConfig, _as_flags(argv))
+    if not (config.dataset.root or config.dataset.repo_id or config.dataset.sources):
+        raise UserError(
+            "No dataset is given. Use `paceline check DATASET`, with a folder or a name on the Hub."
+        )
+
+    from paceline.data.check import check_dataset
+    from paceline.tracking.console import progress_bar
+
+    report = check_dataset(
+        config.dataset,
+        rename_map=config.rename_map,
+        tolerance_s=config.tolerance_s,
+        progress=lambda total, label: progress_bar(0, total, not config.json, unit=label),
+    )
+    print(json.dumps(asdict(report), indent=2) if config.json else "\n".join(_lines(report)))
+    if not report.trainable:
+        raise UserError("" if config.json else "This can't be trained on as it is.")
+
+
+def _as_flags(argv: list[str]) -> list[str]:
+    """The one word that is neither a flag nor a flag's value names the dataset."""
+    words = ["--json=true" if word == "--json" else word for word in argv]
+    for place, word in enumerate(words):
+        if not word.startswith("-") and (place == 0 or "=" in words[place - 1]):
+            on_hub = "/" in word and re.fullmatch(REPO_ID, word) and not Path(word).parent.exists()
+            words[place] = f"--dataset.{'repo_id' if on_hub else 'root'}={word}"
+            break
+    return words
+
+
+def _lines(report: "Report") -> list[str]:
+    lines = []
+    for dataset in report.datasets:
+        lines.append(
+            "{name}: {version}, {episodes:,} episodes, {frames:,} frames at {fps:g} fps".format(**dataset)
+        )
+        lines += [f"  {key} {shape}" for key, shape in dataset["features"].items()]
+    for finding in report.findings:
+        where = f"{finding['dataset']}: " if len(report.datasets) > 1 and finding["dataset"] else ""
+        lines.append(f"{finding['severity']}: {where}{finding['message']} {finding['remedy']}".rstrip())
+    lines += [f"To leave out every faulty episode: {flag}" for flag in report.exclude_flags]
+    return [*lines, "It can be trained on."] if report.trainable else lines

@@ -1,0 +1,122 @@
+"""Reads all of a dataset, every frame included, and collects each fault instead of stopping at the first."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from paceline.config.dataset import DatasetConfig
+from paceline.data import statistics
+from paceline.data.camera import Camera, Clip
+from paceline.data.findings import Findings
+from paceline.data.mixing import check_flags_matched, shared_features
+from paceline.data.prefetch import on_all_cores
+from paceline.data.source import Source, check_limits, open_source
+from paceline.data.table import Table, load_table
+from paceline.errors import UserError
+from paceline.features import ACTION
+
+Progress = Callable[[int, str], AbstractContextManager[Callable[[], None]]]
+"""Takes a total and a label, and yields what to call after each unit of work."""
+
+_SEVERITIES = ("fault", "warning", "notice")
+
+
+@dataclass
+class Report:
+    """`asdict` of this is the JSON that `paceline check --json` prints."""
+
+    trainable: bool = True
+    datasets: list[dict[str, Any]] = field(default_factory=list)
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    exclude_flags: list[str] = field(default_factory=list)
+    """For each dataset with faulty episodes, the flag that leaves them all out."""
+
+    def add(self, findings: Findings) -> None:
+        for finding in sorted(findings.all, key=lambda f: (_SEVERITIES.index(f.severity), f.episodes)):
+            remedy = findings.remedy(finding) if finding.remedy else ""
+            self.findings.append({"dataset": findings.name} | asdict(replace(finding, remedy=remedy)))
+        self.trainable &= not findings.faults
+        if episodes := {episode for fault in findings.faults for episode in fault.episodes}:
+            self.exclude_flags.append(findings.exclude_flag(episodes))
+
+
+def check_dataset(
+    config: DatasetConfig,
+    *,
+    rename_map: Mapping[str, str] | None = None,
+    tolerance_s: float = 1e-4,
+    progress: Progress = lambda total, label: nullcontext(lambda: None),
+) -> Report:
+    report, sources = Report(), []
+    for each in config.sources or [config]:
+        findings = Findings(each)
+        try:
+            source = open_source(each, config, rename_map or {})
+            findings = source.findings
+            check_limits([source])
+            source.fetch()
+            report.datasets.append(_check_source(source, config, tolerance_s, progress))
+            sources.append(source)
+        except UserError as error:
+            findings.fault("unreadable", str(error), "")
+        report.add(findings)
+
+    if len(sources) == len(config.sources or [config]):
+        together = Findings(config)
+        for check in (
+            lambda: check_flags_matched(config, rename_map or {}, sources),
+            lambda: shared_features(sources, config.image_size),
+        ):
+            try:
+                check()
+            except UserError as error:
+                together.fault("conflict", str(error), "")
+        report.add(together)
+    return report
+
+
+def _check_source(
+    source: Source, config: DatasetConfig, tolerance_s: float, progress: Progress
+) -> dict[str, Any]:
+    with progress(len(source.entries), "rows: episode") as advance:
+        table = load_table([source], advance)
+    table.check_finite(table.vectors, table.episodes)
+    _check_statistics(source, table, config)
+    for key, recipe in source.recipes.items():
+        if recipe.is_camera:
+            _decode_all(Camera(key, recipe.feature.shape[1:], table.episodes, tolerance_s), progress)
+    return {
+        "name": source.findings.name,
+        "version": source.info.version,
+        "fps": source.info.fps,
+        "episodes": len(table.episodes),
+        "frames": len(table.task_ids),
+        "features": {key: list(recipe.feature.shape) for key, recipe in source.recipes.items()},
+    }
+
+
+def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> None:
+    """On the sound rows alone: the zeros that stand in for the others would look like constant joints."""
+    findings = source.findings
+    faulty = {episode for fault in findings.faults for episode in fault.episodes}
+    refused = {fault.feature for fault in findings.faults if not fault.episodes}
+    sound = [episode for episode in table.episodes if episode.entry.index not in faulty]
+    stored = statistics.read_stored(source, config)
+    for key in table.vectors:
+        recipe = source.recipes[key]
+        if sound and not refused & {column.name for column in recipe.columns}:
+            own = statistics.usable(stored, source, key)
+            stats = statistics.of_vectors(key, table.values(key, sound), own, findings)
+            statistics.bounded(key, stats, recipe.joints, key == ACTION, findings)
+
+
+def _decode_all(camera: Camera, progress: Progress) -> None:
+    def decode(clip: Clip) -> None:
+        with suppress(UserError):  # it is among the findings
+            for _ in camera.decode(clip, enumerate(range(len(clip.frames)))):
+                pass
+
+    with progress(len(camera.clips), f"{camera.key}: episode") as advance:
+        for _ in on_all_cores(decode, camera.clips):
+            advance()

@@ -1,0 +1,168 @@
+"""The frame cache: its budget, its lock, and what invalidates it."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from paceline.data import pictures
+from paceline.data.cache import Cache, NotCached
+from paceline.data.frames import Frames
+from paceline.data.writer import write_dataset, write_video
+from paceline.features import Windows
+from tests.data.support import (
+    EPISODES,
+    FPS,
+    V3_EPISODES,
+    all_samples,
+    assert_twins,
+    load,
+    lossless,
+    make_v3,
+    set_column,
+    video_file,
+)
+from tests.data.synthetic import CAMERA
+
+FRAME_GB = 32 * 32 * 3 / 1e9
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The first clip of each build."""
+    seen, write_clip = [], Frames._write_clip
+
+    def counting(self, descriptor, number):
+        seen.extend([self.camera.key] * (number == 0))
+        write_clip(self, descriptor, number)
+
+    monkeypatch.setattr(Frames, "_write_clip", counting)
+    return seen
+
+
+def prepared(root, folder, cache_gb=1, **flags):
+    samples = load(root, cache_dir=str(folder), cache_gb=cache_gb, **flags).samples(Windows({CAMERA: None}))
+    samples.prepare()
+    return samples
+
+
+def frames_in(folder):
+    return sorted(round(path.stat().st_size / 1e9 / FRAME_GB) for path in folder.glob("*.frames*"))
+
+
+def test_runs_that_start_together_build_once(v3, folder, builds, clean):
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda _: prepared(v3, folder), range(4)))
+    assert builds == [CAMERA]
+    shutil.rmtree(v3 / "videos")
+    for samples in runs:
+        assert samples.describe() == "1 camera cached (0.1 MB)"
+        assert samples.gather(np.arange(36))[CAMERA].equal(all_samples(clean)[CAMERA][:, 1])
+
+
+def test_the_default_folder_follows_xdg(v3, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    all_samples(load(v3, cache_gb=1))
+    assert frames_in(tmp_path / "xdg/paceline/frames") == [36]
+
+
+def test_a_changed_video_is_decoded_again(v2, folder):
+    prepared(v2, folder).close()
+    write_video(video_file(v2, 0), EPISODES[0][CAMERA][::-1], FPS, lossless())
+    first = prepared(v2, folder).gather(np.array([0]))[CAMERA][0].permute(1, 2, 0)
+    assert (first.numpy() == EPISODES[0][CAMERA][-1]).all()
+
+
+def test_changed_spans_are_decoded_again(tmp_path, folder):
+    root = make_v3(tmp_path / "data", lengths=(5, 5))
+    before = prepared(root, folder).gather(np.arange(10))[CAMERA]
+    for name in ("from", "to"):
+        column = f"videos/{CAMERA}/{name}_timestamp"
+        set_column(root, column, lambda table, c=column: table[c].to_pylist()[::-1], V3_EPISODES)
+    assert prepared(root, folder).gather(np.arange(10))[CAMERA].equal(before.roll(5, 0))
+
+
+def test_over_the_budget_frames_are_decoded(v3, folder, clean, notices):
+    assert_twins(load(v3, cache_dir=str(folder), cache_gb=35 * FRAME_GB), clean)
+    assert len(notices("is over --dataset.cache_gb")) == 1 and not frames_in(folder)
+    assert "decoded as needed, because" in prepared(v3, folder, 0).describe()
+
+
+def test_the_budget_bounds_the_folder_and_spares_what_is_in_use(v3, folder):
+    budget = 28 * FRAME_GB
+    folder.mkdir()
+    (folder / "someone else's.txt").write_text("kept")
+    for episode in (0, 1, 0):
+        prepared(v3, folder, budget, episodes=[episode]).close()
+    live = prepared(v3, folder, budget, episodes=[2])
+    assert frames_in(folder) == [12, 15]  # episode 1, with 9 frames, was used longest ago
+    assert "frames in use fill" in prepared(v3, folder, budget, episodes=[0, 1]).describe()
+    assert frames_in(folder) == [12, 15]
+    live.close()
+    prepared(v3, folder, 16 * FRAME_GB, episodes=[0]).close()
+    assert frames_in(folder) == [12] and (folder / "someone else's.txt").exists()
+
+
+def test_a_killed_build_is_never_used_and_leaves_no_lock(folder):
+    name = "0" * 32 + ".frames"
+    script = (
+        "import os, sys; from paceline.data.cache import Cache;"
+        f"Cache(sys.argv[1], 1).open('{name}', 4, lambda fd: (os.write(fd, b'ba'), os.kill(os.getpid(), 9)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -signal.SIGKILL
+    assert (folder / f"{name}.partial").stat().st_size == 4
+    with Cache(str(folder), 1).open(name, 4, lambda descriptor: os.write(descriptor, b"good")) as entry:
+        assert entry.read() == b"good"
+    assert not list(folder.glob("*.partial"))
+
+
+def test_a_shortened_entry_is_rebuilt(v3, folder, builds):
+    prepared(v3, folder).close()
+    os.truncate(next(folder.glob("*.frames")), 100)
+    prepared(v3, folder).close()
+    assert len(builds) == 2 and frames_in(folder) == [36]
+
+
+def test_a_disk_that_fills_up_falls_back_to_decoding(v3, folder, clean, notices, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", full)
+    assert_twins(load(v3, cache_dir=str(folder), cache_gb=1), clean)
+    assert len(notices("is on a full disk")) == 1 and not frames_in(folder)
+
+
+def test_room_is_left_for_checkpoints(folder):
+    size = shutil.disk_usage(folder.parent).free * 3 // 4
+    with pytest.raises(NotCached, match="over half"):
+        Cache(str(folder), size).open("0" * 32 + ".frames", size, pytest.fail)
+
+
+def test_an_unusable_folder_falls_back_to_decoding(v3, folder):
+    folder.write_text("a file")
+    assert "can't be used" in prepared(v3, folder).describe()
+
+
+def test_image_columns_too_large_to_keep_decoded_are_packed(tmp_path, folder, monkeypatch, notices):
+    stills = [
+        episode | {CAMERA: episode[CAMERA][np.arange(len(episode[CAMERA])) // 4]} for episode in EPISODES
+    ]
+    root = write_dataset(tmp_path / "data", stills, fps=FPS, storage="png", episodes_per_file=2)
+    wanted = all_samples(load(root, exclude_episodes=[0]))[CAMERA][:, 1]
+    monkeypatch.setattr(pictures, "ROW_GROUP_BYTES", 1000)
+    assert prepared(root, folder, 0, exclude_episodes=[0]).gather(np.arange(24))[CAMERA].equal(wanted)
+    assert len(notices("straight from Parquet")) == 1
+    samples = prepared(root, folder, 20 * FRAME_GB, exclude_episodes=[0])
+    shutil.rmtree(root / "data")
+    assert samples.gather(np.arange(24))[CAMERA].equal(wanted)
