@@ -69,7 +69,7 @@ def run(side: str, *arguments: object, env: Mapping[str, str] | None = None) -> 
 
 
 def _private_bytes(process: psutil.Process) -> int:
-    """Anonymous and shared memory of a process and its children. Mapped files are page cache, and left out."""
+    """Anonymous and shared memory of a process and its children. Mapped files are page cache."""
     kilobytes = 0
     with suppress(psutil.Error):
         for each in (process, *process.children(recursive=True)):

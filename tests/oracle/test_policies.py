@@ -106,7 +106,7 @@ def our_actions(policy, processor, raw):
 
 
 def backbones_in_fp64(policy):
-    """In fp32, one of a ResNet's many ReLUs often falls on the other side of zero, and moves its gradients."""
+    """In fp32, one of a ResNet's many ReLUs often falls on zero's other side, and moves the gradients."""
 
     def to_fp32(module, inputs, output):
         return {"feature_map": output["feature_map"].float()} if isinstance(output, dict) else output.float()

@@ -1,14 +1,14 @@
 """LeRobot's pretrained_model folder, both ways. Reading its settings imports no torch."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from paceline.compat.adapters.base import Json
 from paceline.compat.files import read_json, write_json
-from paceline.compat.hub import download_policy
+from paceline.compat.hub import download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
 from paceline.config.codec import decode
@@ -92,14 +92,16 @@ def read_pretrained(path: str | Path, revision: str | None = None) -> Pretrained
         modes = fields.get("normalization_mapping", type(config)().normalization_mapping)
     # LeRobot leaves a type without an entry as it is, and the weights were trained that way.
     raw = {feature.type.value: "IDENTITY" for feature in config.features.values()}
-    config = replace(config, normalization_mapping=raw | modes)
-    return Pretrained(folder, config, processing)
+    changes: Json = {"normalization_mapping": raw | modes}
+    if processing and processing.tokenizer_name and hasattr(config, "tokenizer_name"):
+        changes["tokenizer_name"] = processing.tokenizer_name
+    return Pretrained(folder, replace(config, **changes), processing)
 
 
 def _locate(name: str, revision: str | None) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
-        if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        if not is_hub_id(name):
             raise UserError(
                 f"{name} doesn't exist. Give a checkpoint, a run's folder or a Hub id (owner/name)."
             )

@@ -32,6 +32,7 @@ class Processing:
     rename_map: dict[str, str] = field(default_factory=dict)
     normalization_mapping: dict[str, str] | None = None
     """The mapping that LeRobot applies, whatever config.json says."""
+    tokenizer_name: str | None = None
 
 
 def _pipelines(
@@ -104,6 +105,8 @@ def _read_step(folder: Path, name: str, entry: Json, processing: Processing) -> 
         processing.rename_map = dict(entry["config"].get("rename_map", {}))
     if name == _NORMALIZER:
         processing.normalization_mapping = entry["config"]["norm_map"]
+    if name == "tokenizer_processor":
+        processing.tokenizer_name = entry["config"].get("tokenizer_name")
     if name in (_NORMALIZER, _UNNORMALIZER) and "state_file" in entry:
         processing.stat_files.append(folder / Path(entry["state_file"]).name)
 

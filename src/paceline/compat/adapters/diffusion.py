@@ -78,9 +78,10 @@ class DiffusionAdapter(Adapter):
         if name.endswith(("heatmaps.weight", "unet.head.weight")):
             return tensor.flatten(1)
         if name.endswith("film.weight") and saved_config.cameras != config.cameras:
-            columns = _condition_columns(saved_config)
-            kept = [i for i, key in enumerate(columns) if key is None or key in config.input_features]
-            return tensor[:, kept] if len(columns) == tensor.shape[1] else tensor
+            places = {column: place for place, column in enumerate(_condition_columns(saved_config))}
+            wanted = _condition_columns(config)
+            if len(places) == tensor.shape[1] and places.keys() >= set(wanted):
+                return tensor[:, [places[column] for column in wanted]]
         return tensor
 
     def extra_weights(self, config: DiffusionConfig, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
@@ -105,7 +106,10 @@ def _encoder_name(config: DiffusionConfig, camera: str) -> str:
     return "diffusion.rgb_encoder"
 
 
-def _condition_columns(config: DiffusionConfig) -> list[str | None]:
-    """The observation behind each number of the U-Net's condition; None for the noise level."""
-    frame = [key for key, width in config.condition_widths().items() for _ in range(width)]
-    return [*[None] * config.diffusion_step_embed_dim, *frame * config.n_obs_steps]
+def _condition_columns(config: DiffusionConfig) -> list[tuple[str, int, int, int]]:
+    """What each number of the U-Net's condition is: its source, the source's width, the frame and the entry."""
+    sources = [("noise level", config.diffusion_step_embed_dim, 0)]
+    sources += [
+        (*each, frame) for frame in range(config.n_obs_steps) for each in config.condition_widths().items()
+    ]
+    return [(key, width, frame, entry) for key, width, frame in sources for entry in range(width)]
