@@ -121,6 +121,9 @@ class DatasetConfig(SourceConfig):
         if self.sources:
             self._check_sources()
 
+    def each_source(self) -> list[SourceConfig]:
+        return [*self.sources] or [self]
+
     def _check_sources(self) -> None:
         for name in ("repo_id", "root", "revision", "episodes", "exclude_episodes"):
             if getattr(self, name) is not None:

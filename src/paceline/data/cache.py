@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(frames|images)(\.partial)?")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(frames|images|features)(\.partial)?")
 
 
 class NotCached(Exception):

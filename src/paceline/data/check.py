@@ -49,7 +49,7 @@ def check_dataset(
     progress: Progress = lambda total, label: nullcontext(lambda: None),
 ) -> Report:
     report, sources = Report(), []
-    for each in config.sources or [config]:
+    for each in config.each_source():
         findings = Findings(each)
         try:
             source = open_source(each, config, rename_map or {})
@@ -62,7 +62,7 @@ def check_dataset(
             findings.fault("unreadable", str(error), "")
         report.add(findings)
 
-    if len(sources) == len(config.sources or [config]):
+    if len(sources) == len(config.each_source()):
         together = Findings(config)
         for check in (
             lambda: check_flags_matched(config, rename_map or {}, sources),

@@ -35,7 +35,7 @@ def open_dataset(
     """Read the metadata and the rows. Cameras are left alone until `Dataset.samples` asks for them."""
     if config.video_backend not in (None, "pyav"):
         log.info("Video is decoded with PyAV, not with %s.", config.video_backend)
-    sources = [open_source(source, config, rename_map or {}) for source in config.sources or [config]]
+    sources = [open_source(source, config, rename_map or {}) for source in config.each_source()]
     check_flags_matched(config, rename_map or {}, sources)
     _report(sources)
     features = shared_features(sources, config.image_size)
@@ -102,21 +102,22 @@ class Dataset:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the content, wherever it lies. Video and images count by samples of their files."""
-        digest = hashlib.sha256(repr((self.fps, [(k, f.shape) for k, f in self.features.items()])).encode())
-        text_ids = np.zeros(len(self._table.tasks), np.int32)
-        order = {task: number for number, task in enumerate(sorted(self.tasks))}
-        text_ids[:] = [order.get(task, -1) for task in self._table.tasks]
-        digest.update(repr(list(order)).encode())
-        cameras = [key for key in self.features if key not in self._table.vectors]
-        files = {}
+        table, tasks = self._table, {task: number for number, task in enumerate(sorted(self.tasks))}
+        shapes = [(key, feature.shape) for key, feature in self.features.items()]
+        digest = hashlib.sha256(repr((self.fps, shapes, list(tasks))).encode())
+        task_numbers = np.array([tasks.get(task, -1) for task in table.tasks], np.int32)
         for episode in self._episodes:
             digest.update(b"%d" % episode.length)
-            digest.update(text_ids[self._table.task_ids[episode.rows]].data)
-            for values in self._table.vectors.values():
+            digest.update(task_numbers[table.task_ids[episode.rows]].data)
+            for values in table.vectors.values():
                 digest.update(values[episode.rows].data)
-            for key in cameras:
-                files[episode.source, media_file(episode, episode.source.recipes[key].columns[0])] = None
-        for source, name in files:
+        media = (
+            (episode.source, media_file(episode, episode.source.recipes[key].columns[0]))
+            for episode in self._episodes
+            for key in self.features
+            if key not in table.vectors
+        )
+        for source, name in dict.fromkeys(media):
             digest.update(content_mark(source.root / name))
         return digest.hexdigest()[:32]
 
