@@ -153,7 +153,8 @@ def test_pi05_spells_out_the_state(vlm):
     processor = config.build_processor(stats)
     batch = processor.on_host({STATE: torch.tensor([[-0.5, 0.0, 1.0, 9.0]]), TASK: [" open_the\ndoor "]})
     assert (
-        processor.tokenizer.decode(batch[PROMPT][0]) == "Task: open the door, State: -1 0 128 255;\nAction: "
+        processor.tokenizer.decode(batch[PROMPT][batch[PROMPT_MASK]])
+        == "Task: open the door, State: -1 0 128 255;\nAction: "
     )
 
 

@@ -21,7 +21,7 @@ _MARKERS = {
 }
 
 
-def write_vlm(folder, *, width=32) -> Path:
+def write_vlm(folder, *, width=32, depth=5, image_size=32, tower_width=24) -> Path:
     """The files of a published SmolVLM2, but for its weights. pi0 and pi0.5 use its tokenizer too."""
     from tokenizers import ByteLevelBPETokenizer
 
@@ -44,18 +44,18 @@ def write_vlm(folder, *, width=32) -> Path:
             "scale_factor": 2,
             "tie_word_embeddings": False,
             "vision_config": {
-                "hidden_size": 24,
-                "intermediate_size": 48,
+                "hidden_size": tower_width,
+                "intermediate_size": 2 * tower_width,
                 "num_hidden_layers": 2,
                 "num_attention_heads": 2,
-                "image_size": 32,
-                "patch_size": 8,
+                "image_size": image_size,
+                "patch_size": image_size // 4,
             },
             "text_config": {
                 "model_type": "llama",
                 "hidden_size": width,
                 "intermediate_size": 2 * width,
-                "num_hidden_layers": 5,
+                "num_hidden_layers": depth,
                 "num_attention_heads": 4,
                 "num_key_value_heads": 2,
                 "head_dim": width // 4,

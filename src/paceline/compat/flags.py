@@ -65,9 +65,9 @@ UNSUPPORTED = {
     "online.steps": Unsupported("Paceline trains on recorded data only. Leave the flag out.", ("0",)),
     "optimizer.soft_prompt_*": Unsupported(_BY_NAME),
     "optimizer.optimizer_groups*": Unsupported(_BY_NAME),
-    "peft*": Unsupported("Adapters are not implemented. --optimizer.freeze trains a part of a policy."),
     "policy.use_peft": Unsupported(
-        "Adapters are not implemented. Merge the adapter with LeRobot.", ("false",)
+        "An adapter can't be loaded. Start from merged weights; any --peft flag trains a new adapter.",
+        ("false",),
     ),
     "policy.rtc_config.*": Unsupported(
         "Real-time chunking is for a robot's control loop. Set it when you deploy."

@@ -8,6 +8,7 @@ from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.finetune import FinetuneConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, ProfilerConfig
+from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.tracking import TensorBoardConfig, WandbConfig
 from paceline.errors import UserError
@@ -37,6 +38,8 @@ class TrainConfig:
     """The run's folder. A run that is already there resumes. By default a new one under outputs/train."""
     job_name: str | None = None
     """The run's name in trackers and in the default output_dir."""
+    dry_run: bool = False
+    """Check the run, fetch what it needs and estimate the memory of each of nproc ranks, without training."""
     seed: int = 1000
     """With the settings and the data, this decides the whole run."""
 
@@ -54,6 +57,7 @@ class TrainConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
+    peft: PeftConfig | None = None
     max_skipped_steps: int = 10
     """Stop after this many non-finite gradients in a row."""
 
@@ -113,5 +117,7 @@ class TrainConfig:
         at_least(1e-6, self, "", "epochs", "save_epochs", "eval_epochs", "save_minutes")
         if self.finetune != FinetuneConfig() and self.policy.pretrained_path is None:
             raise UserError("--finetune.* needs a policy to start from. Add --policy.path, or leave it out.")
+        if self.peft is not None and self.policy.pretrained_path is None:
+            raise UserError("--peft adapts a trained policy. Name one with --policy.path.")
         if self.steps is not None and self.epochs is not None:
             raise UserError("--steps and --epochs both give the run's length. Leave one of them out.")

@@ -22,15 +22,18 @@ from paceline.engine.checkpoint_folder import CheckpointFolder
 from paceline.engine.devices import tune_kernels
 from paceline.engine.feed import Feed
 from paceline.engine.flops import flops_per_sample, peak_tflops
+from paceline.engine.frozen_cache import open_frozen_cache
 from paceline.engine.judge import Judge
 from paceline.engine.layout import resolve_layout
 from paceline.engine.loop import Loop
+from paceline.engine.lora import ADAPTER, export_adapter, merged
 from paceline.engine.memory import is_out_of_memory, out_of_memory
 from paceline.engine.model import build_model
 from paceline.engine.plan import Plan, Progress, resolve_batching
 from paceline.engine.precision import resolve_precision
 from paceline.engine.presets import resolve_optimization
 from paceline.engine.profiler import check_profiler
+from paceline.engine.relative_actions import with_joint_names
 from paceline.engine.reporter import Reporter
 from paceline.engine.resume import Resume, find_resume
 from paceline.engine.saved_run import WEIGHTS, SavedRun
@@ -49,13 +52,23 @@ logger = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, asked: TrainConfig, folder: Path, world: World, stack: contextlib.ExitStack) -> None:
-        """Resolve and check the settings and the data. Nothing is written yet."""
+    def __init__(
+        self,
+        asked: TrainConfig,
+        folder: Path,
+        world: World,
+        stack: contextlib.ExitStack,
+        ranks: int | None = None,
+    ) -> None:
+        """Resolve and check the settings and the data. Nothing is written yet.
+
+        A dry run plans for `ranks` that it hasn't started.
+        """
         self.asked, self.folder, self.world, self._stack = asked, folder, world, stack
         check_upload(asked)
         self.launcher = launcher_settings(world.placement.local_size)
-        self.layout = resolve_layout(asked, self.launcher, world.size)
-        self.batching = resolve_batching(asked, world.size, self.launcher.accumulation)
+        self.layout = resolve_layout(asked, self.launcher, ranks or world.size)
+        self.batching = resolve_batching(asked, ranks or world.size, self.launcher.accumulation)
         flag = asked.accelerator.mixed_precision
         self.precision = resolve_precision(flag, asked.policy, self.launcher.precision, world.device)
         optimizer, scheduler = resolve_optimization(asked, self.launcher.grad_clip_norm)
@@ -69,6 +82,7 @@ class Run:
                 rename_map=asked.rename_map,
                 allow_new_sizes=asked.finetune.restart_resized,
             )
+            policy = with_joint_names(policy, self.dataset)
             self.samples = self.dataset.samples(policy.windows())
             stack.callback(self.samples.close)
             self.config = replace(
@@ -138,16 +152,21 @@ class Run:
         stats = world.from_main(partial(first_statistics, config, self.dataset, resume))
         with world.patient():
             processor = config.policy.build_processor(stats)
-            self.samples.prepare()
         policy, model = build_model(config, first_weights(config, resume), self.layout, self.precision, world)
         trainer = Trainer(config, policy, model, self.layout, self.precision, plan, progress, world)
         if resume is not None:
             restore(trainer, resume.checkpoint)
             trainer.meter.totals = dict(resume.saved.unlogged) if carries_metrics else {}
+        with world.patient():
+            frozen, cache = open_frozen_cache(
+                config, self.dataset, self.samples, policy, processor, self.precision
+            )
+        if frozen is not None:
+            stack.callback(frozen.close)
         feed = stack.enter_context(
-            contextlib.closing(Feed(config, self.samples, policy, processor, plan, progress, world))
+            contextlib.closing(Feed(config, self.samples, policy, processor, plan, progress, world, frozen))
         )
-        logger.info(banner(trainer, self.dataset, self.samples, self.folder, self.launcher.note))
+        logger.info(banner(trainer, self.dataset, self.samples, cache, self.folder, self.launcher.note))
         for note in self.dataset.export_notes():
             logger.warning(note)
         if resume is not None:
@@ -176,15 +195,20 @@ class Run:
                 unlogged=dict(trainer.meter.totals),
             )
 
-        export = partial(self._export, plan, processor.stats)
+        export = partial(self._export, plan, processor.stats, set(trainer.optimizer.parameters))
         saver = Saver(trainer, self.checkpoints, describe, export, trackers.log_checkpoint)
         stack.callback(saver.close)
         world.barrier()
         return Loop(trainer, feed, processor, saver, self.judge, reporter, self.folder)
 
-    def _export(self, plan: Plan, stats: Stats, folder: Path, weights: dict[str, Tensor]) -> None:
+    def _export(
+        self, plan: Plan, stats: Stats, trainable: set[str], folder: Path, weights: dict[str, Tensor]
+    ) -> None:
         config = self.config
         names = self.dataset.names(ACTION)
+        if config.peft is not None and folder.name == WEIGHTS:
+            export_adapter(folder.with_name(ADAPTER), config, weights, trainable, stats)
+        weights = merged(weights, config.peft)
         save_pretrained(
             folder, config.policy, weights, stats, rename_map=config.rename_map, action_names=names
         )

@@ -11,7 +11,9 @@ from paceline.data.samples import Samples
 from paceline.engine.trainer import Trainer
 
 
-def banner(trainer: Trainer, dataset: Dataset, samples: Samples, folder: Path, mapped: str | None) -> str:
+def banner(
+    trainer: Trainer, dataset: Dataset, samples: Samples, cache: str, folder: Path, mapped: str | None
+) -> str:
     config, world, plan = trainer.config, trainer.world, trainer.plan
     total = sum(parameter.numel() for parameter in trainer.policy.parameters())
     trainable = sum(parameter.numel() for parameter in trainer.optimizer.parameters.values())
@@ -23,7 +25,7 @@ def banner(trainer: Trainer, dataset: Dataset, samples: Samples, folder: Path, m
     rows = {
         "policy": f"{config.policy.type} ({start}), {total:,} parameters, {trainable:,} trainable",
         "data": f"{dataset.num_episodes} episodes{held_out}; {dataset.num_frames:,} frames at {dataset.fps:g} fps",
-        "cache": samples.describe(),
+        "cache": cache,
         "devices": f"{world.size} × {_device(world.device)}"
         + (f", started by {world.placement.launcher}" if world.placement.launcher else ""),
         "layout": f"{trainer.layout}" + (f" ({mapped})" if mapped else ""),

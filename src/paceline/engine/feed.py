@@ -13,6 +13,7 @@ from paceline.data.prefetch import prefetch
 from paceline.data.sampler import SampleStream
 from paceline.data.samples import Samples
 from paceline.draws import draw
+from paceline.engine.frozen_cache import FrozenCache
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.world import World
 from paceline.features import Batch
@@ -38,7 +39,9 @@ class Feed:
         plan: Plan,
         start: Progress,
         world: World,
+        frozen: FrozenCache | None = None,
     ) -> None:
+        self._gather = (frozen or samples).gather
         self._samples, self._processor, self._world = samples, processor.to(world.device), world
         self._seed, self._batching, self._start = config.seed, plan.batching, replace(start)
         self._stream = SampleStream(samples, config.seed)
@@ -91,7 +94,7 @@ class Feed:
         indices = self._stream.take(self._start.samples + (step - self._start.step - 1) * total, total)
         first = (part * self._world.size + self._world.rank) * size
         loaded = MicroBatch(
-            self._processor.on_host(self._samples.gather(indices[first : first + size])),
+            self._processor.on_host(self._gather(indices[first : first + size])),
             draw(self._specs, seed=self._seed, step=step, first=first, count=size),
             {name: self._count(term, indices) for name, term in self._terms.items()},
         )

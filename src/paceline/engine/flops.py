@@ -7,9 +7,10 @@ from torch import Tensor
 
 from paceline.config.train import TrainConfig
 from paceline.engine.feed import Feed
-from paceline.engine.model import build_policy
+from paceline.engine.model import build_trainable
 from paceline.engine.precision import Precision
 from paceline.engine.trainer import Trainer
+from paceline.policies.flow.policy import WANTED
 
 # Dense bf16 TFLOP/s by a part of the name; TF32 has half of it. The first match applies.
 _PEAK_TFLOPS = {
@@ -41,11 +42,13 @@ def flops_per_sample(trainer: Trainer, feed: Feed) -> float:
     on_meta = partial(torch.empty_like, device="meta")
     micro = feed.example()
     batch = feed.inputs(micro)
-    policy = build_policy(trainer.config.policy, meta=True).to("meta")
-    for name, parameter in policy.named_parameters():
-        parameter.requires_grad_(name in trainer.optimizer.parameters)
+    policy = build_trainable(trainer.config, trainer.precision, meta=True).to("meta", torch.float32)
     inputs = {key: on_meta(value) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    draws = {key: on_meta(value) for key, value in micro.draws.items()}
+    if stage := inputs.get(WANTED):  # what is about to be cached isn't counted
+        inputs[stage] = policy(inputs, draws)[stage]
+        del inputs[WANTED]
     with FlopCounterMode(display=False) as counter:
-        outputs = policy(inputs, {key: on_meta(value) for key, value in micro.draws.items()})
+        outputs = policy(inputs, draws)
         torch.stack([outputs[name] for name in policy.loss_terms()]).sum().backward()
     return counter.get_total_flops() / trainer.plan.batching.size

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.config.train import TrainConfig
+from paceline.engine.lora import merged
 from paceline.engine.model import whole_copy
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.trainer import Trainer
@@ -61,7 +62,7 @@ class Judge:
         if scorers := self.due(trainer.plan, trainer.progress):
             with trainer.world.patient():
                 weights = trainer.weights(averaged=self._config.ema.use_for_eval)
-                policy = whole_copy(self._config.policy, weights, trainer.world)
+                policy = whole_copy(self._config.policy, merged(weights, self._config.peft), trainer.world)
                 for scorer in scorers:
                     scores |= scorer.score(
                         policy, processor, trainer.precision, trainer.progress.step, folder

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.layout import Layout
+from paceline.engine.lora import add_adapters
 from paceline.engine.names import matching
 from paceline.engine.parallelize import parallelize
 from paceline.engine.precision import Precision
@@ -37,6 +38,20 @@ def build_policy(config: PolicyConfig, meta: bool) -> Policy:
         return config.build()
 
 
+def build_trainable(config: TrainConfig, precision: Precision, meta: bool) -> Policy:
+    """With its adapters, and with all that doesn't train frozen."""
+    policy = build_policy(config.policy, meta)
+    if config.peft is not None:
+        add_adapters(policy, config.peft)
+    _freeze(policy, config.optimizer.freeze)
+    if precision.name == "bf16" and policy.units_take_cast_weights:
+        # Autocast would round these in every step. Doing it once halves their memory.
+        for weight in nn.ModuleList(policy.units()).parameters():
+            if not weight.requires_grad and weight.ndim == 2:
+                weight.data = weight.data.bfloat16()
+    return policy
+
+
 def build_model(
     config: TrainConfig, weights: WeightSource | None, layout: Layout, precision: Precision, world: World
 ) -> tuple[Policy, nn.Module]:
@@ -45,8 +60,7 @@ def build_model(
     meta = layout.uses_fsdp or (config.policy.large and loaded_elsewhere)
     with world.patient():
         torch.manual_seed(config.seed)
-        policy = build_policy(config.policy, meta)
-        _freeze(policy, config.optimizer.freeze)
+        policy = build_trainable(config, precision, meta)
         source = None
         if world.is_main:
             source = weights(policy) if weights else _fresh_weights(config, None if meta else policy)

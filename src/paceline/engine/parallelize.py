@@ -25,12 +25,14 @@ def parallelize(policy: Policy, layout: Layout, precision: Precision, world: Wor
     # Replacing `forward` leaves names alone, and FSDP's hooks outside of what is recomputed or compiled.
     for unit in policy.units() or [policy]:
         if layout.recompute:
-            unit.forward = _recomputed(unit.forward)
+            unit.forward = recomputed(unit.forward)
         if layout.compile.enable:
             unit.forward = _compiled(unit.forward, layout)
     if layout.uses_fsdp:
         _shard(policy, layout, precision, world)
     materialize(policy, torch.device("cpu") if layout.cpu_offload else world.device, world.device)
+    for module in policy.skippable():
+        module.to(world.device)  # FSDP offloads only what it shards
     if layout.uses_fsdp or world.size == 1:
         return policy
     # Newer torch deprecates broadcast_buffers, for an argument that 2.11 lacks.
@@ -65,7 +67,7 @@ def materialize(policy: Policy, parameter_device: torch.device, buffer_device: t
             setattr(module, name, buffer.to(buffer_device))
 
 
-def _recomputed(forward: Any) -> Any:
+def recomputed(forward: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
     return partial(checkpoint, forward, use_reentrant=False)
@@ -90,6 +92,11 @@ def _compiled(forward: Any, layout: Layout) -> Any:
         raise UserError(f"--accelerator.compile.mode={settings.mode} is refused: {error}") from error
 
 
+def sharded_units(policy: Policy) -> list[nn.Module]:
+    skipped = {inner for module in policy.skippable() for inner in module.modules()}
+    return [unit for unit in policy.units() if unit not in skipped]
+
+
 def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -104,10 +111,11 @@ def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -
     dtypes = MixedPrecisionPolicy(
         precision.dtype if casts else None, torch.float32, cast_forward_inputs=False
     )
-    for unit in policy.units():
+    for unit in sharded_units(policy):
         shard(unit, mp_policy=dtypes, reshard_after_forward=layout.reshard_after_forward)
     # The root holds the action heads, which stay in fp32, and is needed again as soon as backward starts.
-    shard(policy, reshard_after_forward=False)
+    ignored = {parameter for module in policy.skippable() for parameter in module.parameters()}
+    shard(policy, reshard_after_forward=False, ignored_params=ignored)
 
 
 def _mesh(layout: Layout, world: World) -> "DeviceMesh":

@@ -19,6 +19,11 @@ def train(config: TrainConfig) -> Path:
     # Named here, so that restarted ranks find the same folder.
     folder = choose_folder(config)
     with console(find_placement().rank):
+        if config.dry_run:
+            from paceline.engine.dry_run import dry_run
+
+            dry_run(config, folder)
+            return folder
         return run_on_ranks(partial(_train_rank, config, folder), config.nproc, config.max_restarts) or folder
 
 

@@ -149,7 +149,7 @@ def restore(trainer: Trainer, checkpoint: Path) -> None:
     stored = world.from_main(lambda: set(source or ()))
     fill(world, {name: value for name, value in trainer.state().items() if name in stored}, source)
     averaged = checkpoint / saved_run.AVERAGED_WEIGHTS
-    if trainer.ema is not None and world.from_main(averaged.exists):
+    if trainer.ema is not None and trainer.config.peft is None and world.from_main(averaged.exists):
         averages = read_pretrained(averaged).weights(trainer.policy) if world.is_main else None
         fill(world, trainer.ema.weights, averages)
 

@@ -3,15 +3,34 @@
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
-from paceline.engine.model import WeightSource
+from paceline.engine.lora import WithFreshAdapters
+from paceline.engine.model import WeightSource, build_policy
+from paceline.engine.relative_actions import training_statistics
 from paceline.engine.resume import Resume
 from paceline.engine.saved_run import WEIGHTS
+from paceline.errors import UserError
 from paceline.features import Stats
 
-_CHOOSE_STATISTICS = {"dataset.use_imagenet_stats", "finetune.stats"}
+_CHOOSE_STATISTICS = {
+    "dataset.use_imagenet_stats",
+    "finetune.stats",
+    "policy.use_relative_actions",
+    "policy.relative_exclude_joints",
+}
 
 
 def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
+    plain, peft = _plain_weights(config, resume), config.peft
+    if resume is not None and any(name.startswith("peft") for name in resume.changed):
+        raise UserError("A resume can't change --peft. Start a new run, with this one as its --policy.path.")
+    if plain is None or peft is None:
+        return plain
+    return lambda policy: WithFreshAdapters(
+        plain(build_policy(config.policy, meta=True)), policy, peft, config.seed
+    )
+
+
+def _plain_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
     path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
     if resume is not None:
         return lambda policy: read_pretrained(resume.checkpoint / WEIGHTS).weights(policy)
@@ -30,4 +49,4 @@ def first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | Non
         return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
     if path is not None and config.finetune.stats == "checkpoint":
         return read_pretrained(path, revision).stats
-    return dataset.stats_of(features)
+    return training_statistics(config.policy, dataset)

@@ -11,6 +11,7 @@ from paceline.engine.ema import Ema
 from paceline.engine.feed import Feed, MicroBatch
 from paceline.engine.guard import GradientGuard
 from paceline.engine.layout import Layout
+from paceline.engine.lora import unmerged
 from paceline.engine.meter import Meter
 from paceline.engine.optimizer import Optimizer
 from paceline.engine.parallelize import accumulating
@@ -98,6 +99,9 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All the tensors but the weights that a resume needs."""
         parts = {"optimizer": self.optimizer.state, "guard": self.guard.state}
+        if self.config.peft is not None:
+            # The exported weights are merged, which can't be undone.
+            parts |= {"lora": unmerged(self.weights()), "ema": self.ema.weights if self.ema else {}}
         return {f"{part}/{name}": value for part, named in parts.items() for name, value in named.items()}
 
     def weights(self, averaged: bool = False) -> dict[str, Tensor]:

@@ -64,6 +64,10 @@ class Policy(nn.Module):
         """
         return []
 
+    def skippable(self) -> list[nn.Module]:
+        """Frozen modules that some batches don't run. FSDP leaves them whole, so that ranks may differ."""
+        return []
+
     def load_backbones(self) -> None:
         """Fetch and load the pretrained parts that a new run starts from. Not called for a checkpoint."""
 

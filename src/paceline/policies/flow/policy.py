@@ -18,6 +18,7 @@ from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.siglip import Tower, letterbox
 from paceline.policies.flow.two_streams import Memory, TwoStreams
 from paceline.policies.interface import Draws, LossTerm, Policy
+from paceline.policies.precision import without_autocast
 
 PROMPT = "prompt"
 PROMPT_MASK = "prompt_mask"
@@ -79,11 +80,13 @@ class FlowPolicy(Policy):
         self.embed_tokens = nn.Embedding(vocabulary, vlm.width, _weight=torch.empty(vocabulary, vlm.width))
         nn.init.normal_(self.embed_tokens.weight, std=0.02)
         self.layers = TwoStreams(vlm, expert, crosses)
-        self.vlm_norm = RMSNorm(vlm).requires_grad_(False)  # never read, but a part of every checkpoint
+        self.vlm_norm = RMSNorm(vlm)
         self.expert_norm = RMSNorm(expert)
         self.action_in_proj = nn.Linear(config.max_action_dim, expert.width)
         self.action_out_proj = nn.Linear(expert.width, config.max_action_dim)
 
+        for module in self.unread_modules():
+            module.requires_grad_(False)
         if config.freeze_vision_encoder:
             self.tower.requires_grad_(False)
         if config.train_expert_only:
@@ -149,7 +152,7 @@ class FlowPolicy(Policy):
 
         Adds the stages that it computes to `batch`.
         """
-        with _fp32(batch[PROMPT]):
+        with without_autocast(batch[PROMPT].device):
             after = self.embed_context(batch)
         if PREFIX in batch:
             # Under FSDP each unit is a collective, which ranks that lack the prefix are about to join.
@@ -183,12 +186,12 @@ class FlowPolicy(Policy):
         memories: list[Memory] | None,
         context: list[Tensor],
     ) -> tuple[list[Memory], Tensor]:
-        with _fp32(noisy):
+        with without_autocast(noisy.device):
             actions = self.action_in_proj(noisy)
             suffix, sees, condition = self.embed_suffix(batch, actions, self._embed_time(time, actions))
         memories, output = self.layers.run(valid, memories, context, suffix, sees, condition)
         assert output is not None
-        with _fp32(noisy):
+        with without_autocast(noisy.device):
             normed, _ = self.expert_norm(output[:, -self.config.chunk_size :], condition)
             return memories, self.action_out_proj(normed)
 
@@ -209,12 +212,23 @@ class FlowPolicy(Policy):
     def skippable(self) -> list[nn.Module]:
         return [] if any(weight.requires_grad for weight in self.tower.parameters()) else [self.tower]
 
+    def unread_modules(self) -> list[nn.Module]:
+        """Nothing reads the VLM's output. These would make it, and are kept as a part of every checkpoint."""
+        last = self.layers[-1].vlm
+        unread = [last.self_attn["q_proj"], last.self_attn["o_proj"], last.post_attention_layernorm, last.mlp]
+        return [*unread, self.vlm_norm]
+
     def vlm_modules(self) -> list[nn.Module]:
         return [self.tower, self.projector, self.embed_tokens, *(layer.vlm for layer in self.layers)]
 
     def prefix_length(self, prompt_length: int) -> int | None:
         """The tokens in the prefix, if it is the same whenever a frame comes up."""
         return len(self.config.cameras) * self.tokens_per_image + prompt_length
+
+    def describe_preprocessing(self) -> str:
+        """All that decides a frozen stage but the weights, the prompt and the frame."""
+        images = self.config.cameras, self.image_size, self.centres_images
+        return repr((images, self.tower.shape, self.layers.shape, self.config.empty_cameras))
 
     def frozen_stages(self, prompt_length: int) -> list[FrozenStage]:
         """Those that can be remembered for each frame, the one that saves most work first."""
@@ -247,7 +261,3 @@ def _pack(memories: list[Memory], length: int) -> Tensor:
 
 def _pad(vectors: Tensor, size: int) -> Tensor:
     return F.pad(vectors, (0, size - vectors.shape[-1]))
-
-
-def _fp32(like: Tensor) -> torch.autocast:
-    return torch.autocast(like.device.type, enabled=False)

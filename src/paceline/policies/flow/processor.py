@@ -16,19 +16,19 @@ logger = logging.getLogger(__name__)
 
 
 class PromptProcessor(Processor):
-    """Padding is masked and takes up no positions, so its length never changes a result. It is kept short."""
+    """Padding is masked and takes up no positions, so its length changes no result."""
 
     def __init__(self, config: FlowConfig, stats: Stats) -> None:
         super().__init__(config, stats)
         self.tokenizer = read_tokenizer(config.tokenizer)
-        self.prompt_length = 1
+        self.prompt_length = config.tokenizer_max_length
         """Prompts are padded to this, or to the longest of their batch if that is more."""
         self._max_length = config.tokenizer_max_length
         self._lock = threading.Lock()  # a tokenizer sets its truncation for each call, in place
         self._known: dict[str, list[int]] = {}
 
     def expect(self, tasks: Sequence[str]) -> None:
-        """Make room for the longest prompt of these tasks, so that every batch has the same shape."""
+        """Pad no further than these tasks need. Every batch of them still has the same shape."""
         longest = max(map(len, self.tokenizer(self.longest_prompts(tasks), verbose=False)["input_ids"]))
         if longest > self._max_length:
             logger.warning(
@@ -37,6 +37,9 @@ class PromptProcessor(Processor):
                 longest,
             )
         self.prompt_length = min(longest, self._max_length)
+
+    def describe_prompts(self, tasks: Sequence[str]) -> str:
+        return repr(self.tokenize(self.longest_prompts(tasks)))
 
     def on_host(self, batch: Batch) -> Batch:
         rows = self.prompt_tokens(batch)

@@ -23,15 +23,6 @@ class TwoStreamLayer(nn.Module):
         self.crosses, self.last = crosses, last
         self.vlm = Block(vlm)
         self.expert = Block(expert, crosses=crosses)
-        if last:
-            # Nothing reads the VLM's output, so its last block only gives keys and values.
-            self.vlm.requires_grad_(False)
-            for used in (
-                self.vlm.input_layernorm,
-                self.vlm.self_attn["k_proj"],
-                self.vlm.self_attn["v_proj"],
-            ):
-                used.requires_grad_(True)
 
     def forward(
         self,

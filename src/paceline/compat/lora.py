@@ -1,0 +1,99 @@
+"""LoRA as LeRobot knows it: the layers that its flags name, and its folder for an adapter."""
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from paceline.compat.adapters import adapter_for
+from paceline.compat.files import write_json
+from paceline.compat.policy_config import write_policy_fields
+from paceline.compat.pretrained import CONFIG
+from paceline.compat.processors import write_processors
+from paceline.config.peft import PeftConfig
+from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+from paceline.features import Stats
+from paceline.policies.interface import Policy
+
+_DEFAULT_TARGETS = (
+    r".*\.(lm|gemma)_expert\..*\.[qv]_proj|model\.(state_proj|action_(in|out)_proj|action_time_mlp_(in|out))"
+)
+
+
+def choose_modules(policy: Policy, settings: PeftConfig) -> tuple[list[str], list[str]]:
+    """Our names of the linear layers to adapt, and of the modules with weights that train whole."""
+    owners = [name.removesuffix(".weight") for name in policy.state_dict() if name.endswith(".weight")]
+    theirs = {name: _their_name(policy.config, name) for name in owners}
+    whole = []
+    for ending in settings.full_training_modules or ():
+        found = [name for name in owners if f".{ending}." in f".{theirs[name]}."]
+        whole += _some(found, ending, "full_training_modules", theirs.values())
+
+    linear = {name: theirs[name] for name in owners if isinstance(policy.get_submodule(name), nn.Linear)}
+    adapted = []
+    for spelling, pattern in _patterns(settings.target_modules).items():
+        found = [name for name in linear if pattern.fullmatch(linear[name])]
+        adapted += _some(found, spelling, "target_modules", linear.values())
+    return [name for name in dict.fromkeys(adapted) if name not in whole], list(dict.fromkeys(whole))
+
+
+def save_adapter(
+    folder: Path,
+    config: PolicyConfig,
+    settings: PeftConfig,
+    base: tuple[str, str | None],
+    factors: Mapping[str, Mapping[str, Tensor]],
+    whole: Mapping[str, Tensor],
+    stats: Stats,
+    rename_map: Mapping[str, str],
+) -> None:
+    """`base` is a path or Hub id with its revision, and `factors` holds lora_A and lora_B by layer."""
+    stored_name = adapter_for(config.type).stored_name
+    tensors = {stored_name(config, name): weight for name, weight in whole.items()}
+    for layer, pair in factors.items():
+        tensors |= {f"{_their_name(config, layer)}.{part}.weight": weight for part, weight in pair.items()}
+    folder.mkdir(parents=True)
+    save_file(
+        {f"base_model.model.{name}": weight for name, weight in tensors.items()},
+        folder / "adapter_model.safetensors",
+        metadata={"format": "pt"},
+    )
+    description = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base[0],
+        "revision": base[1],
+        "r": settings.r,
+        "lora_alpha": settings.alpha,
+        "target_modules": [_their_name(config, layer) for layer in factors],
+        "modules_to_save": sorted({stored_name(config, name).rpartition(".")[0] for name in whole}),
+    }
+    write_json(folder / "adapter_config.json", description)
+    write_json(folder / CONFIG, write_policy_fields(config) | {"use_peft": True})
+    write_processors(folder, config, stats, rename_map, None)
+
+
+def _their_name(config: PolicyConfig, module: str) -> str:
+    return adapter_for(config.type).stored_name(config, f"{module}.weight").removesuffix(".weight")
+
+
+def _patterns(targets: list[str] | str | None) -> dict[str, re.Pattern[str]]:
+    if isinstance(targets, list) and targets:
+        return {ending: re.compile(rf"(.*\.)?{re.escape(ending)}") for ending in targets}
+    expression = targets or _DEFAULT_TARGETS
+    try:
+        return {expression: re.compile(".*" if expression == "all-linear" else expression)}
+    except re.error as error:
+        raise UserError(f"--peft.target_modules={targets} is no regular expression: {error}.") from error
+
+
+def _some(found: list[str], spelling: str, flag: str, names: Collection[str]) -> list[str]:
+    if not found:
+        endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+        raise UserError(
+            f"{spelling!r} in --peft.{flag} matches no layer. Give a list of endings, such as "
+            f"--peft.{flag}='[q_proj,v_proj]'. Those of this policy are: {endings}."
+        )
+    return found

@@ -1,0 +1,151 @@
+"""The command lines that people use, on a mock Hub; and what a fine-tune keeps of its base."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from paceline.compat.pretrained import read_pretrained
+from paceline.errors import UserError
+from paceline.features import ACTION, STATE
+from paceline.policies.flow.pretrained import read_config
+from paceline.policies.smolvla.config import SmolVLAConfig
+from tests.data.synthetic import make_dataset, make_episodes
+from tests.engine.support import complete, loss_gap, run, saved_steps, series
+from tests.mock_hub import serve_hub
+from tests.vla.runs import flags, load, outputs_of, write_base
+from tests.vla.tiny import CAMERAS, features, write_vlm
+
+FINE_TUNE = (
+    "--policy.path=lerobot/smolvla_base --policy.push_to_hub=false --dataset.repo_id=lerobot/svla_so100_sorting "
+    "--dataset.video_backend=pyav --steps=50 --save_freq=25 --log_freq=5 --batch_size=1 --num_workers=0 "
+    "--output_dir={}/a --wandb.enable=false"
+)
+FROM_SCRATCH = (
+    "--policy.type=smolvla --policy.push_to_hub=false --dataset.repo_id=lerobot/svla_so100_sorting "
+    "--steps=100 --save_freq=50 --batch_size=2 --output_dir={}/b"
+)
+OTHER_CAMERAS = {f"observation.images.camera{n}": (3, 16, 16) for n in (1, 2, 3)}
+
+
+@pytest.fixture
+def publish(tmp_path, data):
+    """Serves a tiny SmolVLM2 and the dataset, and gives a function that publishes a base with these cameras."""
+    with serve_hub(tmp_path) as hub:
+        name = SmolVLAConfig.vlm_model_name
+        hub.publish(name, write_vlm(tmp_path / "vlm", width=16, depth=1, image_size=512, tower_width=2))
+        hub.publish("lerobot/svla_so100_sorting", data, repo_type="dataset", revisions=("main", "v3.0"))
+
+        def publish_base(cameras):
+            sizes = features(cameras, state=6, action=6)
+            base = write_base(
+                tmp_path / "base", "smolvla", name, resize_imgs_with_padding=(256, 256), **sizes
+            )
+            hub.publish("lerobot/smolvla_base", base)
+            return hub
+
+        read_config.cache_clear()
+        yield publish_base
+        read_config.cache_clear()
+
+
+def test_the_fine_tuning_line_trains_as_typed_and_offline_after_a_dry_run(publish, tmp_path, monkeypatch):
+    hub = publish(CAMERAS)
+    arguments = FINE_TUNE.format(tmp_path).split()
+    for folder in (tmp_path / "huggingface").glob("hub/models--*"):
+        shutil.rmtree(folder)  # writing the base has fetched some
+    read_config.cache_clear()
+    run([*arguments, "--dry_run"])
+
+    read_config.cache_clear()
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert saved_steps(run(arguments)) == [25, 50]
+    assert hub.requests == []
+
+
+def test_the_fine_tuning_line_prints_the_rename_map_that_makes_it_train(publish, tmp_path):
+    publish(OTHER_CAMERAS)
+    arguments = FINE_TUNE.format(tmp_path).split()
+    with pytest.raises(UserError) as refusal:
+        run(arguments)
+    (suggestion,) = shlex.split(re.search(r"--rename_map='.*'", str(refusal.value))[0])
+    saved = read_pretrained(run([*arguments, suggestion]))
+    assert saved.config.cameras == list(saved.rename_map.values()) == list(OTHER_CAMERAS)[:2]
+    assert (saved.config.action_dim, saved.config.vlm_model_name) == (3, SmolVLAConfig.vlm_model_name)
+
+
+def test_the_line_from_scratch_trains_and_warns(publish, tmp_path, capsys):
+    assert saved_steps(run(FROM_SCRATCH.format(tmp_path).split())) == [50, 100]
+    assert "Warning: RANDOM VISION-LANGUAGE MODEL" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("line", "steps"), [(FINE_TUNE, [25, 50]), (FROM_SCRATCH, [50, 100])])
+def test_both_lines_as_commands_under_accelerate(line, steps, publish, tmp_path):
+    publish(CAMERAS)
+    launcher = (sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1")
+    code, output = complete(line.format(tmp_path).split(), launcher=launcher)
+    assert code == 0, output
+    assert saved_steps(next(tmp_path.glob("[ab]/"))) == steps
+
+
+def test_relative_actions_get_statistics_of_their_own(bases, tmp_path):
+    content = {"lengths": (9, 11), "cameras": tuple(CAMERAS)}
+    data = make_dataset(tmp_path / "data", **content)
+    relative = ("--policy.use_relative_actions=true", "--policy.relative_exclude_joints=[JOINT_1]")
+    saved = read_pretrained(run(flags(data, bases["pi05"], tmp_path / "run", "--steps=1", *relative)))
+    assert saved.config.action_feature_names == ["joint_0", "joint_1", "joint_2"]
+    differences = np.concatenate(
+        [
+            episode[ACTION][t : t + 6] - episode[STATE][t, :3] * [1, 0, 1]
+            for episode in make_episodes(**content)
+            for t in range(len(episode[STATE]))
+        ]
+    )
+    np.testing.assert_allclose(saved.stats[ACTION]["mean"], differences.mean(axis=0), rtol=1e-5)
+    np.testing.assert_allclose(saved.stats[ACTION]["q99"], np.quantile(differences, 0.99, axis=0), rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["smolvla", "pi05"])
+def test_compiled_blocks_have_no_graph_breaks(kind, data, bases, tmp_path):
+    settings = [
+        f"--accelerator.compile.{flag}" for flag in ("enable=true", "backend=eager", "fullgraph=true")
+    ]
+    plain = run(flags(data, bases[kind], tmp_path / "plain/run", "--steps=6"))
+    compiled = run(flags(data, bases[kind], tmp_path / "compiled/run", "--steps=6", *settings))
+    assert len(series(compiled)) == 6 and loss_gap(compiled, plain) < 1e-5
+
+
+def test_a_pi0_with_openpis_names_and_tied_embeddings_loads(vlm, tmp_path):
+    base = write_base(tmp_path, "pi0", vlm)
+    expected = outputs_of(*load(base))
+    stored = load_file(base / "model.safetensors")
+    renamed = {
+        name.removeprefix("model."): t.clone() for name, t in stored.items() if "embed_tokens" not in name
+    }
+    (base / "model.safetensors").unlink()
+    save_file(renamed, base / "model.safetensors")
+    torch.testing.assert_close(outputs_of(*load(base)), expected, rtol=0, atol=0)
+
+
+def test_the_settings_of_the_first_pi0_are_translated(vlm, tmp_path, caplog):
+    path = write_base(tmp_path, "pi0", vlm) / "config.json"
+    fields = json.loads(path.read_text())
+    del fields["image_resolution"], fields["num_inference_steps"]
+    older = {"proj_width": 1024, "num_steps": 7, "resize_imgs_with_padding": [28, 28], "use_cache": True}
+    path.write_text(json.dumps(fields | older))
+    config = read_pretrained(tmp_path).config
+    assert (config.num_inference_steps, config.image_resolution) == (7, (28, 28))
+    assert "padded images at the top left" in caplog.text
+    path.write_text(json.dumps(fields | older | {"adapt_to_pi_aloha": True}))
+    with pytest.raises(UserError, match="adapt_to_pi_aloha=True"):
+        read_pretrained(tmp_path)

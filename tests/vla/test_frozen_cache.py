@@ -1,0 +1,111 @@
+import errno
+import shutil
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from paceline.data.cache import Cache
+from paceline.data.feature_cache import FeatureCache
+from tests.data.synthetic import make_dataset
+from tests.engine.support import AUGMENT, assert_identical, metrics, run
+from tests.vla.runs import BF16, UNCACHED, counting_tower, flags, tower_runs, write_base
+from tests.vla.tiny import CAMERAS, TASKS
+
+
+def counted(data, base, folder, *extra):
+    run(flags(data, base, folder, *extra), partial(counting_tower, folder))
+    return tower_runs(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "kept"),
+    [
+        ("smolvla", [], "the frozen prefix"),
+        ("smolvla", [BF16], "the frozen prefix"),
+        ("smolvla", ["--dataset.cache_gb=5e-5"], "frozen image tokens"),
+        ("smolvla", ["--policy.train_expert_only=false"], "the frozen tower's output"),
+        ("pi05", ["--policy.train_expert_only=true"], "frozen image tokens"),
+    ],
+)
+def test_cached_equals_uncached_bit_for_bit(kind, extra, kept, data, bases, tmp_path, capsys):
+    assert counted(data, bases[kind], tmp_path / "plain", *extra, UNCACHED) == 8
+    assert "isn't cached, because" in capsys.readouterr().out
+    # The last batch of the first epoch may still be on its way to the disk when the second begins.
+    assert counted(data, bases[kind], tmp_path / "first", *extra, "--num_workers=2") in (4, 5)
+    assert f"{kept} of each frame" in capsys.readouterr().out
+    assert counted(data, bases[kind], tmp_path / "second", *extra) == 0
+    assert_identical(tmp_path / "first", tmp_path / "plain")
+    assert_identical(tmp_path / "second", tmp_path / "plain")
+
+
+def test_whatever_changes_the_output_changes_the_key(data, bases, vlm, tmp_path):
+    def misses(name, *extra, data=data, base=bases["smolvla"]):
+        return counted(data, base, tmp_path / name, "--steps=4", "--save_checkpoint=false", *extra)
+
+    content = {"lengths": (5, 4, 7), "cameras": tuple(CAMERAS), "size": (24, 40)}
+    top, wrist = CAMERAS
+    assert misses("fills") == 4
+    assert misses("moved", "--seed=3", data=shutil.copytree(data, tmp_path / "copy")) == 0
+    assert misses("trained", base=run(flags(data, bases["smolvla"], tmp_path / "tuned"))) == 0
+    assert (
+        misses(
+            "weights",
+            base=write_base(
+                tmp_path / "base", "smolvla", vlm, num_vlm_layers=4, **{"expert_width_multiplier": 0.5}
+            ),
+        )
+        == 4
+    )
+    assert misses("dtype", BF16) == 4
+    assert misses("size", "--policy.resize_imgs_with_padding=[48,48]") == 4
+    assert misses("cameras", f'--rename_map={{"{top}": "{wrist}", "{wrist}": "{top}"}}') == 4
+    assert misses("frames", data=make_dataset(tmp_path / "a", seed=1, tasks=TASKS, **content)) == 4
+    assert misses("tasks", data=make_dataset(tmp_path / "b", tasks=TASKS[::-1], **content)) == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "extra", "reason"),
+    [("smolvla", [AUGMENT], "images are augmented"), ("pi0", [], "the tower trains")],
+)
+def test_the_banner_says_why_the_cache_is_off(kind, extra, reason, data, bases, tmp_path, capsys):
+    assert counted(data, bases[kind], tmp_path / "run", "--steps=5", *extra) == 5
+    assert f"isn't cached, because {reason}" in capsys.readouterr().out
+
+
+def test_a_full_disk_only_ends_the_caching(data, bases, tmp_path, capsys):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    with mock.patch("paceline.data.feature_cache.write_at", side_effect=full):
+        assert counted(data, bases["smolvla"], tmp_path / "run") == 8
+    assert capsys.readouterr().err.count("No more frozen outputs are cached: No space left") == 1
+
+
+def test_cached_work_is_left_out_of_the_flops(data, bases, tmp_path):
+    def flops(name, *extra):
+        folder = run(flags(data, bases["smolvla"], tmp_path / name, "--profiler.peak_tflops=1", *extra))
+        return metrics(folder)[-1]["tflops"] / metrics(folder)[-1]["samples_per_s"]
+
+    cold, warm, uncached = flops("cold"), flops("warm"), flops("uncached", UNCACHED)
+    assert cold == pytest.approx(warm) and warm < 0.8 * uncached
+
+
+def test_a_torn_row_is_a_miss(tmp_path):
+    writer, reader = (FeatureCache(Cache(str(tmp_path), 1), "a" * 32, rows=3, row_bytes=4) for _ in range(2))
+    rows = np.array([[0, 0, 0, 0], [1, 2, 3, 4]], np.uint8)
+    writer.write([0, 2], rows)
+    assert reader.read([0, 1]) is None
+    assert np.array_equal(reader.read([0, 2]), rows)
+    (path,) = tmp_path.glob("*.features")
+    with path.open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\0")
+    assert reader.read([2]) is None and reader.read([0]) is not None
+    writer.close()
+    reader.close()
+
+
+def test_an_idle_entry_makes_room_for_a_new_one(tmp_path):
+    for key in "ab":
+        FeatureCache(Cache(str(tmp_path), 1e-6), key * 32, rows=6, row_bytes=100).close()
+    assert [path.stem for path in tmp_path.glob("*.features")] == ["b" * 32]
