@@ -11,10 +11,12 @@ from paceline.compat.train_config import write_train_config
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.parallel import AcceleratorConfig, AccumulationConfig, ParallelismConfig
 from paceline.config.tracking import WandbConfig
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.policies.act.config import ACTConfig
+from tests.mock_hub import serve_hub
 from tests.policies.tiny import make_config, make_stats
 
 SHARED = Path(__file__).parents[3] / "shared" / "configs"
@@ -155,6 +157,24 @@ def test_lerobots_copy_of_the_preset_is_not_explicit(run):
     assert (config.steps, config.batch_size, config.env) == (10, 8, original.env)
 
 
+def test_a_rate_edited_into_that_copy_gets_a_notice_and_in_yaml_it_counts(run, tmp_path, capsys):
+    edited = json.loads(saved(run[0]).read_text())
+    edited["optimizer"]["lr"] = 0.5
+    assert from_text(tmp_path, json.dumps(edited), name="edited.json").optimizer.lr is None
+    assert "add --optimizer.lr=0.5" in capsys.readouterr().err
+    assert from_text(tmp_path, json.dumps(edited), name="edited.yaml").optimizer.lr == 0.5
+
+
+def test_a_config_on_the_hub(run, tmp_path):
+    with serve_hub(tmp_path) as hub:
+        hub.publish("me/policy", saved(run[0]).parent)
+        config = parse_train(["--config_path=me/policy"])
+        assert (config.keep_last, config.policy.push_to_hub) == (3, False)
+        assert "model.safetensors" not in hub.downloads
+        with pytest.raises(UserError, match="me/absent is not on this machine"):
+            parse_train(["--config_path=me/absent"])
+
+
 def test_an_overridden_preset_is_explicit_in_lerobots_file_too(tmp_path):
     sgd = OptimizerConfig("sgd", lr=0.1, momentum=0.9)
     config = TrainConfig(ACTConfig(), optimizer=sgd)
@@ -182,6 +202,27 @@ def test_the_config_of_an_early_release(run):
         file.write_text(json.dumps(old | asked))
         with pytest.raises(UserError, match="is not supported"):
             parse_train([f"--config_path={file}"])
+
+
+def test_the_config_of_lerobots_main_branch(run, tmp_path):
+    main = json.loads(saved(run[0]).read_text()) | {"steps": 1000, "save_freq": 0, "checkpoint_format": "dcp"}
+    main["parallelism"] = {
+        "dp_replicate": 1,
+        "dp_shard": 1,
+        "context_parallel": {"ring_degree": 1},
+        "cfg_parallel": 1,
+    }
+    main["accelerator"] = {
+        "mixed_precision": "bf16",
+        "gradient_accumulation": {"steps": 4},
+        "fsdp": {"wrap_modules": None},
+        "ddp": {"static_graph": False, "bucket_cap_mb": 1024},
+        "compile": {"enabled": None, "mode": "reduce-overhead", "regional": True},
+    }
+    config = from_text(tmp_path, json.dumps(main), name="main.json")
+    assert (config.steps, config.log_freq, config.save_freq) == (250, 50, 0)
+    assert config.parallelism == ParallelismConfig()
+    assert config.accelerator == AcceleratorConfig("bf16", AccumulationConfig(4))
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")

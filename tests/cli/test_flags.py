@@ -84,6 +84,8 @@ def test_a_missing_or_mistyped_policy():
         parse_train(["--steps=1"])
     with pytest.raises(FlagError, match=r"Did you mean --policy\.type"):
         parse_train(["--policy.tpye=act"])
+    with pytest.raises(FlagError, match="trains policies only"):
+        parse_train(["--reward_model.type=sarm"])
 
 
 @dataclass

@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+# A requeued job waits for cred_expire, which is 120 s by default.
 CONFIG = """
 ClusterName=paceline
 SlurmctldHost=localhost(127.0.0.1)
@@ -56,14 +57,7 @@ def job_field(job, name):
 
 def wait_for_end(job):
     """The job's final state, after as many requeues as it asks for."""
-
-    def ended():
-        state = job_field(job, "JobState")
-        if state == "PENDING":  # Slurm holds a requeued job back; the job may have started meanwhile
-            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], capture_output=True)
-        return state if state in ENDED else None
-
-    return wait_until(ended)
+    return wait_until(lambda: (state := job_field(job, "JobState")) in ENDED and state)
 
 
 def warn_of_time_limit(job):
@@ -86,7 +80,9 @@ def running_cluster(monkeypatch):
 
         def start(*command):
             log = daemons.enter_context((home / f"{command[0]}.log").open("w"))
-            process = subprocess.Popen(command, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+            # They outlive a Ctrl-C, so that their jobs can be cancelled, but they never outlive pytest.
+            guarded = ["setpriv", "--pdeathsig=TERM", *command]
+            process = subprocess.Popen(guarded, stdout=log, stderr=log, start_new_session=True)
             daemons.callback(process.wait)
             daemons.callback(process.terminate)
             return process
@@ -101,6 +97,7 @@ def running_cluster(monkeypatch):
         finally:
             run("scancel", "--partition=main")
             wait_until(lambda: not run("squeue", "--noheader"), 90)
+            print(*(log.read_text() for log in home.glob("*.log")), sep="\n")  # shown if a test has failed
 
 
 def _free_ports():

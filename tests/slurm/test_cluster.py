@@ -18,7 +18,7 @@ from tests.slurm.cluster import job_field, run, running_cluster, wait_for_end, w
 pytestmark = pytest.mark.slurm
 
 REPOSITORY = Path(__file__).parents[2]
-STEPS = 200
+STEPS = 150
 TWO_CPU_RANKS = ["--slurm.gpus_per_node=0", "--slurm.ranks_per_node=2", "--slurm.cpus_per_rank=1"]
 
 
@@ -98,6 +98,26 @@ def test_a_job_is_signalled_requeued_and_ends_with_the_reference_weights(flags, 
     assert_resumed(job, run_dir)
     assert final_weights(run_dir) == reference
     assert "Traceback" not in (run_dir / f"logs/slurm-{job}.log").read_text()
+
+
+def test_slurms_own_warning_requeues_until_an_attempt_saves_nothing(flags, tmp_path, capsys, monkeypatch):
+    # In place of Python: rank 1 leaves at once, and rank 0 takes its time to save, in the first attempt only.
+    (tmp_path / "trainer").write_text(
+        f"""#!/bin/bash
+        trap '((SLURM_PROCID || SLURM_RESTART_COUNT)) || (sleep 3; ln -s 000001 {tmp_path}/checkpoints/last)
+              exit 138' USR1
+        while :; do sleep 0.5; done"""
+    )
+    (tmp_path / "trainer").chmod(0o755)
+    (tmp_path / "checkpoints").mkdir()
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "trainer"))
+    job = submit(
+        capsys, *flags, f"--output_dir={tmp_path}", "--slurm.save_seconds=80", "--slurm.options=[--time=2]"
+    )
+    assert (wait_for_end(job), job_field(job, "Restarts")) == ("FAILED", "1")
+    assert (tmp_path / f"logs/slurm-{job}.log").read_text().count(
+        "No checkpoint was saved in this attempt"
+    ) == 1
 
 
 @pytest.mark.parametrize("ending", ["scancel", "a killed rank"])

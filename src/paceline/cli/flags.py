@@ -99,7 +99,7 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     if is_null(policy_type := values.get("policy.type")) or (
         command == "eval" and is_null(values.get("policy.pretrained_path"))
     ):
-        raise UserError(_no_policy(command, values))
+        raise UserError(_no_policy(command, lerobot_flags.settle(values, known)))
 
     known |= settings(config_class(str(policy_type)), "policy.")
     values = lerobot_flags.settle(values, known)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 # Every release writes all of these, and a person writes only what they want to change.
 _ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "wandb", "env"}
 _ONLY_OURS = "max_skipped_steps"
+_COUNTS_OF_STEPS = ("steps", "save_freq", "log_freq", "env_eval_freq", "eval_steps")
 _WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
 
 
@@ -29,7 +31,7 @@ def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted
     file = _locate(path)
     tree = _load(file)
     values = _flatten(tree, known)
-    if not tree.keys() >= _ALWAYS_SAVED:
+    if file.suffix != ".json" or not tree.keys() >= _ALWAYS_SAVED:
         return values
 
     resuming = decode(bool, flags.get("resume", False), "resume")
@@ -64,28 +66,18 @@ def _locate(path: str) -> Path:
                 f"--config_path={path} holds no {LEROBOT_NAME}. Give a file, a checkpoint or a run."
             )
         return found
-    if not given.is_file():
-        given = _download(path)
-    # Ours says all that LeRobot's can't.
-    return (
-        given.with_name(OUR_NAME)
-        if given.name == LEROBOT_NAME and given.with_name(OUR_NAME).is_file()
-        else given
-    )
+    if not given.exists():
+        return _download(path)
+    return (given.name == LEROBOT_NAME and _saved_in(given.parent)) or given
 
 
 def _saved_in(folder: Path) -> Path | None:
+    """Our file if there is one, since it says all that LeRobot's can't."""
     return next((folder / name for name in (OUR_NAME, LEROBOT_NAME) if (folder / name).is_file()), None)
 
 
 def _download(repo_id: str) -> Path:
-    owner, _, name = repo_id.partition("/")
-    if (
-        not (owner and name)
-        or "/" in name
-        or Path(owner).exists()
-        or name.endswith((".json", ".yaml", ".yml"))
-    ):
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo_id) or repo_id.endswith((".json", ".yaml", ".yml")):
         raise UserError(
             f"--config_path={repo_id} doesn't exist. Give a YAML or JSON file, a checkpoint or a run."
         )
@@ -145,12 +137,35 @@ def _from_lerobot(saved: Dotted) -> Dotted:
     if values.get("seed") is None:
         values.pop("seed", None)
     if saved.get("use_policy_training_preset"):
-        values = dotted.without(
-            values, "optimizer.", "scheduler."
-        )  # copies of the preset, which LeRobot ignores too
+        # These are copies of the preset, which LeRobot ignores too.
+        values = dotted.without(values, "optimizer.", "scheduler.")
+        rate, preset_rate = saved.get("optimizer.lr"), saved.get("policy.optimizer_lr")
+        if None not in (rate, preset_rate) and rate != preset_rate:
+            logger.info(
+                "The file's optimizer.lr is not used. To train at that rate, add --optimizer.lr=%s.", rate
+            )
+    values = _from_lerobot_main(values)
     if policy := dotted.section(saved, "policy."):
         policy.pop("device", None)  # the one that LeRobot found, not one that was asked for
         values |= {f"policy.{name}": value for name, value in read_policy_fields(policy).items()}
+    return values
+
+
+def _from_lerobot_main(saved: Dotted) -> Dotted:
+    """Its main branch saves defaults that would be choices here, and counts micro-batches as steps."""
+    values = dict(saved)
+    if values.get("parallelism.dp_shard") == values.get("parallelism.dp_replicate") == 1:
+        values = dotted.without(values, "parallelism.dp_shard", "parallelism.dp_replicate")
+    if not values.get("accelerator.compile.enable"):
+        values = dotted.without(values, "accelerator.compile.")
+    name = "accelerator.gradient_accumulation.steps"
+    if (accumulation := decode(int, values.pop(name, 1), name)) > 1:
+        logger.info(
+            "A step here is an update, so the file's counts of steps are divided by %d.", accumulation
+        )
+        counts = [count for count in _COUNTS_OF_STEPS if count in values]
+        values |= {count: -(-decode(int, values[count], count) // accumulation) for count in counts}
+        values[name] = accumulation
     return values
 
 

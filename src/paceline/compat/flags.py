@@ -19,6 +19,7 @@ ALIASES = {
     "out_dir": "output_dir",
     "pretrained_policy_name_or_path": "policy.path",
     "revision": "policy.pretrained_revision",
+    "accelerator.compile.enabled": "accelerator.compile.enable",
     "offline.steps": "steps",
     "device": "policy.device",
     "use_amp": "policy.use_amp",
@@ -36,6 +37,10 @@ NO_EFFECT = {
     "env.disable_env_checker": "observations are checked against the policy instead",
     "env.max_parallel_tasks": "these simulators have one task each",
     "accelerator.ddp.static_graph": "DDP finds the graph at each step",
+    "accelerator.ddp.bucket_cap_mb": "the size of DDP's buckets is not a setting",
+    "accelerator.ddp.broadcast_buffers": "each rank keeps its own buffers",
+    "accelerator.compile.regional": "each block is always compiled by itself",
+    "accelerator.compile.fallback_random": "noise is drawn outside the compiled blocks",
     "checkpoint_format": "weights are always saved whole as safetensors, beside a sharded training state",
     "checkpoint_path": "a run resumes from its newest checkpoint",
 }

@@ -54,7 +54,7 @@ class Chart:
     log: bool = False
     y_range: tuple[float, ...] = ()
     """Values that the y-axis must reach."""
-    size: tuple[int, int] = (360, 200)
+    size: tuple[int, int] = (290, 200)
     x: Axis = field(init=False)
     y: Axis = field(init=False)
 

@@ -114,7 +114,7 @@ def _actions(run: Run, color: str) -> dict[str, Any] | None:
                 curves.append(Curve(kind, shade, [point for point in points if is_number(point[1])]))
             start += len(example["predicted"]) + 1
         note = f"mean error {short(validation['action_error'].get(joint))}"
-        charts.append(Chart(joint, curves, note, size=(360, 120)))
+        charts.append(Chart(joint, curves, note, size=(290, 130)))
     tasks = dict.fromkeys(example["task"] for example in validation["examples"] if example["task"])
     return {"step": newest[0], "charts": charts, "tasks": list(tasks)}
 
