@@ -17,7 +17,7 @@ RANK = int(os.environ.get("RANK", "0"))
 
 
 def observe(trainer):
-    """Record the dtypes that the layers compute in. Rank 1 alone overflows, in step 15."""
+    """Record the dtypes that the layers compute in. Rank 1 alone overflows, in step 11."""
     seen = {}
 
     def note(name):
@@ -26,7 +26,7 @@ def observe(trainer):
             seen["cores"] = sorted(os.sched_getaffinity(0))
             seen["debug"] = torch.distributed.get_debug_level().name
             Path(trainer.config.output_dir, f"seen{RANK}.json").write_text(json.dumps(seen))
-            return output * 1e6 if (name, RANK, trainer.progress.step) == ("layer", 1, 15) else output
+            return output * 1e6 if (name, RANK, trainer.progress.step) == ("layer", 1, 11) else output
 
         return hook
 
@@ -41,7 +41,7 @@ def hang(trainer):
 
 
 def prepare_slowly(samples, prepare=Samples.prepare):
-    time.sleep(9 if RANK == 1 else 0)
+    time.sleep(7 if RANK == 1 else 0)
     prepare(samples)
 
 

@@ -39,7 +39,8 @@ def flags(data, folder, *extra, kind="act"):
 
 @contextlib.contextmanager
 def narrow_resnet():
-    """The same layers with 16 channels, since reducing 11 million gradients would be most of a test's time."""
+    """Four blocks of 16 channels, since exchanging 11 million gradients would be most of a test's time."""
+    from paceline.policies.resnet.config import RESNETS, Architecture
     from paceline.policies.resnet.model import Block
 
     build = Block.__init__
@@ -47,7 +48,8 @@ def narrow_resnet():
     def build_narrow(self, channels_in, _width, *arguments, **keywords):
         build(self, channels_in, 16, *arguments, **keywords)
 
-    with mock.patch.object(Block, "__init__", build_narrow):
+    shallow = Architecture((1, 1, 1, 1), bottleneck=False)
+    with mock.patch.object(Block, "__init__", build_narrow), mock.patch.dict(RESNETS, resnet18=shallow):
         yield
 
 

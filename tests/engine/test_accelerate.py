@@ -33,24 +33,22 @@ def test_fp16_from_a_config_file_with_an_overflow_on_one_shard(vectors, tmp_path
         "distributed_type": "FSDP",
         "fsdp_config": {"fsdp_version": 2, "fsdp_reshard_after_forward": True},
         "num_processes": 2,
-        "enable_cpu_affinity": True,
-        "debug": True,
     }
     (tmp_path / "fsdp.yaml").write_text(yaml.safe_dump(config))
     folder = tmp_path / "run"
-    launcher = accelerate(f"--config_file={tmp_path / 'fsdp.yaml'}", "--mixed_precision=fp16")
-    output = observed(flags(vectors, folder, "--steps=16", "--save_freq=1", "--eval_freq=0"), launcher)
+    launcher = accelerate(
+        f"--config_file={tmp_path / 'fsdp.yaml'}", "--mixed_precision=fp16", "--enable_cpu_affinity"
+    )
+    output = observed(flags(vectors, folder, "--steps=12", "--save_freq=1", "--eval_freq=0"), launcher)
     assert "FSDP on 2 ranks" in output
     assert "fp16 (from the launcher)" in output
     seen = [json.loads((folder / f"seen{rank}.json").read_text()) for rank in (0, 1)]
-    assert {(each["layer"], each["head"], each["debug"]) for each in seen} == {
-        ("torch.float16", "torch.float32", "DETAIL")
-    }
+    assert {(each["layer"], each["head"]) for each in seen} == {("torch.float16", "torch.float32")}
     assert not set(seen[0]["cores"]) & set(seen[1]["cores"])
     skipped, scales = series(folder, "skipped_steps"), series(folder, "loss_scale")
-    assert (skipped[14] - skipped[13], scales[14] / scales[13]) == (1, 0.5)
-    assert distance(weights(folder, "000014"), weights(folder, "000015")) == 0
-    assert distance(weights(folder, "000015"), weights(folder, "000016")) > 0
+    assert (skipped[10] - skipped[9], scales[10] / scales[9]) == (1, 0.5)
+    assert distance(weights(folder, "000010"), weights(folder, "000011")) == 0
+    assert distance(weights(folder, "000011"), weights(folder, "000012")) > 0
 
 
 def test_bf16_from_flags_and_a_lone_process(vectors, tmp_path):
@@ -76,6 +74,12 @@ def test_a_config_file_trains_the_same_policy(vectors, tmp_path, file):
     assert code == 0, output
     assert f"{yaml.safe_load(file.read_text())['num_processes']} × CPU" in output
     assert loss_gap(tmp_path / "run", run(flags(vectors, tmp_path / "reference", *common))) < 1e-4
+
+
+@pytest.mark.slow
+def test_debug_mode_checks_collectives(vectors, tmp_path):
+    observed(flags(vectors, tmp_path / "run"), accelerate("--multi_gpu", "--num_processes=2", "--debug"))
+    assert json.loads((tmp_path / "run/seen1.json").read_text())["debug"] == "DETAIL"
 
 
 @pytest.mark.slow

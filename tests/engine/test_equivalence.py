@@ -32,13 +32,13 @@ OPTIMIZERS = {
     "preset": [],
     "sgd": ["--optimizer.type=sgd", "--optimizer.lr=1e-3", "--scheduler.type=constant"],
 }
+# Ranks, the share of the weights and optimizer state that each must hold, and flags.
 LAYOUTS = {
-    "one": (1, []),
-    "ddp": (2, []),
-    "fsdp": (2, [FSDP]),
-    "hsdp": (4, ["--parallelism.dp_replicate=2", "--parallelism.dp_shard=2"]),
+    "one": (1, 1, []),
+    "ddp": (2, 1, []),
+    "fsdp": (2, 0.5, [FSDP]),
+    "hsdp": (4, 0.5, ["--parallelism.dp_replicate=2", "--parallelism.dp_shard=2"]),
 }
-CASES = [case for case in itertools.product(KINDS, LAYOUTS, (1, 2)) if case[1:] != ("one", 1)]
 
 
 def record_shares(folder):
@@ -63,45 +63,49 @@ def own_denominator():
         yield
 
 
+def job(data, folder, kind, optimizer, *extra):
+    common = ["--steps=20", "--global_batch_size=8", AUGMENT, *KINDS[kind], *OPTIMIZERS[optimizer]]
+    return flags(data, folder, *common, *extra, kind=kind), partial(record_shares, folder)
+
+
 @pytest.fixture(scope="module")
-def runs(two_cameras, tmp_path_factory):
-    root = tmp_path_factory.mktemp("matrix")
-
-    def job(name, kind, *extra):
-        common = ["--steps=20", "--global_batch_size=8", AUGMENT, *KINDS[kind]]
-        return flags(two_cameras, root / name, *common, *extra, kind=kind), partial(
-            record_shares, root / name
-        )
-
-    jobs = {1: [], 2: [], 4: []}
-    for kind, layout, accumulation, optimizer in itertools.product(KINDS, LAYOUTS, (1, 2), OPTIMIZERS):
-        nproc, extra = LAYOUTS[layout]
-        extra = [*extra, *OPTIMIZERS[optimizer], f"--gradient_accumulation_steps={accumulation}"]
-        jobs[nproc].append(job(f"{kind}-{layout}-{accumulation}-{optimizer}", kind, *extra))
-    jobs[2].append((*job("wrong", "act", *OPTIMIZERS["sgd"]), own_denominator))
+def references(two_cameras, tmp_path_factory):
+    root = tmp_path_factory.mktemp("references")
     for kind in KINDS:
-        run(*job(f"{kind}-start", kind, *OPTIMIZERS["sgd"], "--optimizer.lr=0", "--steps=1"))
-    for nproc, each in jobs.items():
-        run_all(nproc, each)
+        run(*job(two_cameras, root / f"{kind}-start", kind, "sgd", "--optimizer.lr=0", "--steps=1"))
+        for optimizer in OPTIMIZERS:
+            run(*job(two_cameras, root / f"{kind}-{optimizer}", kind, optimizer))
     return root
 
 
-@pytest.mark.parametrize(("kind", "layout", "accumulation"), CASES)
-def test_equals_one_process(runs, kind, layout, accumulation):
-    ours, reference = f"{kind}-{layout}-{accumulation}", f"{kind}-one-1"
-    assert series(runs / f"{ours}-preset", "samples") == list(range(8, 161, 8))
-    assert loss_gap(runs / f"{ours}-preset", runs / f"{reference}-preset") < LOSS_TOLERANCE
-    start = weights(runs / f"{kind}-start")
-    assert update_gap(runs / f"{ours}-sgd", runs / f"{reference}-sgd", start) < UPDATE_TOLERANCE
+def matrix(layout, optimizer):
+    """Sharding under the presets repeats what the other rows show, at several collectives a block."""
+    slow = layout in ("fsdp", "hsdp") and optimizer == "preset"
+    return pytest.param(layout, optimizer, marks=[pytest.mark.slow] * slow)
 
 
-@pytest.mark.parametrize(("layout", "share"), [("ddp", 1), ("fsdp", 0.5), ("hsdp", 0.5)])
-@pytest.mark.parametrize("kind", KINDS)
-def test_each_rank_holds_its_share(runs, kind, layout, share):
-    shares = [json.loads(path.read_text()) for path in (runs / f"{kind}-{layout}-1-preset").glob("share*")]
-    assert shares == pytest.approx([share] * LAYOUTS[layout][0], abs=0.01)
+@pytest.mark.parametrize(
+    ("layout", "optimizer"), itertools.starmap(matrix, itertools.product(LAYOUTS, OPTIMIZERS))
+)
+def test_equals_one_process(two_cameras, references, tmp_path, layout, optimizer):
+    nproc, share, extra = LAYOUTS[layout]
+    cases = {tmp_path / f"{kind}-{n}": (kind, n) for kind in KINDS for n in (1, 2) if nproc * n > 1}
+    jobs = [
+        job(two_cameras, folder, kind, optimizer, *extra, f"--gradient_accumulation_steps={accumulation}")
+        for folder, (kind, accumulation) in cases.items()
+    ]
+    run_all(nproc, jobs)
+    for folder, (kind, _) in cases.items():
+        reference, start = references / f"{kind}-{optimizer}", weights(references / f"{kind}-start")
+        assert series(folder, "samples") == list(range(8, 161, 8))
+        assert loss_gap(folder, reference) < LOSS_TOLERANCE, folder
+        if optimizer == "sgd":
+            assert update_gap(folder, reference, start) < UPDATE_TOLERANCE, folder
+        shares = [json.loads(path.read_text()) for path in folder.glob("share*")]
+        assert shares == pytest.approx([share] * nproc, abs=0.01), folder
 
 
-def test_a_wrong_denominator_fails_the_comparison(runs):
-    assert update_gap(runs / "wrong", runs / "act-one-1-sgd", weights(runs / "act-start")) > UPDATE_TOLERANCE
-    assert loss_gap(runs / "wrong", runs / "act-one-1-sgd") > LOSS_TOLERANCE
+def test_a_wrong_denominator_fails_the_comparison(two_cameras, references, tmp_path):
+    run_all(2, [(*job(two_cameras, tmp_path, "act", "sgd"), own_denominator)])
+    assert update_gap(tmp_path, references / "act-sgd", weights(references / "act-start")) > UPDATE_TOLERANCE
+    assert loss_gap(tmp_path, references / "act-sgd") > LOSS_TOLERANCE

@@ -101,61 +101,79 @@ MEANS = {
         RECOMPUTE,
     ],
 }
-CASES = [(name, layout) for name in TRAININGS for layout in ("ddp", "fsdp", "hsdp")]
-CASES += [
-    (name, layout) for name in MEANS for layout in ("ddp", "fsdp") if (name, layout) != ("offload", "ddp")
-]
+QUICK = [(name, layout) for name in TRAININGS for layout in ("ddp", "fsdp")]
+QUICK += [("recompute", "ddp"), ("recompute", "fsdp"), ("offload", "fsdp"), ("gathered", "fsdp")]
+
+
+def job(data, root, name, layout, extra=(), *contexts):
+    arguments = flags(data, root / f"{name}-{layout}", "--global_batch_size=8", *LAYOUTS[layout], *extra)
+    return arguments, *contexts
+
+
+def case(data, root, name, layout):
+    return job(data, root, name, layout, *TRAININGS.get(name) or [SGD + MEANS[name]])
 
 
 @pytest.fixture(scope="module")
 def runs(vectors, tmp_path_factory):
     root = tmp_path_factory.mktemp("layouts")
 
-    def job(name, layout, extra=(), *contexts):
-        return flags(
-            vectors, root / f"{name}-{layout}", "--global_batch_size=8", *LAYOUTS[layout], *extra
-        ), *contexts
-
-    def case(name, layout):
-        return (
-            job(name, layout, *TRAININGS[name]) if name in TRAININGS else job(name, layout, SGD + MEANS[name])
-        )
-
-    run(*job("start", "one", [*SGD, "--optimizer.lr=0", "--steps=1"]))
-    run_all(1, [case(name, "one") for name in TRAININGS])
+    make = partial(job, vectors, root)
+    run(*make("start", "one", [*SGD, "--optimizer.lr=0", "--steps=1"]))
+    run_all(1, [case(vectors, root, name, "one") for name in TRAININGS])
     precisions = [
-        job(name, layout, [*SGD, f"--accelerator.mixed_precision={name}", "--steps=12"])
+        make(name, layout, [*SGD, f"--accelerator.mixed_precision={name}", "--steps=12"])
         for name in ("bf16", "fp16")
         for layout in ("ddp", "fsdp")
     ]
     observed = ["--profiler.enable=true", "--profiler.wait=1", "--profiler.warmup=1", "--profiler.active=2"]
     observed += ["--profiler.peak_tflops=0.1", "--gradient_accumulation_steps=2"]
     extras = [
-        job(
+        make(
             "observed",
             "ddp",
             observed,
             with_metric_on_last_rank,
             partial(count_reductions, root / "reductions"),
         ),
-        job("validated", "fsdp", [*SGD, "--dataset.eval_split=0.3", "--eval_steps=2", "--ema.enable=true"]),
-        job(
+        make("validated", "fsdp", [*SGD, "--dataset.eval_split=0.3", "--eval_steps=2", "--ema.enable=true"]),
+        make(
             "unvalidated", "fsdp", [*SGD, "--dataset.eval_split=0.3", "--eval_steps=99", "--ema.enable=true"]
         ),
     ]
-    run_all(2, [case(*each) for each in CASES if each[1] != "hsdp"] + precisions + extras)
-    run_all(4, [case(*each) for each in CASES if each[1] == "hsdp"])
+    run_all(2, [case(vectors, root, *each) for each in QUICK] + precisions + extras)
     return root
 
 
-@pytest.mark.parametrize(("name", "layout"), CASES)
-def test_equals_one_process(runs, name, layout):
+def assert_equals_one_process(runs, name, layout):
     ours, reference = runs / f"{name}-{layout}", runs / f"{name if name in TRAININGS else 'plain'}-one"
-    assert loss_gap(ours, reference) < 1e-4
+    start = weights(runs / "start-one")
+    assert loss_gap(ours, reference) < 1e-4, name
     if name != "muon":  # which, like Adam, magnifies the rounding in gradients that are nearly zero
-        assert update_gap(ours, reference, weights(runs / "start-one")) < 1e-3
+        assert update_gap(ours, reference, start) < 1e-3, name
     if name == "ema":
-        assert update_gap(ours, reference, weights(runs / "start-one"), part="pretrained_model_ema") < 1e-3
+        assert update_gap(ours, reference, start, part="pretrained_model_ema") < 1e-3
+
+
+@pytest.mark.parametrize(("name", "layout"), QUICK)
+def test_equals_one_process(runs, name, layout):
+    assert_equals_one_process(runs, name, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("nproc", "layout", "names"),
+    [
+        (4, "hsdp", [*TRAININGS, *MEANS]),
+        (2, "ddp", ["compiled"]),
+        (2, "fsdp", ["compiled"]),
+        (1, "one", ["offload"]),
+    ],
+)
+def test_on_four_ranks_compiled_and_offloaded_alone(vectors, runs, nproc, layout, names):
+    run_all(nproc, [case(vectors, runs, name, layout) for name in names])
+    for name in names:
+        assert_equals_one_process(runs, name, layout)
 
 
 def test_each_option_has_an_effect(runs):

@@ -109,10 +109,22 @@ def test_a_step_never_reads_the_device(two_cameras, tmp_path, kind, extra):
             float(trainer.guard.scale)
 
     live = ["--policy.use_group_norm=false"] if kind == "diffusion" else []
-    arguments = ["--steps=2", "--batch_size=2", "--ema.enable=true", AUGMENT, *live, *extra]
+    arguments = ["--steps=2", "--batch_size=2", "--ema.enable=true", *live, *extra]
     with mock.patch.object(Trainer, "step", watched):
         run(flags(two_cameras, tmp_path, *arguments, kind=kind))
     assert reads == [torch.ops.aten._local_scalar_dense.default] * 2  # the watch's own, to show that it sees
+
+
+@pytest.mark.parametrize("kind", ["act", "diffusion"])
+def test_mfu_counts_the_arithmetic_of_a_real_step(two_cameras, tmp_path, kind):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    common = ["--steps=1", "--batch_size=2"]
+    (row,) = metrics(run(flags(two_cameras, tmp_path / "a", *common, "--profiler.peak_tflops=2", kind=kind)))
+    counter = FlopCounterMode(display=False)
+    run(flags(two_cameras, tmp_path / "b", *common, kind=kind), lambda: counter)
+    # The counter doesn't know the CPU's attention, nor that its convolutions skip the padding.
+    assert row["mfu"] * 2e12 * row["step_s"] == pytest.approx(counter.get_total_flops(), rel=0.1)
 
 
 def test_length_saves_and_validation_in_epochs(vectors, tmp_path):

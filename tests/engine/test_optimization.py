@@ -127,6 +127,7 @@ def test_schedules_equal_diffusers(name):
     )
 
 
+@pytest.mark.slow
 def test_the_average_equals_diffusers():
     from diffusers.training_utils import EMAModel
 

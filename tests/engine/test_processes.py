@@ -68,7 +68,8 @@ def test_nothing_outlives_a_killed_launcher(vectors, tmp_path, launcher):
     assert series(run(flags(vectors, folder)), "step") == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.parametrize("launcher", ["nproc", pytest.param("torchrun", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
 def test_failed_ranks_are_restarted(vectors, tmp_path, launcher):
     folder, common = tmp_path / "run", ["--steps=80", "--save_freq=5", "--policy.dropout=0.1"]
     extra, options = (["--nproc=2", "--max_restarts=1"], {})

@@ -37,6 +37,8 @@ RECIPES = {
     ],
 }
 LAYOUTS = {"one": (1, []), "ddp": (2, []), "fsdp": (2, [FSDP]), "ddp3": (3, [])}
+# Three ranks are the fewest on which the order of a sum matters.
+CASES = [("act", "one"), ("act", "ddp3"), ("act", "fsdp"), ("diffusion", "one"), ("diffusion", "ddp")]
 SGD = ["--optimizer.type=sgd", "--optimizer.lr=1e-2", "--optimizer.momentum=0.9"]
 
 
@@ -83,6 +85,8 @@ def runs(two_cameras, vectors, tmp_path_factory):
     for layout, (nproc, extra) in LAYOUTS.items():
         batch = f"--batch_size={12 // nproc}"
         for kind, recipe in RECIPES.items():
+            if (kind, layout) not in CASES:
+                continue
             pair(f"{kind}-{layout}", nproc, two_cameras, *EVERYTHING, batch, *recipe, *extra, kind=kind)
     pair("muon-fsdp", 2, vectors, *EVERYTHING, FSDP, "--optimizer.type=muon")
     pair("fp16-ddp", 2, vectors, *EVERYTHING, "--accelerator.mixed_precision=fp16")
@@ -99,9 +103,7 @@ def runs(two_cameras, vectors, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(
-    "name", [*(f"{k}-{layout}" for k in RECIPES for layout in LAYOUTS), "muon-fsdp", "fp16-ddp"]
-)
+@pytest.mark.parametrize("name", [*(f"{k}-{layout}" for k, layout in CASES), "muon-fsdp", "fp16-ddp"])
 def test_bit_for_bit(runs, name):
     assert_resumed(runs / f"{name}-again", 5)
     assert series(runs / f"{name}-again", "step") == [3, 6, 9, 12]

@@ -21,7 +21,7 @@ from paceline.engine.banner import banner
 from paceline.engine.checkpoint_folder import CheckpointFolder
 from paceline.engine.devices import tune_kernels
 from paceline.engine.feed import Feed
-from paceline.engine.flops import flops_per_sample, peak_tflops
+from paceline.engine.flops import arithmetic
 from paceline.engine.frozen_cache import open_frozen_cache
 from paceline.engine.judge import Judge
 from paceline.engine.layout import resolve_layout
@@ -179,11 +179,8 @@ class Run:
                 trackers = stack.enter_context(
                     contextlib.closing(open_trackers(config, self.folder, progress.step))
                 )
-            peak = peak_tflops(config, world.device, self.precision)
-            arithmetic = (flops_per_sample(trainer, feed), peak) if peak else None
-        reporter = Reporter(
-            trainer, self.folder, trackers, resume.saved.elapsed_s if resume else 0.0, arithmetic
-        )
+            flops = arithmetic(trainer, feed)
+        reporter = Reporter(trainer, self.folder, trackers, resume.saved.elapsed_s if resume else 0.0, flops)
 
         def describe() -> SavedRun:
             return SavedRun(

@@ -1,5 +1,6 @@
 """This rank's share of its machine: a device, cores and threads."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -44,6 +45,10 @@ def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
     share = max(1, len(cores) // placement.local_size)
     if "OMP_NUM_THREADS" not in os.environ and placement.local_size > 1:
         torch.set_num_threads(share)
+    if device.type == "cpu" and placement.size > 1 and hasattr(os, "SCHED_BATCH"):
+        # With every core busy, gloo's poller preempts the thread whose lock it needs, and then spins on it.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if pin and can_bind:
         first = placement.local_rank * share % len(cores)
         near = _cores_near(device).intersection(cores) if device.type == "cuda" else None

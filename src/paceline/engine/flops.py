@@ -1,5 +1,6 @@
 """Model FLOPs utilization: the policy's arithmetic, against the most that the device can do."""
 
+import logging
 from functools import partial
 
 import torch
@@ -11,6 +12,8 @@ from paceline.engine.model import build_trainable
 from paceline.engine.precision import Precision
 from paceline.engine.trainer import Trainer
 from paceline.policies.flow.policy import WANTED
+
+logger = logging.getLogger(__name__)
 
 # Dense bf16 TFLOP/s by a part of the name; TF32 has half of it. The first match applies.
 _PEAK_TFLOPS = {
@@ -27,7 +30,17 @@ _PEAK_TFLOPS = {
 }
 
 
-def peak_tflops(config: TrainConfig, device: torch.device, precision: Precision) -> float | None:
+def arithmetic(trainer: Trainer, feed: Feed) -> tuple[float, float] | None:
+    """The FLOPs of a sample and one rank's peak TFLOP/s, where both can be known."""
+    peak = _peak_tflops(trainer.config, trainer.world.device, trainer.precision)
+    try:
+        return (_flops_per_sample(trainer, feed), peak) if peak else None
+    except RuntimeError as error:
+        logger.warning("MFU is left out, since the policy doesn't run on meta tensors: %s", error)
+        return None
+
+
+def _peak_tflops(config: TrainConfig, device: torch.device, precision: Precision) -> float | None:
     if config.profiler.peak_tflops is not None or device.type != "cuda":
         return config.profiler.peak_tflops
     name = torch.cuda.get_device_name(device)
@@ -35,7 +48,7 @@ def peak_tflops(config: TrainConfig, device: torch.device, precision: Precision)
     return peak and peak / (2 if precision.name == "no" else 1)
 
 
-def flops_per_sample(trainer: Trainer, feed: Feed) -> float:
+def _flops_per_sample(trainer: Trainer, feed: Feed) -> float:
     """Forward and backward, counted on meta tensors: the run is untouched, and recomputation isn't counted."""
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from paceline.engine.placement import LAUNCHER_PID
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 # Read on import, which precedes torch's: a launcher that dies during start-up must not go unnoticed.
 _parent = int(os.environ.get(LAUNCHER_PID) or os.getppid())
@@ -20,11 +20,13 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    previous = [signal.signal(number, lambda got, _frame: handle(got)) for number in STOP_SIGNALS]
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    previous = [signal.signal(number, lambda got, _frame: handle(got)) for number in numbers]
     try:
         yield
     finally:
-        for number, handler in zip(STOP_SIGNALS, previous, strict=True):
+        for number, handler in zip(numbers, previous, strict=True):
             signal.signal(number, handler)
 
 
