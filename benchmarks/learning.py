@@ -7,11 +7,12 @@ The runs stay in outputs/learning, so an interrupted one resumes, and a finished
 
 import argparse
 import json
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.harness import DATA, ROOT, run
+from benchmarks.harness import DATA, ROOT
 
 FIRST_SEED = 1000
 SHORT = (
@@ -44,12 +45,17 @@ TRIALS = {
 }
 
 
+def paceline(*arguments: str) -> None:
+    if code := subprocess.run([sys.executable, "-m", "paceline", *arguments], cwd=ROOT).returncode:
+        sys.exit(code)
+
+
 def meets_its_bar(name: str, trial: Trial, folder: Path) -> bool:
     data = f"--dataset.root={DATA / 'pusht_keypoints'}"
-    run("paceline", "-m", "paceline", "train", *trial.flags, data, f"--output_dir={folder}")
+    paceline("train", *trial.flags, data, f"--output_dir={folder}")
     episodes = [f"--seed={FIRST_SEED}", f"--eval.n_episodes={trial.episodes}", "--eval.n_videos=0"]
     places = [f"--policy.path={folder}", f"--output_dir={folder / 'score'}"]
-    run("paceline", "-m", "paceline", "eval", "--env.type=pusht", *episodes, *places)
+    paceline("eval", "--env.type=pusht", *episodes, *places)
 
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     score = json.loads((folder / "score" / "eval_info.json").read_text())["overall"]

@@ -33,7 +33,7 @@ def test_pusht_equals_the_package_in_pixels_keypoints_and_rewards():
         action = block.reshape(8, 2).mean(0).astype(np.float32)
         seen, reward, *_ = pixels.step(action)
         corners = keypoints.step(action)[0]["environment_state"]
-        assert ours.step(action).reward == reward
+        assert ours.step(action).reward == float(np.float32(reward))
         observation = ours.observe([IMAGE, STATE, ENV_STATE])
         np.testing.assert_array_equal(observation[IMAGE], seen["pixels"])
         np.testing.assert_array_equal(observation[STATE], seen["agent_pos"])

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,8 +45,9 @@ class ProcessPool:
         for worker in self._workers:
             with contextlib.suppress(PacelineError):
                 worker.send(None)
+        deadline = time.monotonic() + _CLOSING_S
         while self._workers:
-            self._workers.pop().end()
+            self._workers.pop().end(deadline)
 
     def _worker(self, call: Call) -> "_Worker":
         return self._workers[call.slot % len(self._workers)]
@@ -81,9 +83,9 @@ class _Worker:
             raise answer
         return answer
 
-    def end(self) -> None:
+    def end(self, deadline: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLOSING_S)
+            self._process.wait(max(0, deadline - time.monotonic()))
         self._process.kill()
         self._process.communicate()
         self._connection.close()

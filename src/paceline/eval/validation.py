@@ -43,7 +43,7 @@ class Tally:
         return {
             "val/loss": sum(terms[name].weight * mean for name, mean in means.items()),
             **{f"val/loss/{name}": mean for name, mean in means.items()},
-            "val/action_error": sum(errors.values()) / len(errors),
+            "val/action_error": float(np.mean(self.error_sums)) / self.error_count,
             **{f"val/action_error/{joint}": error for joint, error in errors.items()},
         }
 

@@ -36,7 +36,8 @@ class PushT(Simulator):
 
     def step(self, action: np.ndarray) -> Outcome:
         _, reward, terminated, _, info = self.env.step(action)
-        return Outcome(float(reward), bool(terminated), bool(info["is_success"]))
+        # gym-pusht sums the block's two parts in the order of a set, so a double's last bit varies.
+        return Outcome(float(np.float32(reward)), bool(terminated), bool(info["is_success"]))
 
     def observe(self, keys: Collection[str]) -> Observation:
         vectors = self._observe_as("environment_state_agent_pos")
