@@ -14,11 +14,11 @@ from paceline.errors import UserError
 
 FLAGS = json.loads(Path(__file__).with_name("lerobot_flags.json").read_text())
 COMMANDS = {
-    "train": (parse_train, ["--policy.type=act"]),
+    "train": (parse_train, ["--policy.type=act", "--policy.pretrained_path=somewhere"]),
     "eval": (parse_eval, ["--policy.type=act", "--policy.pretrained_path=somewhere", "--env.type=pusht"]),
 }
 # In LeRobot any flag of these sections turns the feature on, even at its default.
-OFF_UNLESS_NAMED = ("reward_model.", "sample_weighting.", "peft.", "policy.rtc_config.")
+OFF_UNLESS_NAMED = ("reward_model.", "sample_weighting.", "policy.rtc_config.")
 VARIANTS = [
     (command, context, flags)
     for command in COMMANDS

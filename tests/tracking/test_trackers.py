@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import pytest
 
+from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig
 from paceline.config.tracking import TensorBoardConfig, WandbConfig
 from paceline.config.train import TrainConfig
@@ -12,6 +13,8 @@ from paceline.errors import UserError
 from paceline.policies.act.config import ACTConfig
 from paceline.tracking import trackers as trackers_module
 from paceline.tracking.trackers import open_trackers
+from tests.cli.runs import tiny_flags
+from tests.data.synthetic import make_dataset
 from tests.tracking.runs import write_video
 
 BLOCK, HEADER = 32_768, 7
@@ -154,3 +157,21 @@ def test_a_missing_package_is_refused_with_its_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(trackers_module, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"paceline\[wandb\]"):
         open_trackers(with_wandb(), tmp_path, 0)
+
+
+def test_a_real_run_reaches_both_trackers_across_a_resume(offline, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    run_dir = tmp_path / "run"
+    flags = tiny_flags(make_dataset(tmp_path / "data", cameras=(), env_state=True))
+    flags += [f"--output_dir={run_dir}", "--wandb.enable", "--wandb.mode=offline", "--tensorboard.enable"]
+    main(["train", *flags, "--steps=2"])
+    main(["train", "--resume=true", f"--config_path={run_dir}", "--steps=4"])
+
+    losses = [json.loads(line)["loss"] for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    assert len(losses) == 4
+    records = offline_records(run_dir)
+    assert [row["train/loss"] for row in history(records)] == losses
+    assert len({run.run_id for run in records["run"]}) == 1
+    assert [max(artifact.aliases) for artifact in records["artifact"]] == ["step-2", "step-4"]
+    board = events.EventAccumulator(str(run_dir / "tensorboard")).Reload()
+    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses)

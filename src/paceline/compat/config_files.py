@@ -60,8 +60,8 @@ def saved_simulator(pretrained_dir: Path, known: Collection[str]) -> Dotted:
 def _locate(path: str) -> Path:
     given = Path(path).expanduser()
     if given.is_dir():
-        found = next(filter(None, (_saved_in(given / inner) for inner in _WITHIN_A_FOLDER)), None)
-        if found is None and not (found := given / "config.json").is_file():
+        saved = filter(None, (_saved_in(given / inner) for inner in _WITHIN_A_FOLDER))
+        if not (found := next(saved, given / "config.json")).is_file():
             raise UserError(
                 f"--config_path={path} holds no {LEROBOT_NAME}. Give a file, a checkpoint or a run."
             )

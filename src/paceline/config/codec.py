@@ -74,7 +74,7 @@ def _decode_as(annotation: Any, data: Any, name: str) -> Any:
         source = re.sub(r"^\s*\((.*)\)\s*$", r"[\1]", data)  # Python's tuples are typed as often as lists
         data = load_yaml(source, f"--{name}={data}")
     if dataclasses.is_dataclass(kind) and isinstance(data, Mapping):
-        return _section(kind, data, name)  # type: ignore[arg-type]
+        return _section(kind, data, name)
     if kind in (dict, Mapping) and isinstance(data, Mapping):
         keys, values = arguments or (Any, Any)
         return {decode(keys, key, name): decode(values, item, f"{name}.{key}") for key, item in data.items()}
@@ -87,7 +87,7 @@ def _decode_as(annotation: Any, data: Any, name: str) -> Any:
     raise _Mismatch
 
 
-def _section(cls: type, data: Mapping[str, Any], name: str) -> Any:
+def _section(cls: Any, data: Mapping[str, Any], name: str) -> Any:
     if issubclass(cls, PolicyConfig):
         name, data = name or "policy", dict(data)
         cls = _policy_class(cls, data.pop("type", None))

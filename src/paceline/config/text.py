@@ -33,9 +33,10 @@ def load_yaml(source: str | bytes, origin: str) -> Any:
                     raise yaml.MarkedYAMLError(None, None, f"{key.value} is given twice", key.start_mark)
             return node
 
-    Loader.add_constructor(
-        "tag:yaml.org,2002:str", lambda _, node: node.value if node.style else Text(node.value)
-    )
+        def construct_text(self, node: Any) -> str:
+            return node.value if node.style else Text(node.value)
+
+    Loader.add_constructor("tag:yaml.org,2002:str", Loader.construct_text)
     try:
         return yaml.load(source, Loader)
     except yaml.YAMLError as error:

@@ -1,8 +1,7 @@
 """Experiment trackers."""
 
 from dataclasses import dataclass
-
-from paceline.config.checks import one_of
+from typing import Literal
 
 
 @dataclass
@@ -19,13 +18,10 @@ class WandbConfig:
     """A description of the run."""
     run_id: str | None = None
     """The run to log to; by default a new one, which every resume continues."""
-    mode: str | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
     """online, offline or disabled; by default what WANDB_MODE says, or online."""
     add_tags: bool = True
     """Tag the run with its policy, seed, dataset and simulator."""
-
-    def __post_init__(self) -> None:
-        one_of(("online", "offline", "disabled"), self, "wandb.", "mode")
 
 
 @dataclass

@@ -124,7 +124,8 @@ def _rollouts(run: Run) -> dict[str, Any] | None:
         return None
     step, file = newest
     episodes = read_json(file)["per_task"][0]["metrics"]
-    videos, room = [], VIDEO_BYTES_PER_RUN
+    videos: list[dict[str, Any]] = []
+    room = VIDEO_BYTES_PER_RUN
     for index, success in enumerate(episodes["successes"]):
         path = file.parent / "videos" / f"eval_episode_{index}.mp4"
         if len(videos) == VIDEOS_PER_RUN or not path.is_file():
