@@ -78,15 +78,15 @@ def references(two_cameras, tmp_path_factory):
     return root
 
 
-def matrix(layout, optimizer):
-    """Sharding under the presets repeats what the other rows show, at several collectives a block."""
-    slow = layout in ("fsdp", "hsdp") and optimizer == "preset"
-    return pytest.param(layout, optimizer, marks=[pytest.mark.slow] * slow)
+# Gloo needs minutes for the many collectives of these rows.
+SLOW = {("fsdp", "preset"), ("hsdp", "preset"), ("hsdp", "sgd")}
+ROWS = [
+    pytest.param(*row, marks=[pytest.mark.slow] * (row in SLOW))
+    for row in itertools.product(LAYOUTS, OPTIMIZERS)
+]
 
 
-@pytest.mark.parametrize(
-    ("layout", "optimizer"), itertools.starmap(matrix, itertools.product(LAYOUTS, OPTIMIZERS))
-)
+@pytest.mark.parametrize(("layout", "optimizer"), ROWS)
 def test_equals_one_process(two_cameras, references, tmp_path, layout, optimizer):
     nproc, share, extra = LAYOUTS[layout]
     cases = {tmp_path / f"{kind}-{n}": (kind, n) for kind in KINDS for n in (1, 2) if nproc * n > 1}

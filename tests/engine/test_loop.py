@@ -1,6 +1,7 @@
 """One process: what a run writes, when, and how it fails."""
 
 import contextlib
+import json
 import os
 import pty
 import subprocess
@@ -25,6 +26,7 @@ from tests.engine.support import (
     distance,
     flags,
     metrics,
+    narrow_resnet,
     run,
     saved_steps,
     series,
@@ -116,15 +118,24 @@ def test_a_step_never_reads_the_device(two_cameras, tmp_path, kind, extra):
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion"])
-def test_mfu_counts_the_arithmetic_of_a_real_step(two_cameras, tmp_path, kind):
+def test_mfu_counts_forward_and_backward(two_cameras, tmp_path, kind):
     from torch.utils.flop_counter import FlopCounterMode
 
-    common = ["--steps=1", "--batch_size=2"]
-    (row,) = metrics(run(flags(two_cameras, tmp_path / "a", *common, "--profiler.peak_tflops=2", kind=kind)))
-    counter = FlopCounterMode(display=False)
-    run(flags(two_cameras, tmp_path / "b", *common, kind=kind), lambda: counter)
-    # The counter doesn't know the CPU's attention, nor that its convolutions skip the padding.
-    assert row["mfu"] * 2e12 * row["step_s"] == pytest.approx(counter.get_total_flops(), rel=0.1)
+    from paceline.config.codec import decode
+    from paceline.config.train import TrainConfig
+    from paceline.draws import draw
+    from tests.policies.tiny import make_batch, make_stats
+
+    with narrow_resnet():
+        (row,) = metrics(
+            run(flags(two_cameras, tmp_path, "--steps=1", "--profiler.peak_tflops=2", kind=kind))
+        )
+        config = decode(TrainConfig, json.loads((tmp_path / "config.json").read_text())).policy
+        policy, processor = config.build(), config.build_processor(make_stats(config.features))
+    with FlopCounterMode(display=False) as forward:
+        policy(processor(make_batch(config, 8)), draw(policy.loss_draws(), seed=0, step=0, first=0, count=8))
+    # Backward costs twice the forward pass, or once in the first layer, whose input needs no gradient.
+    assert 2 < row["mfu"] * 2e12 * row["step_s"] / forward.get_total_flops() < 3
 
 
 def test_length_saves_and_validation_in_epochs(vectors, tmp_path):

@@ -3,11 +3,13 @@
 import pickle
 import sys
 
+from paceline.engine.interpreter import calm_garbage_collector
 from paceline.engine.signals import die_with_launcher
 from paceline.errors import PacelineError
 
 if __name__ == "__main__":
     die_with_launcher()
+    calm_garbage_collector()
     try:
         pickle.load(sys.stdin.buffer)()
     except KeyboardInterrupt:
