@@ -59,7 +59,7 @@ def run(side: str, *arguments: object, env: Mapping[str, str] | None = None) -> 
         process = psutil.Popen(command, cwd=ROOT, env=inherited | dict(env or {}), stdout=log, stderr=log)
         while process.poll() is None:
             peak = max(peak, _private_bytes(process))
-            time.sleep(0.05)
+            time.sleep(0.25)
         seconds = time.time() - started
         log.seek(0)
         output = log.read()

@@ -70,7 +70,7 @@ CASES = {
         warmup=2,
         steps=2,
         floor=1.2,
-        lerobot_settings=("0:0", "1:0"),
+        lerobot_settings=("0:0",),  # loading is a small part of its step, and workers only add to its memory
     ),
 }
 

@@ -27,7 +27,11 @@ def test_download_by_revision_and_then_offline(hub, tmp_path, monkeypatch):
     hub.publish("me/policy", tmp_path / "old", revisions=("v1",))
     hub.publish("me/policy", tmp_path / "new")
     assert_equal(read_pretrained("me/policy", "v1").weights(old), old.state_dict())
-    assert not (read_pretrained("me/policy").folder / "checkpoints").exists()
+    pretrained = read_pretrained("me/policy")
+    assert {path.suffix for path in pretrained.folder.iterdir()} == {".json"}
+    hub.publish("me/policy", tmp_path / "old")  # main moves on before the weights are read
+    assert_equal(pretrained.weights(new), new.state_dict())
+    assert not (pretrained.folder / "checkpoints").exists()
     with pytest.raises(UserError, match="me/typo is no folder here"):
         read_pretrained("me/typo")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -11,6 +11,7 @@ from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained, save_pretrained
 from paceline.draws import draw
 from paceline.features import ACTION, ENV_STATE, Feature, FeatureType
+from paceline.policies.features import bind_features
 from paceline.policies.registry import config_class
 from tests.oracle.lerobot_policies import (
     lerobot_actions,
@@ -119,7 +120,7 @@ def backbones_in_fp64(policy):
 
 
 def assert_same_loss(ours, theirs, batches):
-    draws, numbers = loss_draws(ours, 3)
+    draws, numbers = loss_draws(ours, len(batches[0][ACTION]))
     if not ours.training:
         numbers = numbers[-2:] if ours.config.type == "diffusion" else []
     loss = mean_loss(ours, batches[0], draws)
@@ -129,14 +130,22 @@ def assert_same_loss(ours, theirs, batches):
     return loss, expected
 
 
+def stored_gradients(policy):
+    adapter = adapter_for(policy.config.type)
+    return {
+        adapter.stored_name(policy.config, name): adapter.stored_form(name, parameter.grad)
+        for name, parameter in policy.named_parameters()
+    }
+
+
 def assert_same_gradients(ours, theirs, batches):
     for loss in assert_same_loss(ours, theirs, batches):
         loss.backward()
-    adapter, expected = adapter_for(ours.config.type), dict(theirs.named_parameters())
+    expected = dict(theirs.named_parameters())
     largest = max(parameter.grad.norm() for parameter in expected.values())
-    for name, parameter in ours.named_parameters():
-        reference = expected.pop(adapter.stored_name(ours.config, name)).grad
-        error = (adapter.stored_form(name, parameter.grad) - reference).norm()
+    for name, grad in stored_gradients(ours).items():
+        reference = expected.pop(name).grad
+        error = (grad - reference).norm()
         # The second term is for gradients that are zero but for rounding, such as a bias's before a norm.
         assert error <= 1e-4 * reference.norm() + 1e-6 * largest, name
     assert not expected
@@ -151,7 +160,7 @@ def test_same_policy_and_checkpoints_both_ways(variant, tmp_path):
     pretrained = read_pretrained(tmp_path / "theirs")
     ours, processor = pretrained.config.build(), pretrained.config.build_processor(pretrained.stats)
     ours.load_state_dict(pretrained.weights(ours))
-    raw = make_batch(config)
+    raw = make_batch(config, 3 if config.cameras else 16)  # 16 is enough for the tuned kernels to take over
     batch = lerobot_batch(config, raw)
 
     batches = processor(raw), preprocessor(dict(batch))
@@ -167,6 +176,24 @@ def test_same_policy_and_checkpoints_both_ways(variant, tmp_path):
         expected = lerobot_actions(*side, batch, draws)
         assert expected.shape[1] >= config.n_action_steps
         torch.testing.assert_close(actions[:, : expected.shape[1]], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(("kind", "size", "samples"), [("act", (480, 640), 2), ("diffusion", (96, 96), 4)])
+def test_the_default_models_agree_in_fp32_throughout(kind, size, samples, tmp_path):
+    features = make_features(cameras=["top"], size=size, state=14, env_state=0, action=14)
+    fields = {"dropout": 0.0} if kind == "act" else {}
+    config = bind_features(config_class(kind)(pretrained_backbone_weights=None, **fields), features)
+    theirs = lerobot_policy(config)
+    preprocessor, _ = save_with_lerobot(theirs, make_stats(features), tmp_path)
+    pretrained, ours, raw = read_pretrained(tmp_path), config.build(), make_batch(config, samples)
+    ours.load_state_dict(pretrained.weights(ours))
+    batches = config.build_processor(pretrained.stats)(raw), preprocessor(lerobot_batch(config, raw))
+    for loss in assert_same_loss(ours, theirs, batches):
+        loss.backward()
+    pairs = [(grad, theirs.get_parameter(name).grad) for name, grad in stored_gradients(ours).items()]
+    error = torch.stack([(grad - reference).norm() for grad, reference in pairs]).norm()
+    assert error <= 1e-4 * torch.stack([reference.norm() for _, reference in pairs]).norm()
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion"])

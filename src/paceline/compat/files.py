@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 from paceline.compat.adapters.base import Json
 from paceline.errors import UserError
 
+WEIGHTS_FILE = "model.safetensors"
+
 
 def read_json(path: Path) -> Json:
     try:

@@ -10,14 +10,13 @@ from paceline.config.train import TrainConfig
 from paceline.errors import PacelineError, UserError
 
 
-def download_policy(repo_id: str, revision: str | None) -> Path:
+def download_policy(repo_id: str, revision: str | None, pattern: str) -> Path:
+    """Fetch the files that match `pattern` into the cache's folder for the commit, which is named after it."""
     from huggingface_hub import snapshot_download
 
     try:
         # Not the subfolders, in which some repositories keep every checkpoint of the run.
-        folder = snapshot_download(
-            repo_id, revision=revision, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
-        )
+        folder = snapshot_download(repo_id, revision=revision, allow_patterns=pattern, ignore_patterns="*/*")
     except Exception as error:  # the Hub's client and its HTTP library share no base class
         raise UserError(
             f"{repo_id} is no folder here, and the Hub didn't serve it ({type(error).__name__}). "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.compat.adapters.base import Json
-from paceline.compat.files import read_json, write_json
+from paceline.compat.files import WEIGHTS_FILE, read_json, write_json
 from paceline.compat.hub import download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
@@ -33,6 +33,8 @@ class Pretrained:
     config: PolicyConfig
     processing: Processing | None
     """None for a checkpoint of LeRobot 0.3.3 or before, which has its statistics among its weights."""
+    repo_id: str | None
+    """The Hub repository, whose tensors are fetched when they are first needed: that may take minutes."""
 
     @property
     def rename_map(self) -> dict[str, str]:
@@ -42,6 +44,7 @@ class Pretrained:
     def stats(self) -> Stats:
         from paceline.compat.weights import read_embedded_stats
 
+        self._fetch_tensors()
         if self.processing is None:
             return read_embedded_stats(self.folder, self.config)
         return read_stats(self.config, self.processing)
@@ -50,7 +53,13 @@ class Pretrained:
         """With `restart_resized`, a tensor of another shape than the saved one gets fresh values."""
         from paceline.compat.weights import StoredWeights
 
+        self._fetch_tensors()
         return StoredWeights(self.folder, self.config, policy, restart_resized)
+
+    def _fetch_tensors(self) -> None:
+        needed = [self.folder / WEIGHTS_FILE, *(self.processing.stat_files if self.processing else ())]
+        if self.repo_id is not None and not all(path.exists() for path in needed):
+            download_policy(self.repo_id, self.folder.name, "*.safetensors")
 
 
 def save_pretrained(
@@ -78,7 +87,9 @@ def save_pretrained(
 
 def read_pretrained(path: str | Path, revision: str | None = None) -> Pretrained:
     """`path` is a pretrained_model folder, a checkpoint, a run's folder or a Hub id."""
-    folder = _locate(str(path), revision)
+    local = Path(path).expanduser()
+    repo_id = str(path) if is_hub_id(str(path)) and not local.exists() else None
+    folder = _locate(local) if repo_id is None else download_policy(repo_id, revision, "*.json")
     fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in _RUN_FIELDS}
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
@@ -95,21 +106,16 @@ def read_pretrained(path: str | Path, revision: str | None = None) -> Pretrained
     changes: Json = {"normalization_mapping": raw | modes}
     if processing and processing.tokenizer_name and hasattr(config, "tokenizer_name"):
         changes["tokenizer_name"] = processing.tokenizer_name
-    return Pretrained(folder, replace(config, **changes), processing)
+    return Pretrained(folder, replace(config, **changes), processing, repo_id)
 
 
-def _locate(name: str, revision: str | None) -> Path:
-    path = Path(name).expanduser()
+def _locate(path: Path) -> Path:
     if not path.exists():
-        if not is_hub_id(name):
-            raise UserError(
-                f"{name} doesn't exist. Give a checkpoint, a run's folder or a Hub id (owner/name)."
-            )
-        return download_policy(name, revision)
+        raise UserError(f"{path} doesn't exist. Give a checkpoint, a run's folder or a Hub id (owner/name).")
     path = path.parent if path.is_file() else path
     for checkpoint in (path / "checkpoints" / "last", path / "last", path):
         if (checkpoint / "pretrained_model").is_dir():
             return (checkpoint / "pretrained_model").resolve()  # `last` may move while we read
     if not (path / CONFIG).exists() or (path / "metrics.jsonl").exists():
-        raise UserError(f"{name} holds no saved policy. Give a checkpoint, or a run's folder that has one.")
+        raise UserError(f"{path} holds no saved policy. Give a checkpoint, or a run's folder that has one.")
     return path.resolve()

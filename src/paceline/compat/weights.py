@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paceline.compat.adapters import adapter_for
-from paceline.compat.files import damaged, open_tensors
+from paceline.compat.files import WEIGHTS_FILE, damaged, open_tensors
 from paceline.compat.processors import PREPROCESSOR
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
@@ -19,7 +19,6 @@ from paceline.policies.interface import Policy
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS = "model.safetensors"
 # Up to LeRobot 0.3.3 the statistics were buffers of the model.
 _STAT_MODULES = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
 
@@ -33,12 +32,12 @@ def write_weights(folder: Path, config: PolicyConfig, weights: Mapping[str, Tens
         # safetensors refuses one tensor under two names.
         stored[name] = tensor.clone().contiguous() if tensor.data_ptr() in seen else tensor.contiguous()
         seen.add(tensor.data_ptr())
-    save_file(stored, folder / WEIGHTS, metadata={"format": "pt"})
+    save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def read_embedded_stats(folder: Path, config: PolicyConfig) -> Stats:
     """The statistics inside the weights of a checkpoint that has no processors."""
-    tensors = open_tensors(folder / WEIGHTS)
+    tensors = open_tensors(folder / WEIGHTS_FILE)
     buffers = [name for name in tensors.keys() if name.startswith(_STAT_MODULES)]  # noqa: SIM118 (not a dict)
     if not buffers and set(config.normalization_mapping.values()) != {"IDENTITY"}:
         raise damaged(folder / f"{PREPROCESSOR}.json", "no statistics")
@@ -58,7 +57,7 @@ class StoredWeights(Mapping[str, Tensor]):
     def __init__(
         self, folder: Path, saved_config: PolicyConfig, policy: Policy, restart_resized: bool
     ) -> None:
-        self._path = folder / WEIGHTS
+        self._path = folder / WEIGHTS_FILE
         self._file = open_tensors(self._path)
         self._configs = (saved_config, policy.config)
         self._adapter = adapter = adapter_for(saved_config.type)
