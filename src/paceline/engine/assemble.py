@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import textwrap
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from paceline.data.dataset import open_dataset
 from paceline.engine import run_folder
 from paceline.engine.accelerate import launcher_settings
 from paceline.engine.banner import banner
-from paceline.engine.checkpoint_folder import CheckpointFolder
+from paceline.engine.checkpoint_folder import CheckpointFolder, set_aside
 from paceline.engine.devices import tune_kernels
 from paceline.engine.feed import Feed
 from paceline.engine.flops import arithmetic
@@ -29,6 +30,7 @@ from paceline.engine.loop import Loop
 from paceline.engine.lora import ADAPTER, export_adapter, merged
 from paceline.engine.memory import is_out_of_memory, out_of_memory
 from paceline.engine.model import build_model
+from paceline.engine.parallelize import is_compiler_failure
 from paceline.engine.plan import Plan, Progress, resolve_batching
 from paceline.engine.precision import resolve_precision
 from paceline.engine.presets import resolve_optimization
@@ -38,10 +40,11 @@ from paceline.engine.reporter import Reporter
 from paceline.engine.resume import Resume, find_resume
 from paceline.engine.saved_run import WEIGHTS, SavedRun
 from paceline.engine.saver import Saver, restore, write_failure
-from paceline.engine.signals import StopRequest, on_stop_signals
+from paceline.engine.signals import on_stop_signals
 from paceline.engine.starting_point import first_statistics, first_weights
 from paceline.engine.trainer import Trainer
 from paceline.engine.world import World
+from paceline.errors import UserError
 from paceline.features import ACTION, Stats
 from paceline.policies.features import bind_features
 from paceline.tracking.console import LogFile
@@ -49,6 +52,14 @@ from paceline.tracking.metrics_file import rewind_metrics
 from paceline.tracking.trackers import Trackers, open_trackers
 
 logger = logging.getLogger(__name__)
+
+
+def _warn_of_idle_settings(config: TrainConfig) -> None:
+    # These two work without the trace.
+    traced = replace(config.profiler, nvtx=False, peak_tflops=None)
+    for name, section in (("ema", config.ema), ("profiler", traced)):
+        if not section.enable and section != type(section)():
+            logger.warning("The settings --%s.* have no effect without --%s.enable=true.", name, name)
 
 
 class Run:
@@ -66,6 +77,7 @@ class Run:
         """
         self.asked, self.folder, self.world, self._stack = asked, folder, world, stack
         check_upload(asked)
+        _warn_of_idle_settings(asked)
         self.launcher = launcher_settings(world.placement.local_size)
         self.layout = resolve_layout(asked, self.launcher, ranks or world.size)
         self.batching = resolve_batching(asked, ranks or world.size, self.launcher.accumulation)
@@ -104,6 +116,11 @@ class Run:
                 raise out_of_memory(self.world.device, self.batching, self.layout, self.precision) from error
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise write_failure(self.folder, error) from error
+            if self.layout.compile.enable and is_compiler_failure(error):
+                raise UserError(
+                    f"torch.compile failed: {textwrap.shorten(str(error), 300)}\n"
+                    "Choose another --accelerator.compile.backend, or use --accelerator.compile.enable=false."
+                ) from error
             raise
 
     def _train(self, log_file: LogFile) -> None:
@@ -114,15 +131,15 @@ class Run:
         plan = Plan(self.config, self.batching, len(self.samples), progress)
         for metrics in history:
             judge.observe(metrics)
-        world.from_main(self._relink_best)
+        world.from_main(self._tidy_checkpoints)
         logged = bool(history) and history[-1]["step"] == progress.step
         owes_report = not logged and bool(plan.logs(progress) or judge.due(plan, progress))
         if owes_report or (progress.step < plan.steps and not judge.out_of_patience):
             loop = self._build_loop(plan, progress, resume, carries_metrics=not logged)
-            if owes_report:
-                loop.report()
-            with on_stop_signals(stop := StopRequest()):
-                loop.run(stop)
+            with on_stop_signals(loop.stop):
+                if owes_report:
+                    loop.report()
+                loop.run()
             logger.info("Finished %s", self._outcome(progress))
         else:
             logger.info("This run has already finished, %s", self._outcome(progress))
@@ -134,13 +151,24 @@ class Run:
         self._stack.enter_context(run_folder.locked(self.folder))
         self.checkpoints.sweep()
         resume = find_resume(self.checkpoints, self.config, self.batching, self.dataset.fingerprint)
-        return resume, rewind_metrics(self.folder / run_folder.METRICS, resume.saved.step if resume else -1)
+        metrics = self.folder / run_folder.METRICS
+        if resume is not None:
+            return resume, rewind_metrics(metrics, resume.saved.step)
+        if metrics.exists():
+            moved = set_aside(metrics, "old")
+            logger.warning(
+                "%s has no checkpoint, so the run starts afresh. Its metrics are now %s.",
+                self.folder,
+                moved.name,
+            )
+        return None, []
 
-    def _relink_best(self) -> None:
-        """A kill may have come between a score and its link, and a rewind may have dropped the score."""
+    def _tidy_checkpoints(self) -> None:
+        """A kill may have come between a score and its link; --keep_last may be the answer to a full disk."""
         best = self.checkpoints.path(self.judge.best[0]) if self.judge.best else None
         if best is not None and best.exists():
             self.checkpoints.link("best", best)
+        self.checkpoints.prune(self.config.keep_last)
 
     def _build_loop(
         self, plan: Plan, progress: Progress, resume: Resume | None, carries_metrics: bool
@@ -155,7 +183,7 @@ class Run:
         policy, model = build_model(config, first_weights(config, resume), self.layout, self.precision, world)
         trainer = Trainer(config, policy, model, self.layout, self.precision, plan, progress, world)
         if resume is not None:
-            restore(trainer, resume.checkpoint)
+            restore(trainer, resume)
             trainer.meter.totals = dict(resume.saved.unlogged) if carries_metrics else {}
         with world.patient():
             frozen, cache = open_frozen_cache(

@@ -1,7 +1,7 @@
 """Scoring the policy during training, and which step has scored best."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,16 +57,16 @@ class Judge:
         scorers = ((self._validation, plan.validates(at)), (self._simulation, plan.simulates(at)))
         return [scorer for scorer, is_due in scorers if scorer is not None and is_due]
 
-    def score(self, trainer: Trainer, processor: Processor, folder: Path) -> dict[str, float]:
+    def score(
+        self, trainer: Trainer, processor: Processor, folder: Path, stopping: Callable[[], bool]
+    ) -> dict[str, float]:
         scores: dict[str, float] = {}
         if scorers := self.due(trainer.plan, trainer.progress):
-            with trainer.world.patient():
-                weights = trainer.weights(averaged=self._config.ema.use_for_eval)
-                policy = whole_copy(self._config.policy, merged(weights, self._config.peft), trainer.world)
-                for scorer in scorers:
-                    scores |= scorer.score(
-                        policy, processor, trainer.precision, trainer.progress.step, folder
-                    )
+            weights = trainer.weights(averaged=self._config.ema.use_for_eval)
+            policy = whole_copy(self._config.policy, merged(weights, self._config.peft), trainer.world)
+            step = trainer.progress.step
+            for scorer in scorers:
+                scores |= scorer.score(policy, processor, trainer.precision, step, folder)
         return scores
 
     def observe(self, metrics: Mapping[str, Any]) -> bool:

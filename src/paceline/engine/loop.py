@@ -2,15 +2,16 @@
 
 import contextlib
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from paceline.engine.feed import Feed
 from paceline.engine.judge import Judge
 from paceline.engine.profiler import profiling
 from paceline.engine.reporter import Reporter
 from paceline.engine.saver import Saver
-from paceline.engine.signals import StopRequest
+from paceline.engine.signals import ScoringAbandoned, StopRequest
 from paceline.engine.trainer import Trainer
 from paceline.errors import Interrupted
 from paceline.policies.processor import Processor
@@ -26,8 +27,9 @@ class Loop:
     judge: Judge
     reporter: Reporter
     folder: Path
+    stop: StopRequest = field(default_factory=StopRequest)
 
-    def run(self, stop: StopRequest) -> None:
+    def run(self) -> None:
         trainer, saver, judge = self.trainer, self.saver, self.judge
         world, plan, progress = trainer.world, trainer.plan, trainer.progress
         first_step = progress.step
@@ -40,16 +42,14 @@ class Loop:
                 compiles = trainer.layout.compile.enable and progress.step == first_step
                 with world.patient() if compiles else contextlib.nullcontext():
                     trainer.step(self.feed)
-                stop_signal, overdue = world.largest(stop.signal_number, saver.overdue)
-                scores = bool(judge.due(plan, progress))
+                stop_signal, overdue = world.largest(self.stop.signal_number, saver.overdue)
                 # Saving comes first, so that it overlaps with evaluation and can't be lost to it.
-                if stop_signal or overdue or plan.saves(progress):
+                if overdue or plan.saves(progress):
                     saver.save()
-                # There is no time to evaluate after a signal. The resume will, and logs the step then.
-                if (scores or plan.logs(progress)) and not (scores and stop_signal):
+                if plan.logs(progress) or judge.due(plan, progress):
                     self.report()
-                if stop_signal and (scores or progress.step < plan.steps):
-                    raise self._interruption(stop_signal)
+                if stop_signal and progress.step < plan.steps:
+                    self._save_and_leave()
                 if world.device.type == "cpu":
                     trainer.check_gradients()  # free here; a GPU is asked at logged and saved steps alone
                 saver.check()
@@ -60,7 +60,15 @@ class Loop:
     def report(self) -> None:
         """Score this step if that is due, and log it."""
         self.trainer.check_gradients()
-        metrics = self.reporter.measure() | self.judge.score(self.trainer, self.processor, self.folder)
+        self.trainer.meter.collect()
+        try:
+            scores = self.judge.score(
+                self.trainer, self.processor, self.folder, lambda: self.stop.signal_number > 0
+            )
+        except ScoringAbandoned:
+            # The resume will score this step, and log it then.
+            self._save_and_leave()
+        metrics = self.reporter.measure() | scores
         self.reporter.publish(metrics)
         if self.judge.observe(metrics):
             self.saver.save_as_best()
@@ -68,8 +76,10 @@ class Loop:
             self.saver.save()
         self.trainer.meter.restart_clock()
 
-    def _interruption(self, number: int) -> Interrupted:
+    def _save_and_leave(self) -> NoReturn:
+        self.saver.save()
         self.saver.wait()
+        (number,) = self.trainer.world.largest(self.stop.signal_number)
         config = self.trainer.config
         outcome = (
             f"It is saved: repeat the command, with --output_dir={self.folder}, to resume."
@@ -77,4 +87,4 @@ class Loop:
             else "Nothing is saved, as --save_checkpoint=false asks."
         )
         name = signal.Signals(number).name
-        return Interrupted(f"Stopped by {name} after step {self.trainer.progress.step}. {outcome}", number)
+        raise Interrupted(f"Stopped by {name} after step {self.trainer.progress.step}. {outcome}", number)

@@ -29,7 +29,7 @@ def parameters_on_meta() -> Iterator[None]:
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 
@@ -69,15 +69,26 @@ def build_model(
     world.barrier()
     if meta or weights is not None or world.size > 1:
         fill(world, policy.state_dict(), source)
-    return policy.train(), model
+    _start_training(policy)
+    return policy, model
 
 
 @torch.no_grad()
 def whole_copy(config: PolicyConfig, weights: Mapping[str, Tensor], world: World) -> Policy:
     """For evaluation, where ranks take different numbers of steps and a sharded model would deadlock."""
-    policy = build_policy(config, meta=config.large)
+    with world.patient():
+        policy = build_policy(config, meta=config.large)
+    world.mark("the gathering of weights")
     policy.load_state_dict({name: whole(value) for name, value in weights.items()}, assign=True)
     return policy.to(world.device).eval()
+
+
+def _start_training(policy: Policy) -> None:
+    policy.train()
+    for module in policy.modules():
+        # Otherwise its statistics, and so the output of a frozen backbone, would still drift.
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine:
+            module.train(module.weight.requires_grad)
 
 
 def _fresh_weights(config: TrainConfig, policy: Policy | None) -> Mapping[str, Tensor]:

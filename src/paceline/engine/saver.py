@@ -15,11 +15,13 @@ from torch import Tensor
 
 from paceline.compat.pretrained import read_pretrained
 from paceline.engine import saved_run
-from paceline.engine.checkpoint_folder import CheckpointFolder
+from paceline.engine.checkpoint_folder import CheckpointFolder, sync
+from paceline.engine.resume import Resume
+from paceline.engine.run_folder import METRICS
 from paceline.engine.saved_run import SavedRun
 from paceline.engine.shards import copy_to_main, fill
 from paceline.engine.trainer import Trainer
-from paceline.errors import PacelineError
+from paceline.errors import PacelineError, UserError
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +40,8 @@ class Saver:
         on_saved: Callable[[int, Path], None],
     ) -> None:
         self._trainer, self._world, self._config = trainer, trainer.world, trainer.config
-        self._checkpoints, self._describe, self._export, self._on_saved = (
-            checkpoints,
-            describe,
-            export,
-            on_saved,
-        )
+        self._checkpoints, self._describe = checkpoints, describe
+        self._export, self._on_saved = export, on_saved
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: list[Future[None]] = []
         self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
@@ -65,9 +63,8 @@ class Saver:
         copy = partial(
             copy_to_main, world, pinned=world.device.type == "cuda" and not self._config.policy.large
         )
-        with world.patient():
-            weights, state = copy(trainer.weights()), copy(trainer.state())
-            averages = copy(trainer.ema.weights) if trainer.ema else None
+        weights, state = copy(trainer.weights()), copy(trainer.state())
+        averages = copy(trainer.ema.weights) if trainer.ema else None
         copied = torch.cuda.current_stream().record_event() if world.device.type == "cuda" else None
         self._in_background(partial(self._write, self._describe(), weights, averages, state, copied))
         self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
@@ -75,10 +72,7 @@ class Saver:
     def save_as_best(self) -> None:
         if self._config.save_checkpoint:
             self.save()
-            self._in_background(
-                partial(self._checkpoints.link, "best", self._checkpoints.path(self._saved_step))
-            )
-            self._in_background(partial(self._checkpoints.prune, self._config.keep_last))
+            self._in_background(partial(self._link_best, self._saved_step))
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -107,6 +101,16 @@ class Saver:
         if self._world.is_main:
             self._pending.append(self._writer.submit(after_previous))
 
+    def _link_best(self, step: int) -> None:
+        self._sync_metrics()
+        self._checkpoints.link("best", self._checkpoints.path(step))
+        self._checkpoints.prune(self._config.keep_last)
+
+    def _sync_metrics(self) -> None:
+        """A resume finds the best step in this file, so a power cut must not leave it behind the checkpoints."""
+        if (metrics := self._checkpoints.root.with_name(METRICS)).exists():
+            sync(metrics)
+
     def _write(
         self,
         run: SavedRun,
@@ -120,6 +124,7 @@ class Saver:
         _refuse_non_finite(run.step, weights, averages or {})
         final = self._checkpoints.path(run.step)
         try:
+            self._sync_metrics()
             with self._checkpoints.writing(run.step) as draft:
                 self._export(draft / saved_run.WEIGHTS, weights)
                 if averages is not None:
@@ -142,11 +147,16 @@ def write_failure(path: Path, error: Exception) -> PacelineError:
     )
 
 
-def restore(trainer: Trainer, checkpoint: Path) -> None:
+def restore(trainer: Trainer, resume: Resume) -> None:
     """Load all but the weights. What the checkpoint lacks, after a change of settings, starts afresh."""
-    world = trainer.world
+    world, checkpoint = trainer.world, resume.checkpoint
     source = saved_run.SavedTensors(checkpoint) if world.is_main else None
     stored = world.from_main(lambda: set(source or ()))
+    if (missing := sorted(trainer.state().keys() - stored)) and not resume.changed:
+        raise UserError(
+            f"{checkpoint} lacks {len(missing)} tensors of the training state, such as {missing[0]}. "
+            "Move it away to resume from the one before, or start from its weights with --policy.path."
+        )
     fill(world, {name: value for name, value in trainer.state().items() if name in stored}, source)
     averaged = checkpoint / saved_run.AVERAGED_WEIGHTS
     if trainer.ema is not None and trainer.config.peft is None and world.from_main(averaged.exists):

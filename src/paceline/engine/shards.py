@@ -42,15 +42,16 @@ def sum_over_shards(value: Tensor, like: Tensor, device: torch.device) -> Tensor
 @torch.no_grad()
 def fill(world: World, tensors: Mapping[str, Tensor], source: Mapping[str, Tensor] | None) -> None:
     """Set `tensors` on all ranks from rank 0's `source`, with one whole tensor in memory at a time."""
-    with world.patient():
-        for name, tensor in tensors.items():
-            if source is None:
-                value = torch.empty(tensor.shape, dtype=tensor.dtype, device=world.device)
-            else:
+    for name, tensor in tensors.items():
+        world.mark("the loading of weights")
+        if source is None:
+            value = torch.empty(tensor.shape, dtype=tensor.dtype, device=world.device)
+        else:
+            with world.patient():
                 value = source[name].to(world.device, tensor.dtype).contiguous()
-            if world.size > 1:
-                dist.broadcast(value, src=0)
-            local(tensor).copy_(own_part(value, tensor))
+        if world.size > 1:
+            dist.broadcast(value, src=0)
+        local(tensor).copy_(own_part(value, tensor))
 
 
 @torch.no_grad()
@@ -58,6 +59,7 @@ def copy_to_main(world: World, tensors: Mapping[str, Tensor], pinned: bool) -> d
     """Whole copies in rank 0's host memory; nothing elsewhere. Pinned copies arrive in the device's time."""
     copies = {}
     for name, tensor in tensors.items():
+        world.mark("a save")
         value = whole(tensor)
         if world.is_main:
             copies[name] = value.to(
