@@ -4,7 +4,8 @@
 
 Both sides run their real command. The first steps are left out as warm-up, and a step includes its wait for data.
 In the first round LeRobot runs with each of several worker and thread counts, and it keeps the fastest.
-Paceline runs with its defaults. Backbones start from random weights, so that nothing is downloaded.
+Paceline loads inside the step, since its threads would have so short a run's batches ready before the clock starts.
+Backbones start from random weights, so that nothing is downloaded.
 """
 
 import argparse
@@ -78,9 +79,8 @@ CASES = {
 def time_paceline(case: Case, peak_tflops: float) -> harness.Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
-        # Its loader runs further ahead than LeRobot's, so twice the steps keep it busy during the timed ones.
-        arguments = case.arguments(case.warmup + 2 * case.steps, folder)
-        extra = ["--log_freq=1", f"--profiler.peak_tflops={peak_tflops}"]
+        arguments = case.arguments(case.warmup + case.steps, folder)
+        extra = ["--num_workers=0", "--log_freq=1", f"--profiler.peak_tflops={peak_tflops}"]
         finished = harness.run("paceline", "-m", "paceline", "train", *arguments, *extra)
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     before, *timed = lines[case.warmup - 1 :]
