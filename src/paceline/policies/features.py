@@ -73,7 +73,8 @@ def _pair_up(wanted: Mapping[str, Feature], spare: Mapping[str, Feature]) -> dic
     """Spare name -> wanted name, for cameras and for vectors of one size. Names that are alike pair first."""
 
     def likeness(pair: tuple[str, str]) -> float:
-        ratio = SequenceMatcher(None, *(key.rpartition(".")[2] for key in pair)).ratio()
+        have, want = (key.rpartition(".")[2] for key in pair)
+        ratio = SequenceMatcher(None, have, want).ratio()
         return ratio if ratio > 0.6 else 0.0
 
     def fits(have: Feature, want: Feature) -> bool:

@@ -124,7 +124,7 @@ class ACT(Policy):
         return self.image_in(torch.cat([each.flatten(2).transpose(1, 2) for each in maps], dim=1))
 
     def units(self) -> list[nn.Module]:
-        style = self.style.encoder.layers if self.config.use_vae else []
+        style = list(self.style.encoder.layers) if self.config.use_vae else []
         backbone = self.backbone.units() if self.config.cameras else []
         return [*style, *backbone, *self.encoder.layers, *self.decoder.layers]
 

@@ -88,7 +88,7 @@ class DiffusionConfig(PolicyConfig):
     compile_model: bool = False
     """The same as --accelerator.compile.enable."""
     compile_mode: str = "reduce-overhead"
-    """The mode of torch.compile for compile_model."""
+    """The mode of torch.compile for compile_model, without CUDA graphs: reduce-overhead runs as default."""
     do_mask_loss_for_padding: bool = False
     """Leave actions that lie outside the episode out of the loss."""
 

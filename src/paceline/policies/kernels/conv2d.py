@@ -40,7 +40,7 @@ class _Convolution(torch.autograd.Function):
         return F.conv2d(x, weight, bias, stride, weight.shape[-1] // 2)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), stride = ctx.saved_tensors, ctx.stride
         needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
         size, images, grads = weight.shape[-1], x.permute(0, 2, 3, 1), grad.permute(0, 2, 3, 1)

@@ -35,8 +35,8 @@ class TemporalConvTranspose(nn.ConvTranspose1d):
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not _pays(x):
             return super().forward(x.mT).mT
-        (size,), (stride,), (padding,) = self.kernel_size, self.stride, self.padding
-        length = (x.shape[1] - 1) * stride + size - 2 * int(padding)
+        size, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
+        length = (x.shape[1] - 1) * stride + size - 2 * padding
         spread, taps, gather = _conv_plan(length, size, stride, padding, x.dtype)
         return _Convolution.apply(x, self.weight.transpose(0, 1), self.bias, _Plan(gather.T, taps, spread.T))
 
@@ -86,7 +86,7 @@ class _Convolution(torch.autograd.Function):
         return _from_products(plan.gather, torch.bmm(inputs, kernels.mT), len(x)).add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan, (inputs, weight, kernels) = ctx.plan, ctx.saved_tensors
         grads = _to_products(plan.gather.T, grad, len(plan.taps))
         grad_x = grad_weight = None
