@@ -191,7 +191,8 @@ class Command:
 
     def finish(self, timeout=240):
         self.descendants()
-        return self.process.wait(timeout)
+        wait_until(lambda: self.process.poll() is not None, timeout)
+        return self.process.returncode
 
 
 def complete(arguments, **options):
@@ -205,10 +206,12 @@ def torchrun(*options):
 
 
 def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
+    # Counting polls, not seconds, stretches the limit on a busy machine.
+    for _ in range(timeout * 200):
+        if condition():
+            return
         time.sleep(0.005)
+    raise AssertionError("timed out")
 
 
 def _alive(process):

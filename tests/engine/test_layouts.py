@@ -241,3 +241,13 @@ def test_recomputation_counts_a_batch_once_in_batch_norm(two_cameras, tmp_path):
     means = [{k: v for k, v in weights(each).items() if "running_" in k} for each in (plain, recomputed)]
     assert means[0]
     assert distance(*means) < 1e-5
+
+
+def test_a_frozen_encoder_keeps_its_batch_norm_statistics(two_cameras, tmp_path):
+    arguments = ["--policy.use_group_norm=false", "--batch_size=2", "--steps=2", "--save_freq=1"]
+    run(flags(two_cameras, tmp_path, *arguments, '--optimizer.freeze=["image_encoders"]', kind="diffusion"))
+    first, second = (
+        {k: v for k, v in weights(tmp_path, f"00000{n}").items() if "rgb_encoder" in k} for n in (1, 2)
+    )
+    assert any("running_var" in key for key in first)
+    assert distance(first, second) == 0

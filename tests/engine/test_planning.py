@@ -69,6 +69,7 @@ def test_a_global_batch_that_cannot_be_met(text):
         ("--parallelism.dp_shard=-1", {}, "FSDP on 8 ranks"),
         ("--parallelism.dp_shard=-1 --parallelism.dp_replicate=2", {}, "HSDP, 2 replicas × 4 shards"),
         ("--accelerator.fsdp.cpu_offload=true", {}, "FSDP on 8 ranks, CPU offload"),
+        ("--accelerator.fsdp.reshard_after_forward=false", {}, "FSDP on 8 ranks, no resharding"),
         ("", FSDP, "FSDP on 8 ranks"),
         ("--parallelism.dp_shard=1", FSDP, "DDP on 8 ranks"),
         ("--parallelism.dp_replicate=8", FSDP, "DDP on 8 ranks"),
@@ -105,6 +106,11 @@ def test_layout(text, env, expected):
 def test_refused_layout(text, env, message):
     with pytest.raises(UserError, match=message):
         layout(text, env)
+
+
+def test_compilation_never_asks_for_cuda_graphs():
+    parsed = parse_train(["--policy.type=diffusion", "--dataset.root=x", "--policy.compile_model=true"])
+    assert resolve_layout(parsed, launcher_settings(1, {}), 1).compile.mode == "default"
 
 
 def test_deepspeeds_own_file(tmp_path):

@@ -116,3 +116,21 @@ def test_a_mistake_is_reported_once_by_several_ranks(tmp_path):
     assert code == 2
     assert output.count("\n") <= 3
     assert len([line for line in output.splitlines() if "nowhere" in line]) == 1
+
+
+@pytest.mark.slow
+def test_a_wrong_network_interface_is_named(vectors, tmp_path):
+    code, output = complete(
+        flags(vectors, tmp_path / "run", "--nproc=2"), env={"GLOO_SOCKET_IFNAME": "nosuch0"}
+    )
+    assert code == 2
+    assert "nosuch0" in output
+    assert output.count("Set GLOO_SOCKET_IFNAME") == 1
+
+
+@pytest.mark.slow
+def test_a_compiler_failure_is_a_short_message(vectors, tmp_path):
+    with pytest.raises(UserError, match=r"torch\.compile failed"):
+        run(
+            flags(vectors, tmp_path, "--accelerator.compile.enable=true", "--accelerator.compile.backend=tvm")
+        )

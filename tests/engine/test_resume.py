@@ -1,11 +1,13 @@
 """Repeating a command ends where the run would have."""
 
 import contextlib
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load, save
 
 from paceline.errors import UserError
 from tests.data.synthetic import make_dataset
@@ -164,6 +166,7 @@ def test_resume_without_a_checkpoint_is_refused(vectors, tmp_path):
     [
         ("--seed=1", "--seed was 1000 and is now 1"),
         ("--optimizer.lr=0.1", "--optimizer.lr was 1e-05 and is now 0.1"),
+        ("--policy.pretrained_path=other", "which only a new run starts from"),
         ("--policy.kl_weight=1", "--policy.kl_weight was 10.0 and is now 1.0"),
         ("--accelerator.mixed_precision=bf16", 'mixed_precision was "no" and is now "bf16"'),
         ("--dataset.episodes=[0,1]", "--dataset.episodes was null"),
@@ -246,17 +249,58 @@ def test_a_copy_that_lost_its_links_resumes(stopped, tmp_path):
     assert (folder / "checkpoints/last").readlink() == Path("000007")
 
 
-def test_a_newer_format_is_refused(stopped, tmp_path):
-    import hashlib
-
-    state = tmp_path / "run/checkpoints/000006/training_state"
-    text = (state / "state.json").read_text().replace('"format_version": 1', '"format_version": 99')
-    (state / "state.json").write_text(text)
-    checksums = json.loads((state / "checksums.json").read_text())
-    checksums["training_state/state.json"] = hashlib.sha256(text.encode()).hexdigest()
-    (state / "checksums.json").write_text(json.dumps(checksums))
+def test_a_newer_format_is_refused_and_not_taken_for_damage(stopped, tmp_path):
+    (tmp_path / "run/checkpoints/000006/training_state/state.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="format version 99"):
         run(stopped())
+    assert saved_steps(tmp_path / "run") == [3, 6]
+
+
+def test_missing_optimizer_state_is_refused(stopped, tmp_path):
+    state = tmp_path / "run/checkpoints/000006/training_state"
+    tensors = load((state / "tensors.safetensors").read_bytes())
+    del tensors["optimizer/action_head.bias/exp_avg"]
+    (state / "tensors.safetensors").write_bytes(save(tensors))
+    checksums = json.loads((state / "checksums.json").read_text())
+    checksums["sha256"]["training_state/tensors.safetensors"] = hashlib.sha256(save(tensors)).hexdigest()
+    (state / "checksums.json").write_text(json.dumps(checksums))
+    with pytest.raises(UserError, match=r"lacks 1 tensors.*action_head\.bias/exp_avg"):
+        run(stopped("--steps=7"))
+
+
+def test_an_edited_config_and_an_emptied_one_are_no_damage(stopped, tmp_path):
+    path = tmp_path / "run/checkpoints/000006/pretrained_model/config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"n_action_steps": 1}))
+    (tmp_path / "run/config.json").write_text("")
+    run(stopped("--steps=7"))
+    assert_resumed(tmp_path / "run", 6)
+
+
+def test_another_architecture_cannot_be_allowed(stopped):
+    with pytest.raises(UserError, match="can't apply to this run"):
+        run(stopped("--steps=7", "--allow_changes=true", "--policy.latent_dim=6"))
+
+
+def test_keep_last_frees_the_disk_before_the_next_save(stopped, tmp_path):
+    seen = []
+    run(
+        stopped("--steps=7", "--keep_last=1"),
+        lambda: around_steps(lambda _: seen.append(saved_steps(tmp_path / "run"))),
+    )
+    assert seen == [[6]]
+
+
+def test_metrics_without_a_checkpoint_are_kept(stopped, tmp_path):
+    before = (tmp_path / "run/metrics.jsonl").read_text()
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    assert series(run(stopped("--steps=2", "--seed=1")), "step") == [1, 2]
+    assert (tmp_path / "run/metrics.jsonl.old").read_text() == before
+
+
+def test_torchruns_restarts_need_a_folder(vectors, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with pytest.raises(UserError, match="Add --output_dir"):
+        run([f"--dataset.root={vectors}", "--policy.type=act"])
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,9 @@ class CheckpointFolder:
             yield draft
             files = sorted(path for path in draft.rglob("*") if path.is_file())
             checksums = {path.relative_to(draft).as_posix(): _checksum(path) for path in files}
-            (draft / CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
+            (draft / CHECKSUMS).write_text(json.dumps({"sha256": checksums}, indent=2) + "\n")
             for path in [*draft.rglob("*"), draft]:
-                _sync(path)
+                sync(path)
             draft.rename(final)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -49,10 +49,10 @@ class CheckpointFolder:
             return
         if link.is_dir() and not link.is_symlink():
             # scp -r and cloud drives turn links into copies.
-            self.set_aside(link, "copy")
+            set_aside(link, "copy")
         draft.symlink_to(checkpoint.name)
         draft.replace(link)
-        _sync(self.root)
+        sync(self.root)
 
     def prune(self, keep: int) -> None:
         best = (self.root / "best").resolve()
@@ -60,10 +60,6 @@ class CheckpointFolder:
             if checkpoint.resolve() != best:
                 # Out of sight first, so that a kill can't leave half a checkpoint under its name.
                 shutil.rmtree(checkpoint.rename(self._hidden(checkpoint.name)))
-
-    def set_aside(self, checkpoint: Path, reason: str) -> Path:
-        names = (checkpoint.with_name(f"{checkpoint.name}.{reason}{n or ''}") for n in itertools.count())
-        return checkpoint.rename(next(name for name in names if not name.exists()))
 
     def sweep(self) -> None:
         """Remove what a killed run left half done."""
@@ -73,23 +69,41 @@ class CheckpointFolder:
             else:
                 shutil.rmtree(path)
 
+    def check_links(self) -> None:
+        """Find out now, and not at the first save, whether this file system has symbolic links."""
+        probe = self.root.with_name(f"{_UNFINISHED}link")
+        probe.unlink(missing_ok=True)
+        probe.symlink_to(self.root.name)
+        probe.unlink()
+
     def _hidden(self, name: str) -> Path:
         return self.root / f"{_UNFINISHED}{name}"
 
 
+def set_aside(path: Path, reason: str) -> Path:
+    names = (path.with_name(f"{path.name}.{reason}{n or ''}") for n in itertools.count())
+    return path.rename(next(name for name in names if not name.exists()))
+
+
 def find_damage(checkpoint: Path) -> str | None:
     try:
-        checksums = dict(json.loads((checkpoint / CHECKSUMS).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        checksums = {}
-    if not checksums:
+        checksums = dict(json.loads((checkpoint / CHECKSUMS).read_bytes())["sha256"])
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
         return f"{CHECKSUMS} is missing or unreadable"
     for name, checksum in checksums.items():
-        if not (checkpoint / name).is_file():
+        path = checkpoint / name
+        if not path.is_file():
             return f"{name} is missing"
-        if _checksum(checkpoint / name) != checksum:
+        if _checksum(path) != checksum and not _is_edited_config(path):
             return f"{name} doesn't match its checksum"
     return None
+
+
+def _is_edited_config(path: Path) -> bool:
+    """People set n_action_steps and the like in there for deployment. A resume has its own copy of them."""
+    with contextlib.suppress(ValueError, TypeError):
+        return path.name == "config.json" and "type" in json.loads(path.read_bytes())
+    return False
 
 
 def _checksum(path: Path) -> str:
@@ -97,7 +111,7 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,9 +66,10 @@ def tune_kernels(deterministic: bool) -> None:
 
 
 def _cores_near(device: torch.device) -> set[int]:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-    mask = int(Path("/sys/bus/pci/devices", address, "local_cpus").read_text().replace(",", ""), 16)
+    listing = Path("/sys/bus/pci/devices", address, "local_cpus")
+    mask = int(listing.read_text().replace(",", ""), 16) if listing.exists() else 0
     return {core for core in range(mask.bit_length()) if mask >> core & 1}
 
 

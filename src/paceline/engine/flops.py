@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +57,9 @@ def _flops_per_sample(trainer: Trainer, feed: Feed) -> float:
     micro = feed.example()
     batch = feed.inputs(micro)
     policy = build_trainable(trainer.config, trainer.precision, meta=True).to("meta", torch.float32)
-    inputs = {key: on_meta(value) if isinstance(value, Tensor) else value for key, value in batch.items()}
+    inputs: dict[str, Any] = {
+        key: on_meta(value) if isinstance(value, Tensor) else value for key, value in batch.items()
+    }
     draws = {key: on_meta(value) for key, value in micro.draws.items()}
     if stage := inputs.get(WANTED):  # what is about to be cached isn't counted
         inputs[stage] = policy(inputs, draws)[stage]

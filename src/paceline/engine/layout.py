@@ -1,11 +1,17 @@
 """How the model is spread over the ranks: the user's flags, over the launcher's settings."""
 
+import logging
 from dataclasses import asdict, dataclass
 
 from paceline.config.parallel import CompileConfig, DdpConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.accelerate import LauncherSettings
 from paceline.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# With a graph for each block, one block's replay would overwrite what another has returned.
+_WITHOUT_CUDA_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,8 @@ def resolve_layout(config: TrainConfig, launcher: LauncherSettings, ranks: int) 
     if shards is None and replicas is None:
         replicas, shards = launcher.dp_replicate, launcher.dp_shard
     if shards is None:
-        shards = -1 if offload or launcher.dp_shard == -1 else 1
+        implied = offload or fsdp.reshard_after_forward is False or launcher.dp_shard == -1
+        shards = -1 if implied else 1
     recompute = launcher.activation_checkpointing or getattr(config.policy, "gradient_checkpointing", False)
     return Layout(
         *_mesh(replicas, shards, ranks),
@@ -86,4 +93,16 @@ def _compilation(config: TrainConfig, launcher: LauncherSettings) -> CompileConf
     settings = CompileConfig(**asdict(below) | given)
     if settings.enable is None and (names := [name for name, value in given.items() if value]):
         raise UserError(f"--accelerator.compile.{names[0]} needs --accelerator.compile.enable=true.")
+    if settings.backend not in (None, "inductor"):
+        if given.get("mode"):
+            raise UserError(
+                f"--accelerator.compile.mode is for inductor, not {settings.backend}. Leave it out."
+            )
+        settings.mode = None
+    if settings.enable and settings.mode in _WITHOUT_CUDA_GRAPHS:
+        mode = _WITHOUT_CUDA_GRAPHS[settings.mode]
+        logger.warning(
+            "Compiling in mode %s: %s needs CUDA graphs, which aren't supported.", mode, settings.mode
+        )
+        settings.mode = mode
     return settings

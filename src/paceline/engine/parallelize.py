@@ -73,6 +73,12 @@ def recomputed(forward: Any) -> Any:
     return partial(checkpoint, forward, use_reentrant=False)
 
 
+def is_compiler_failure(error: Exception) -> bool:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)
+
+
 def _compiled(forward: Any, layout: Layout) -> Any:
     settings = layout.compile
     backend = settings.backend or "inductor"
@@ -84,7 +90,7 @@ def _compiled(forward: Any, layout: Layout) -> Any:
         return torch.compile(
             forward,
             backend=backend,
-            mode=settings.mode if backend == "inductor" else None,
+            mode=settings.mode,
             fullgraph=bool(settings.fullgraph),
             dynamic=bool(settings.dynamic),
         )
@@ -129,5 +135,7 @@ def _mesh(layout: Layout, world: World) -> "DeviceMesh":
         return DeviceMesh.from_group(dist.group.WORLD, world.device.type, mesh_dim_names=("shard",))  # type: ignore[arg-type]
     # Neighbouring ranks, which share a machine, share a replica.
     grid = torch.arange(world.size).view(layout.replicas, layout.shards)
-    groups = [dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=NEVER)[0] for ranks in (grid.T, grid)]
+    groups: Any = [
+        dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=NEVER)[0] for ranks in (grid.T, grid)
+    ]
     return DeviceMesh.from_group(groups, world.device.type, grid, mesh_dim_names=("replicate", "shard"))

@@ -10,9 +10,9 @@ from typing import Any
 
 from paceline.config.codec import decode, encode
 from paceline.config.train import TrainConfig
-from paceline.engine.checkpoint_folder import CheckpointFolder, find_damage
+from paceline.engine.checkpoint_folder import CheckpointFolder, find_damage, set_aside
 from paceline.engine.plan import Batching
-from paceline.engine.saved_run import SavedRun, read_state
+from paceline.engine.saved_run import SavedRun, read_state, refuse_newer_format
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FREE = """
     env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval
     dataset.root dataset.repo_id dataset.revision dataset.cache_* dataset.video_backend
     dataset.sources.*.root dataset.sources.*.repo_id dataset.sources.*.revision
-    policy.device policy.use_amp policy.compile_* policy.gradient_checkpointing policy.pretrained_*
+    policy.device policy.use_amp policy.compile_* policy.gradient_checkpointing
     policy.push_to_hub policy.repo_id policy.private policy.tags policy.license
     use_policy_training_preset finetune.restart_resized
 """.split()  # noqa: SIM905
@@ -46,13 +46,21 @@ def find_resume(
     """`config` is resolved. The folder stays untouched unless the resume is accepted."""
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(checkpoints.all()):
-        if damage := find_damage(checkpoint):
+        try:
+            refuse_newer_format(checkpoint)
+            damage = find_damage(checkpoint)
+        except OSError as error:
+            # This may pass, as a network disk's faults do, so the checkpoint isn't given up.
+            raise UserError(
+                f"Can't read {checkpoint}: {error.strerror}. Try again, or move it away to use the one before."
+            ) from error
+        if damage:
             damaged[checkpoint] = damage
             continue
         saved = read_state(checkpoint)
         changed = _check_changes(checkpoints.root.parent, saved, config, batching, data_fingerprint)
         for path, damage in damaged.items():
-            moved = checkpoints.set_aside(path, "damaged")
+            moved = set_aside(path, "damaged")
             logger.warning("%s is damaged: %s. It is now %s.", path, damage, moved.name)
         checkpoints.link("last", checkpoint)
         return Resume(checkpoint, saved, changed)
@@ -71,7 +79,12 @@ def _check_changes(
     folder: Path, saved: SavedRun, config: TrainConfig, batching: Batching, data_fingerprint: str
 ) -> frozenset[str]:
     # Decoding gives a setting that is newer than the checkpoint its default.
-    old = decode(TrainConfig, saved.config)
+    try:
+        old = decode(TrainConfig, saved.config)
+    except UserError as error:
+        raise UserError(
+            f"{folder} was written by a newer Paceline ({error}). Upgrade to resume it."
+        ) from error
     before, now = dict(_guarded(encode(old))), dict(_guarded(encode(config)))
     if old.policy.type != config.policy.type:
         raise UserError(
@@ -82,6 +95,9 @@ def _check_changes(
         for name in before | now
         if before.get(name) != now.get(name)
     }
+    for name in changes:
+        if name.startswith("policy.pretrained_"):
+            changes[name] += " (which only a new run starts from)"
     if saved.data_fingerprint != data_fingerprint:
         changes = {"data": "the data's content is not what it was"} | changes
     if "global_batch_size" in changes:

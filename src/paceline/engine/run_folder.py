@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from paceline.config.train import TrainConfig
+from paceline.engine.checkpoint_folder import CheckpointFolder, sync
 from paceline.errors import UserError
 
 CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.jsonl", "checkpoints"
@@ -24,6 +26,8 @@ def choose_folder(config: TrainConfig) -> Path:
         raise UserError(
             "--resume=true needs a run. Add --output_dir=RUN or --config_path=…/train_config.json."
         )
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+        raise UserError("torchrun's restarts need a fixed folder to resume from. Add --output_dir.")
     name = config.job_name or "_".join([*([config.env.type] if config.env else []), config.policy.type])
     return Path("outputs", "train", time.strftime("%Y-%m-%d/%H-%M-%S_") + name.replace("/", "_"))
 
@@ -36,12 +40,16 @@ def locked(folder: Path) -> Iterator[None]:
         _refuse_foreign(folder)
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        CheckpointFolder(folder / CHECKPOINTS).check_links()
     except Timeout:
         raise UserError(
             f"Another run is training in {folder}. Stop it, or choose another --output_dir."
         ) from None
     except OSError as error:
-        raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
+        lock.release()
+        raise UserError(
+            f"Can't write files and symbolic links in {folder}: {error.strerror}. Choose another --output_dir."
+        ) from error
     try:
         yield
     finally:
@@ -51,6 +59,7 @@ def locked(folder: Path) -> Iterator[None]:
 def write_config(folder: Path, settings: dict[str, object]) -> None:
     draft = folder / f".{CONFIG}"
     draft.write_text(json.dumps(settings, indent=2) + "\n")
+    sync(draft)
     draft.replace(folder / CONFIG)
 
 
@@ -60,7 +69,10 @@ def _refuse_foreign(folder: Path) -> None:
             f"{folder} holds a run of LeRobot, whose place in the data can't be recovered. To go on from its "
             f"weights, use --policy.path={folder} and a new --output_dir."
         )
-    if (folder / CONFIG).exists() and b'"max_skipped_steps"' not in (folder / CONFIG).read_bytes():
+    is_ours = any(folder.glob("logs/rank0.log")) or any(
+        folder.glob(f"{CHECKPOINTS}/*/training_state/state.json")
+    )
+    if (folder / CONFIG).exists() and not is_ours:
         raise UserError(
             f"{folder} has a {CONFIG} that isn't a run's, and would lose it. Choose another --output_dir."
         )

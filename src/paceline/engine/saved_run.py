@@ -1,8 +1,9 @@
 """The format of training_state/. Tensors are whole and named, so that any layout can resume from any other."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,19 @@ def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> 
     )
 
 
+def refuse_newer_format(checkpoint: Path) -> None:
+    """Before anything else is read: to us, a newer format might look like damage."""
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        if (version := json.loads((checkpoint / STATE).read_bytes())["format_version"]) > FORMAT_VERSION:
+            raise UserError(
+                f"{checkpoint} has format version {version}, and this Paceline reads up to {FORMAT_VERSION}. "
+                "Upgrade Paceline."
+            )
+
+
 def read_state(checkpoint: Path) -> SavedRun:
-    fields = json.loads((checkpoint / STATE).read_bytes())
-    if (version := fields.pop("format_version")) > FORMAT_VERSION:
-        raise UserError(
-            f"{checkpoint} has format version {version}, and this Paceline reads up to {FORMAT_VERSION}. "
-            "Upgrade Paceline."
-        )
-    return SavedRun(**fields)
+    stored = json.loads((checkpoint / STATE).read_bytes())
+    return SavedRun(**{field.name: stored[field.name] for field in fields(SavedRun)})
 
 
 class SavedTensors(Mapping[str, Tensor]):

@@ -1,5 +1,10 @@
 """The weights and statistics that a run starts from: a checkpoint of its own, another's, or none."""
 
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor
+
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
@@ -10,6 +15,7 @@ from paceline.engine.resume import Resume
 from paceline.engine.saved_run import WEIGHTS
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.interface import Policy
 
 _CHOOSE_STATISTICS = {
     "dataset.use_imagenet_stats",
@@ -33,11 +39,23 @@ def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | 
 def _plain_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
     path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
     if resume is not None:
-        return lambda policy: read_pretrained(resume.checkpoint / WEIGHTS).weights(policy)
+        return partial(_resumed_weights, resume)
     if path is not None:
         restart = config.finetune.restart_resized
         return lambda policy: read_pretrained(path, revision).weights(policy, restart_resized=restart)
     return None
+
+
+def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
+    try:
+        return read_pretrained(resume.checkpoint / WEIGHTS).weights(policy)
+    except UserError as error:
+        if not resume.changed:
+            raise
+        raise UserError(
+            f"The changes give the policy other tensors than {resume.checkpoint} holds, so they can't apply "
+            "to this run. Restore them, or choose another --output_dir."
+        ) from error
 
 
 def first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import os
-import sys
+import socket
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -119,7 +120,7 @@ def _together(placement: Placement, requested: str | None, timeout_s: float) -> 
     try:
         with watchdog.patient():
             world = World(placement, _settle(placement, requested), watchdog)
-            _start_backend(world, store)
+        _start_backend(world, store)
         try:
             yield world
         except Interrupted as error:
@@ -137,18 +138,38 @@ def _together(placement: Placement, requested: str | None, timeout_s: float) -> 
 
 
 def _start_backend(world: World, store: dist.Store) -> None:
-    placement, on_gpu = world.placement, world.device.type == "cuda"
-    if placement.size == placement.local_size and sys.platform == "linux":
-        # Otherwise gloo listens on whatever the host's name resolves to, if it resolves.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    on_gpu = world.device.type == "cuda"
+    if interface := _network_interface(world.placement):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if flag_is_on("ACCELERATE_DEBUG_MODE"):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=NEVER)
+    world.mark("connecting; check GLOO_SOCKET_IFNAME")
+    try:
+        dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=NEVER)
+    except RuntimeError as error:
+        raise UserError(
+            f"Rank {world.rank} can't connect to the others: {textwrap.shorten(str(error), 300)}\n"
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the machines."
+        ) from error
     if on_gpu:
         gpus = len(set(world.gather(str(torch.cuda.get_device_properties(world.device).uuid))))
         if gpus < world.size:
             raise UserError(f"{world.size} ranks would share {gpus} GPUs. Start one rank for each GPU.")
+    # NCCL connects on first use, which is where a wrong network shows. Here the timeout can say so.
+    world.mark("the first collective" + "; try NCCL_DEBUG=INFO" * on_gpu)
+    probe = torch.ones(1, device=world.device)
+    dist.all_reduce(probe)
+    probe.item()
+
+
+def _network_interface(placement: Placement) -> str | None:
+    """Left to itself, gloo listens on whatever the host's name resolves to, which is often a loopback address."""
+    names = [name for _, name in socket.if_nameindex()]
+    if placement.size == placement.local_size:
+        return next((name for name in names if name in ("lo", "lo0")), None)
+    prefixes = tuple(filter(None, os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=").split(",")))
+    return next((name for name in names if name.startswith(prefixes)), None)
 
 
 def _report_once(error: BaseException, watchdog: Watchdog) -> None:
