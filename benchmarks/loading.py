@@ -27,16 +27,20 @@ WORKLOADS = {  # batch size, observation offsets, action offsets
 }
 FLOORS = {"g1_v30": {"uncached": 3.5, "cached": 100}, "pusht": {"uncached": 3, "cached": 30}}
 PREFETCH_FACTOR = 4
+WARM_UP_S = 0.5  # for workers to start and decoders to open, and for the first touch of the cache's pages
 
 
 def measure(batches: Iterator, batch_size: int, seconds: float, ahead: int) -> float:
     """The clock starts once the loader is warm, and stops on a whole number of its workers' turns."""
-    for _ in range(max(ahead, 1)):
-        next(batches)
-    count, start = 0, time.perf_counter()
-    while time.perf_counter() - start < seconds:
-        count += len(list(map(len, itertools.islice(batches, max(ahead, 1)))))
-    return count * batch_size / (time.perf_counter() - start)
+
+    def rate(duration: float) -> float:
+        count, start = 0, time.perf_counter()
+        while time.perf_counter() - start < duration:
+            count += sum(1 for _ in itertools.islice(batches, max(ahead, 1)))
+        return count * batch_size / (time.perf_counter() - start)
+
+    rate(WARM_UP_S)
+    return rate(seconds)
 
 
 def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> float:

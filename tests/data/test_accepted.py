@@ -237,7 +237,7 @@ def test_a_video_that_is_hours_long(v3, clean):
     frames = [*EPISODES[0][CAMERA], *EPISODES[2][CAMERA], *EPISODES[1][CAMERA]]
     write_video(path.with_name("plain.mp4"), frames, FPS, lossless())
     with av.open(str(path.with_name("plain.mp4"))) as plain, av.open(str(path), "w") as long:
-        stream = long.add_stream_from_template(plain.streams.video[0])
+        stream = long.add_stream_from_template(plain.streams.video[0], opaque=True)
         for number, packet in enumerate(p for p in plain.demux() if p.size):
             tick = number if number < 12 else start + number - 12
             packet.pts = packet.dts = round(tick / FPS / packet.time_base)

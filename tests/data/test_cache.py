@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from paceline.data import pictures
@@ -125,6 +126,19 @@ def test_a_killed_build_is_never_used_and_leaves_no_lock(folder):
     with Cache(str(folder), 1).open(name, 4, lambda descriptor: os.write(descriptor, b"good")) as entry:
         assert entry.read() == b"good"
     assert not list(folder.glob("*.partial"))
+
+
+def test_a_footer_is_parsed_once_however_many_row_groups_it_lists(tmp_path, folder, monkeypatch):
+    root = make_v3(tmp_path / "data", storage="png", lengths=(1,) * 9, episodes_per_file=9)
+    dataset, footers, parquet_file = load(root, cache_gb=1, cache_dir=str(folder)), [], pq.ParquetFile
+
+    def recording(path, metadata, **options):
+        footers.append(metadata)
+        return parquet_file(path, metadata=metadata, **options)
+
+    monkeypatch.setattr(pq, "ParquetFile", recording)
+    all_samples(dataset)
+    assert len(footers) > 9 and sum(footer is None for footer in footers) == 1
 
 
 def test_a_shortened_entry_is_rebuilt(v3, folder, builds):

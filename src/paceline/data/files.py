@@ -56,10 +56,11 @@ def opened(path: Path) -> Iterator[int]:
 
 
 @contextmanager
-def opened_table(path: Path) -> Iterator[pq.ParquetFile]:
+def opened_table(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+    """A footer that was read before saves parsing it again, which takes long with many row groups."""
     with opened(path):
         try:
-            with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as table:
+            with pq.ParquetFile(path, metadata=footer, buffer_size=2**20, pre_buffer=False) as table:
                 yield table
         except (pa.ArrowException, OSError):
             raise Unreadable("damaged_file", "is truncated, or isn't a Parquet file") from None

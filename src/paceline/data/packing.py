@@ -27,14 +27,14 @@ class Packing:
             if isinstance(clip.media, Pictures):
                 self._clips[clip.media].append(clip)
         self.files = list(self._clips)
-        sizes = (_INDEX_BYTES * pictures.rows + pictures.stored_bytes for pictures in self.files)
+        sizes = (_INDEX_BYTES * pictures.footer.num_rows + pictures.stored_bytes for pictures in self.files)
         self._starts = [0, *itertools.accumulate(sizes)]
         self.size = self._starts[-1]
 
     def write(self, descriptor: int, number: int) -> None:
         """Fill one file's region."""
         pictures, start = self.files[number], self._starts[number]
-        index = np.zeros((pictures.rows, 2), np.int64)
+        index = np.zeros((pictures.footer.num_rows, 2), np.int64)
         end = start + index.nbytes
         # Parquet stores equal images once, so the region has room for them only once.
         offsets: dict[bytes, int] = {}
@@ -60,5 +60,5 @@ class Packing:
             if content is not None:
                 pictures.packed = (
                     content,
-                    np.frombuffer(content, np.int64, 2 * pictures.rows, start).reshape(-1, 2),
+                    np.frombuffer(content, np.int64, 2 * pictures.footer.num_rows, start).reshape(-1, 2),
                 )

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 from paceline.data.files import opened_table
@@ -29,12 +30,13 @@ class RowGroups:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def get(self, path: Path, column: str, group: int) -> pa.ChunkedArray:
+    def get(self, pictures: "Pictures", group: int) -> pa.ChunkedArray:
+        path, column = pictures.path, pictures.column
         with self._lock:
             if (path, group) in self._kept:
                 self._kept.move_to_end((path, group))
                 return self._kept[path, group]
-        with opened_table(path) as file:
+        with opened_table(path, pictures.footer) as file:
             cells = file.read_row_group(group, [column], use_threads=False)[column]
         with self._lock:
             if self._kept.setdefault((path, group), cells) is cells:
@@ -57,7 +59,7 @@ class Pictures:
     column: str
     root: Path
     group_starts: np.ndarray
-    rows: int
+    footer: pq.FileMetaData
     stored_bytes: int
     groups: RowGroups
     packed: tuple[mmap.mmap, np.ndarray] | None = None
@@ -70,7 +72,7 @@ class Pictures:
                 yield packed[0][offset : offset + size]
                 continue
             group, row = self._place(frame)
-            yield self._content(self.groups.get(self.path, self.column, group)[row].as_py(), frame)
+            yield self._content(self.groups.get(self, group)[row].as_py(), frame)
 
     def decode(self, frames: list[int]) -> Iterator[np.ndarray]:
         """uint8 pixels (H, W, 3) for each of these rows."""
@@ -83,7 +85,7 @@ class Pictures:
     def peek(self, frame: int) -> np.ndarray:
         """The pixels of one row, reading no further into its row group than that."""
         group, row = self._place(frame)
-        with opened_table(self.path) as file:
+        with opened_table(self.path, self.footer) as file:
             batches = file.iter_batches(1, [group], [self.column], use_threads=False)
             cell = next(itertools.islice(batches, row, None))[0][0].as_py()
         return self.to_rgb(self._content(cell, frame), frame)
@@ -116,8 +118,9 @@ def open_pictures(root: Path, name: str, column: str, groups: RowGroups) -> Pict
     with opened_table(root / name) as file:
         if column not in file.schema_arrow.names:
             raise Unreadable("missing_column", f"has no column {column}")
-        layout = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
+        footer = file.metadata
+    layout = [footer.row_group(group) for group in range(footer.num_row_groups)]
     chunks = (group.column(i) for group in layout for i in range(group.num_columns))
     stored = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema in (column, f"{column}.bytes"))
     bounds = np.cumsum([0, *(group.num_rows for group in layout)])
-    return Pictures(root / name, column, root, bounds[:-1], int(bounds[-1]), stored, groups)
+    return Pictures(root / name, column, root, bounds[:-1], footer, stored, groups)
