@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -6,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from paceline.cli.flags import parse_eval, parse_train
+from paceline.cli.main import main
 from paceline.compat.pretrained import save_pretrained
 from paceline.compat.train_config import write_train_config
+from paceline.config.codec import encode
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
@@ -16,6 +19,8 @@ from paceline.config.tracking import WandbConfig
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.policies.act.config import ACTConfig
+from tests.cli.runs import logged_steps, tiny_flags
+from tests.data.synthetic import make_dataset
 from tests.mock_hub import serve_hub
 from tests.policies.tiny import make_config, make_stats
 
@@ -128,11 +133,48 @@ def test_resuming_takes_our_whole_config_and_the_folder_that_holds_it(run):
     assert parse_train(["--resume=true", f"--config_path={file}", "--output_dir=b"]).output_dir == "b"
 
 
-def test_resuming_from_an_older_checkpoint_is_refused(run):
-    run_dir, _ = run
-    shutil.copytree(run_dir / "checkpoints/000010", run_dir / "checkpoints/000005")
-    with pytest.raises(UserError, match="newest checkpoint, 000010"):
-        parse_train(["--resume=true", f"--config_path={run_dir}/checkpoints/000005/pretrained_model"])
+def test_a_resume_can_be_repeated_when_its_checkpoint_is_superseded_pruned_or_damaged(run, capsys):
+    run_dir, config = run
+    expected, older = replace(config, output_dir=str(run_dir)), run_dir / "checkpoints/000005"
+    flags = ["--resume=true", f"--config_path={older}/pretrained_model/train_config.json"]
+    assert parse_train(flags) == expected
+    assert "the settings come from" in capsys.readouterr().err
+    shutil.copytree(run_dir / "checkpoints/000010", older)
+    assert parse_train(flags) == expected
+    assert "resumes from that: 000010" in capsys.readouterr().err
+    saved(run_dir, "paceline_config.json").write_text("{")
+    assert parse_train(["--resume=true", f"--config_path={saved(run_dir)}"]) == expected
+    assert f"come from {older}" in capsys.readouterr().err
+    shutil.rmtree(older)
+    with pytest.raises(UserError, match="not valid JSON"):
+        parse_train(["--resume=true", f"--config_path={run_dir}"])
+
+
+def test_a_launcher_displaces_the_saved_number_of_ranks(run, tmp_path, monkeypatch):
+    source = json.dumps(encode(replace(run[1], nproc=3, max_restarts=1)))
+    assert from_text(tmp_path, source, name="saved.json").nproc == 3
+    for name, value in {
+        "RANK": "0",
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    config = from_text(tmp_path, source, name="saved.json")
+    assert (config.nproc, config.max_restarts) == (1, 0)
+
+
+def test_fine_tuning_resumes_by_the_printed_line_once_its_base_is_gone(tmp_path):
+    root = make_dataset(tmp_path / "data", cameras=(), env_state=True)
+    base, tuned = tmp_path / "base", tmp_path / "my run"
+    main(["train", *tiny_flags(root), "--steps=1", f"--output_dir={base}"])
+    flags = [f"--policy.path={base}", f"--dataset.root={root}", "--steps=1", f"--output_dir={tuned}"]
+    main(["train", *flags])
+    shutil.rmtree(base)
+    with pytest.raises(UserError, match="resumes without it") as raised:
+        parse_train(flags)
+    main([*shlex.split(str(raised.value).splitlines()[-1])[1:], "--steps=2"])
+    assert logged_steps(tuned) == [1, 2]
 
 
 def test_a_new_run_from_a_saved_config_neither_resumes_nor_uploads(run):

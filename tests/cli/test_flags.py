@@ -59,7 +59,7 @@ def test_aliases():
         ("--lr=1e-3", "Did you mean --optimizer.lr?"),
         ("--mixed_precision=bf16", "Did you mean --accelerator.mixed_precision?"),
         ("--env=pusht", "Did you mean --env.type?"),
-        ("--zzzz=1", "--help lists them"),
+        ("--policy.remarks=1", "--help lists them"),
         ("--rename_map.a=b", "Give all of --rename_map at once"),
         ("--output_dir", "--output_dir needs a value"),
         ("--policy.path --steps=1", "--policy.path needs a value"),

@@ -100,24 +100,43 @@ def test_a_job_is_signalled_requeued_and_ends_with_the_reference_weights(flags, 
     assert "Traceback" not in (run_dir / f"logs/slurm-{job}.log").read_text()
 
 
-def test_slurms_own_warning_requeues_until_an_attempt_saves_nothing(flags, tmp_path, capsys, monkeypatch):
-    # In place of Python: rank 1 leaves at once, and rank 0 takes its time to save, in the first attempt only.
-    (tmp_path / "trainer").write_text(
-        f"""#!/bin/bash
-        trap '((SLURM_PROCID || SLURM_RESTART_COUNT)) || (sleep 3; ln -s 000001 {tmp_path}/checkpoints/last)
-              exit 138' USR1
-        while :; do sleep 0.5; done"""
-    )
-    (tmp_path / "trainer").chmod(0o755)
-    (tmp_path / "checkpoints").mkdir()
-    monkeypatch.setattr(sys, "executable", str(tmp_path / "trainer"))
-    job = submit(
-        capsys, *flags, f"--output_dir={tmp_path}", "--slurm.save_seconds=80", "--slurm.options=[--time=2]"
-    )
+@pytest.fixture
+def submit_stand_in(flags, tmp_path, capsys, monkeypatch):
+    """Submits a job whose ranks run a few lines of bash and then idle, with a limit that is about to come."""
+
+    def submit_with(lines, minutes):
+        save = f"save() {{ sleep 3; ln -s 000001 {tmp_path}/checkpoints/last; }}"
+        (tmp_path / "trainer").write_text(f"#!/bin/bash\n{save}\n{lines}\nwhile :; do sleep 0.5; done\n")
+        (tmp_path / "trainer").chmod(0o755)
+        (tmp_path / "checkpoints").mkdir()
+        monkeypatch.setattr(sys, "executable", str(tmp_path / "trainer"))
+        limit = [f"--slurm.save_seconds={60 * minutes - 40}", f"--slurm.options=[--time={minutes}]"]
+        return submit(capsys, *flags, f"--output_dir={tmp_path}", *limit)
+
+    return submit_with
+
+
+def test_slurms_own_warning_requeues_until_an_attempt_saves_nothing(submit_stand_in, tmp_path):
+    # Rank 1 leaves at once, and rank 0 takes its time to save, in the first attempt only.
+    job = submit_stand_in("trap '((SLURM_PROCID || SLURM_RESTART_COUNT)) || save; exit 138' USR1", minutes=2)
     assert (wait_for_end(job), job_field(job, "Restarts")) == ("FAILED", "1")
-    assert (tmp_path / f"logs/slurm-{job}.log").read_text().count(
-        "No checkpoint was saved in this attempt"
-    ) == 1
+    assert (tmp_path / f"logs/slurm-{job}.log").read_text().count("No checkpoint was saved") == 1
+
+
+def test_a_save_that_outlasts_the_time_limit_is_requeued_too(submit_stand_in, tmp_path):
+    lines = "((SLURM_RESTART_COUNT)) && exit\ntrap : USR1\ntrap '((SLURM_PROCID)) || save; exit 138' TERM"
+    job = submit_stand_in(lines, minutes=1)
+    assert (wait_for_end(job), job_field(job, "Restarts")) == ("COMPLETED", "1")
+    assert "Raise --slurm.save_seconds" in (tmp_path / f"logs/slurm-{job}.log").read_text()
+
+
+def test_scancel_after_the_warning_is_not_undone(submit_stand_in, tmp_path):
+    lines = f"trap 'touch {tmp_path}/warned' USR1\ntrap '((SLURM_PROCID)) || save; exit 138' TERM"
+    job = submit_stand_in(lines, minutes=5)
+    wait_until((tmp_path / "warned").exists)
+    run("scancel", job)
+    assert (wait_for_end(job), job_field(job, "Restarts")) == ("CANCELLED", "0")
+    assert (tmp_path / "checkpoints/last").is_symlink()
 
 
 @pytest.mark.parametrize("ending", ["scancel", "a killed rank"])

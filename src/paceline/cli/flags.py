@@ -1,10 +1,12 @@
 """From a command line to a config. Flags override --config_path, which overrides --policy.path's settings."""
 
 import logging
+import shlex
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-from paceline.cli.output import parsing
+from paceline.cli.output import parsing, show_help
 from paceline.compat import flags as lerobot_flags
 from paceline.compat import hydra
 from paceline.compat.config_files import read_config_file, saved_simulator
@@ -15,6 +17,7 @@ from paceline.config.evaluation import EvalRunConfig
 from paceline.config.schema import Setting, alternatives, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
+from paceline.engine.placement import find_placement
 from paceline.errors import UserError
 from paceline.policies.registry import config_class
 
@@ -50,7 +53,7 @@ def parse(cls: type[T], argv: Sequence[str]) -> T:
     if {"-h", "--help"} & set(argv):
         from paceline.cli.help import describe
 
-        print(describe(cls))
+        show_help(describe(cls))
         raise SystemExit(0)
     with parsing():
         known = settings(cls)
@@ -93,7 +96,11 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
     values = dict(flags)
     if not is_null(config_path := values.pop("config_path", None)):
-        values = dotted.override(_without_twins(read_config_file(config_path, flags, known), flags), values)
+        placement = find_placement()
+        from_file = read_config_file(
+            config_path, flags, known, launched=bool(placement.launcher) or placement.size > 1
+        )
+        values = dotted.override(_without_twins(from_file, flags), values)
     if not is_null(policy_path := values.pop("policy.path", None)):
         values = _over_pretrained(str(policy_path), values, known, with_simulator=command == "eval")
     if is_null(policy_type := values.get("policy.type")) or (
@@ -130,7 +137,15 @@ def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_
     from paceline.compat.pretrained import read_pretrained
 
     revision = None if is_null(given := values.get("policy.pretrained_revision")) else str(given)
-    pretrained = read_pretrained(path, revision)
+    try:
+        pretrained = read_pretrained(path, revision)
+    except UserError as error:
+        if (run_dir := values.get("output_dir")) and Path(
+            str(run_dir), "checkpoints/last"
+        ).expanduser().exists():
+            line = shlex.join(["paceline", "train", "--resume=true", f"--config_path={run_dir}"])
+            raise UserError(f"{error}\nThe run in {run_dir} resumes without it:\n  {line}") from None
+        raise
     if values.get("policy.type", pretrained.config.type) != pretrained.config.type:
         raise UserError(
             f"--policy.type={values['policy.type']} contradicts {path}, which is {pretrained.config.type}. "

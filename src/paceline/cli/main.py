@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 
-from paceline.cli.output import FlagError, is_first_rank
+from paceline.cli.output import FlagError, is_first_rank, show_help
 from paceline.errors import PacelineError
 
 COMMANDS = {
@@ -40,7 +40,7 @@ def _dispatch(argv: list[str]) -> None:
     argv = [word for word in argv if not word.startswith(("--local-rank=", "--local_rank="))]
     command, *rest = argv or ["--help"]
     if command in ("-h", "--help", "help"):
-        print(_overview())
+        show_help(_overview())
     elif command in ("-V", "--version"):
         from importlib.metadata import version
 
@@ -54,7 +54,7 @@ def _dispatch(argv: list[str]) -> None:
     elif command in ("train", "eval") and {"-h", "--help"} & {word.partition("=")[0] for word in rest}:
         from paceline.cli.help import command_help  # here, because the command's own module may load torch
 
-        print(command_help(command, rest))
+        show_help(command_help(command, rest))
     else:
         importlib.import_module(f"paceline.cli.{command}").run(rest)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import sys
 from collections.abc import Iterator
 
 from paceline.engine.placement import find_placement
@@ -17,6 +19,13 @@ def is_first_rank() -> bool:
         return find_placement().rank == 0
     except UserError:  # the engine will report what is wrong with the launcher
         return True
+
+
+def show_help(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # `| head` has seen enough. Python would try once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextlib.contextmanager

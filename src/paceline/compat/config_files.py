@@ -26,16 +26,18 @@ _COUNTS_OF_STEPS = ("steps", "save_freq", "log_freq", "env_eval_freq", "eval_ste
 _WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
 
 
-def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted:
-    """The settings in `path` that apply beneath `flags`."""
-    file = _locate(path)
-    tree = _load(file)
+def read_config_file(path: str, flags: Dotted, known: Collection[str], *, launched: bool) -> Dotted:
+    """The settings in `path` that apply beneath `flags`. `launched`: a launcher has started the ranks."""
+    resuming = decode(bool, flags.get("resume", False), "resume")
+    run_dir = _run_folder(Path(path).expanduser()) if resuming else None
+    file, tree = _load_to_resume(path, run_dir) if run_dir else (found := _locate(path), _load(found))
     values = _flatten(tree, known)
     if file.suffix != ".json" or not tree.keys() >= _ALWAYS_SAVED:
         return values
 
-    resuming = decode(bool, flags.get("resume", False), "resume")
     values = dotted.without(values, "resume", "allow_changes", *_replaced_sections(values, flags))
+    if launched:
+        values = dotted.without(values, "nproc", "max_restarts")
     if _ONLY_OURS not in tree:
         values = _from_lerobot(values)
     if not resuming:
@@ -44,8 +46,7 @@ def read_config_file(path: str, flags: Dotted, known: Collection[str]) -> Dotted
     asked_before = resuming and _ONLY_OURS in tree
     if not asked_before and values.pop("policy.push_to_hub", False) and "policy.push_to_hub" not in flags:
         logger.info("%s has push_to_hub on, but only --policy.push_to_hub=true uploads.", file.name)
-    if resuming and (run_dir := _run_folder(file)):
-        _check_newest(file, run_dir)
+    if run_dir:
         values["output_dir"] = str(run_dir)
     return values
 
@@ -169,21 +170,35 @@ def _from_lerobot_main(saved: Dotted) -> Dotted:
     return values
 
 
-def _run_folder(file: Path) -> Path | None:
-    """The run that holds `file`, wherever it has been moved since the file was written."""
-    for location in (Path(os.path.normpath(file)), file.resolve()):
-        if location.name == "config.json":
-            return location.parent
-        if len(location.parents) > 3 and location.parents[2].name == "checkpoints":
-            return location.parents[3]
+def _run_folder(path: Path) -> Path | None:
+    """The run that is or holds `path`, wherever it has been moved since the file was written."""
+    for location in (Path(os.path.normpath(path)), path.resolve()):
+        for folder in (location, *location.parents[:3]):
+            if folder.name == "checkpoints" and folder.is_dir():
+                return folder.parent
+        folder = location.parent if location.name == "config.json" else location
+        if (folder / "checkpoints").is_dir():
+            return folder
     return None
 
 
-def _check_newest(file: Path, run_dir: Path) -> None:
-    """LeRobot goes back to the checkpoint that holds the file, and overwrites the later ones."""
-    named, last = file.resolve().parent.parent.name, (run_dir / "checkpoints" / "last").resolve().name
-    if named.isdecimal() and last.isdecimal() and int(named) < int(last):
-        raise UserError(
-            f"A run resumes from its newest checkpoint, {last}: use --config_path={run_dir}. "
-            f"To go back to {named}, first move the later checkpoints out of the run and delete the link `last`."
+def _load_to_resume(path: str, run_dir: Path) -> tuple[Path, dict[str, Any]]:
+    """The same command must work when repeated, though its checkpoint be superseded, pruned or damaged by then."""
+    steps = [folder for folder in (run_dir / "checkpoints").iterdir() if folder.name.isdecimal()]
+    steps.sort(key=lambda folder: int(folder.name), reverse=True)
+    if any(folder.name in Path(path).parts[-3:] for folder in steps[1:]):
+        logger.info(
+            "The run has a newer checkpoint than the one named, and resumes from that: %s.", steps[0].name
         )
+    failures = []
+    for source in (path, *map(str, steps)):
+        try:
+            file = _locate(source)
+            tree = _load(file)
+        except UserError as error:
+            failures.append(error)
+            continue
+        if failures:
+            logger.info("--config_path=%s can't be read, so the settings come from %s.", path, file)
+        return file, tree
+    raise failures[0]

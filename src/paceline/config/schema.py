@@ -49,4 +49,6 @@ def suggest(name: str, known: Collection[str], *, loose: bool = True) -> list[st
         return []
     word = name.rpartition(".")[2]
     moved = [other for other in known if other.rpartition(".")[2] == word or other == f"{name}.type"]
-    return moved[:3] or nearest
+    # A long section's name makes any two of its flags look alike.
+    alike = [other for other in nearest if difflib.get_close_matches(word, [other.rpartition(".")[2]])]
+    return moved[:3] or alike

@@ -26,21 +26,34 @@ task='
 srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" bash -c "$task" paceline "${train[@]}" &
 step=$!
 
-# USR1 announces the time limit. TERM means scancel, or a preemption, after which Slurm requeues by itself.
 out_of_time=0
+requeued=0
+requeue_if_saved() {
+    if ((!requeued)) && [[ $(last_checkpoint) != "$resumed_from" ]]; then
+        requeued=1
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+}
+on_term() {
+    if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%r) == TimeLimit ]]; then
+        echo "The time limit came before the save had ended. Raise --slurm.save_seconds." >&2
+        out_of_time=1
+        requeue_if_saved # at once if it can, since this shell may not outlive the ranks
+    else
+        out_of_time=0 # scancel; or a preemption, after which Slurm requeues by itself
+    fi
+}
+# USR1 announces the time limit.
 trap 'out_of_time=1; kill -USR1 $step' USR1
-trap 'out_of_time=0' TERM
+trap on_term TERM
 while kill -0 $step 2>/dev/null; do wait $step; done
 wait $step
 status=$?
 
 if ((out_of_time && status != 0)); then
-    if [[ $(last_checkpoint) == "$resumed_from" ]]; then
-        echo "No checkpoint was saved in this attempt, so the job is not requeued." \
-            "Raise --slurm.time or --slurm.save_seconds." >&2
-    else
-        scontrol requeue "$SLURM_JOB_ID"
-    fi
+    requeue_if_saved
+    ((requeued)) || echo "No checkpoint was saved in this attempt, so the job is not requeued." \
+        "Raise --slurm.time or --slurm.save_seconds." >&2
 fi
 exit $status
 """
