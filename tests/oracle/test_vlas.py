@@ -1,7 +1,9 @@
 """SmolVLA, pi0 and pi0.5 against LeRobot's, through checkpoints that either side wrote."""
 
 import importlib
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,9 @@ from paceline.policies.pi0.model import EXPERTS, PALIGEMMAS
 from paceline.policies.registry import config_class
 from paceline.policies.smolvla.config import SmolVLAConfig
 from paceline.policies.smolvla.model import vlm_name
+from tests.data.synthetic import make_dataset
+from tests.engine.support import run
+from tests.vla.runs import flags
 from tests.vla.tiny import (
     features,
     make_draws,
@@ -190,6 +195,53 @@ def test_we_compute_the_same_from_lerobots_checkpoint(kind, vlm, narrow, tmp_pat
     policy, processor = load_here(folder)
     policy.config = bind_features(policy.config, config.features)
     compare(policy, processor, *load_in_lerobot(folder), raw_batch(config))
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("smolvla", {"r": 2}),
+        ("pi05", {"r": 2}),
+        (
+            "pi0",
+            {"target_modules": ["fc1", "v_proj"], "full_training_modules": ["state_proj"], "lora_alpha": 3},
+        ),
+    ],
+)
+def test_lerobot_adapts_the_same_layers_and_runs_our_adapter(kind, settings, vlm, narrow, tmp_path):
+    from lerobot.configs import PreTrainedConfig
+    from lerobot.policies.factory import make_pre_post_processors
+    from peft import PeftConfig, PeftModel
+
+    config = narrow_config(kind, vlm)
+    save_pretrained(tmp_path / "base", config, scrambled(config.build()).state_dict(), make_stats(config))
+    data = make_dataset(tmp_path / "data", cameras=tuple(config.cameras))
+    peft = [f"--peft.{name}={json.dumps(value)}" for name, value in settings.items()]
+    last = (
+        run(flags(data, tmp_path / "base", tmp_path / "run", "--optimizer.lr=1e-2", *peft))
+        / "checkpoints/last"
+    )
+    adapter = last / "pretrained_adapter"
+
+    base, *_ = load_in_lerobot(tmp_path / "base")
+    base.config.pretrained_path = tmp_path / "base"
+    own_choice = base.wrap_with_peft(peft_cli_overrides=settings).targeted_module_names
+    assert set(PeftConfig.from_pretrained(adapter).target_modules) == set(own_choice)
+
+    their_config = PreTrainedConfig.from_pretrained(adapter)
+    assert their_config.use_peft
+    base, *_ = load_in_lerobot(Path(PeftConfig.from_pretrained(adapter).base_model_name_or_path))
+    adapted = PeftModel.from_pretrained(base, adapter)
+    preprocess, _ = make_pre_post_processors(their_config, pretrained_path=str(adapter))
+    policy, processor = load_here(last)
+    raw, draws = raw_batch(config), make_draws(policy)
+    their_batch = preprocess(raw | {key: raw[key] / 255 for key in config.cameras})
+    with torch.no_grad():
+        merged = policy.predict(processor(processor.on_host(raw)), draws)
+    assert_near(merged, adapted.predict_action_chunk(their_batch, noise=draws["noise"]), "actions")
+    with adapted.disable_adapter():
+        assert (merged - adapted.predict_action_chunk(their_batch, noise=draws["noise"])).abs().max() > 0.01
 
 
 @pytest.mark.oracle

@@ -17,10 +17,10 @@ BF16 = "--accelerator.mixed_precision=bf16"
 SGD = ("--optimizer.type=sgd", "--optimizer.lr=1e-2")
 
 
-def write_base(folder, kind, vlm, **changes):
+def write_base(folder, kind, vlm, seed=0, **changes):
     """As in LeRobot's checkpoints, the two streams' matrices are bf16 and the rest is fp32."""
     config = tiny_config(kind, vlm, **changes)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     weights = {
         name: weight.bfloat16() if name.startswith("layers.") and weight.ndim == 2 else weight
         for name, weight in scrambled(config.build()).state_dict().items()

@@ -9,7 +9,7 @@ from paceline.errors import UserError
 from tests.engine.support import FSDP, around_steps, run
 from tests.engine.support import flags as act_flags
 from tests.vla.runs import BF16, UNCACHED, flags
-from tests.vla.tiny import TASKS, make_draws, raw_batch
+from tests.vla.tiny import TASKS, make_draws, make_stats, raw_batch
 
 DRY = "--dry_run"
 
@@ -43,23 +43,17 @@ def test_the_estimate_matches_a_real_step(kind, extra, data, bases, tmp_path, es
         part: parts[part] for part in held
     }
 
-    processor = policy.config.build_processor(dry_run.first_statistics(trainer.config, _dataset(data), None))
+    processor = policy.config.build_processor(make_stats(policy.config))
     processor.expect(TASKS)
     raw, draws = processor.on_host(raw_batch(policy.config, 4)), make_draws(policy, 4)
     for weight in trainer.optimizer.parameters.values():
         weight.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
     with LiveBytes(apart_from=policy.parameters()) as live:
+        batch = processor(raw)
         with trainer.precision.autocast():
-            loss = policy(batch := processor(raw), draws)["loss"]
+            loss = policy(batch, draws)["loss"]
         loss.backward()
-    assert batch and parts["activations"] == pytest.approx(live.peak, rel=0.05)
-
-
-def _dataset(root):
-    from paceline.config.dataset import DatasetConfig
-    from paceline.data.dataset import open_dataset
-
-    return open_dataset(DatasetConfig(root=str(root)))
+    assert parts["activations"] == pytest.approx(live.peak, rel=0.05)
 
 
 def test_the_estimate_follows_the_layout_of_ranks_that_are_not_started(

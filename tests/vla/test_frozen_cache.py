@@ -32,8 +32,7 @@ def counted(data, base, folder, *extra):
 def test_cached_equals_uncached_bit_for_bit(kind, extra, kept, data, bases, tmp_path, capsys):
     assert counted(data, bases[kind], tmp_path / "plain", *extra, UNCACHED) == 8
     assert "isn't cached, because" in capsys.readouterr().out
-    # The last batch of the first epoch may still be on its way to the disk when the second begins.
-    assert counted(data, bases[kind], tmp_path / "first", *extra, "--num_workers=2") in (4, 5)
+    assert counted(data, bases[kind], tmp_path / "first", *extra, "--num_workers=2") == 4
     assert f"{kept} of each frame" in capsys.readouterr().out
     assert counted(data, bases[kind], tmp_path / "second", *extra) == 0
     assert_identical(tmp_path / "first", tmp_path / "plain")
@@ -49,15 +48,7 @@ def test_whatever_changes_the_output_changes_the_key(data, bases, vlm, tmp_path)
     assert misses("fills") == 4
     assert misses("moved", "--seed=3", data=shutil.copytree(data, tmp_path / "copy")) == 0
     assert misses("trained", base=run(flags(data, bases["smolvla"], tmp_path / "tuned"))) == 0
-    assert (
-        misses(
-            "weights",
-            base=write_base(
-                tmp_path / "base", "smolvla", vlm, num_vlm_layers=4, **{"expert_width_multiplier": 0.5}
-            ),
-        )
-        == 4
-    )
+    assert misses("weights", base=write_base(tmp_path / "base", "smolvla", vlm, seed=1)) == 4
     assert misses("dtype", BF16) == 4
     assert misses("size", "--policy.resize_imgs_with_padding=[48,48]") == 4
     assert misses("cameras", f'--rename_map={{"{top}": "{wrist}", "{wrist}": "{top}"}}') == 4

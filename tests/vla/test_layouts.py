@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.fsdp import register_fsdp_forward_method
 
 from paceline.data.feature_cache import FeatureCache
 from paceline.engine.shards import whole
@@ -32,8 +33,6 @@ def keeping_live_outputs(folder):
     def keep(trainer):
         if trainer.progress.step < trainer.plan.steps:
             return
-        from torch.distributed.fsdp import register_fsdp_forward_method
-
         policy = trainer.policy
         register_fsdp_forward_method(policy, "predict")
         batch = torch.load(folder.parent / "batch.pt")

@@ -5,9 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from paceline.errors import UserError
+from tests.data.synthetic import make_dataset
 from tests.engine.support import around_steps, assert_identical, metrics, run, series, weights
 from tests.engine.support import flags as act_flags
 from tests.vla.runs import BF16, flags, load, outputs_of
+from tests.vla.tiny import CAMERAS
 
 LORA = ("--peft.method_type=LORA", "--peft.r=2", "--peft.lora_alpha=6", "--optimizer.lr=1e-2")
 
@@ -62,9 +64,6 @@ def test_adapters_start_with_no_effect(data, bases, tmp_path):
 
 @pytest.mark.parametrize("extra", [[], [BF16, "--ema.enable=true", "--dataset.eval_split=0.3"]])
 def test_a_resume_is_bit_for_bit(extra, data, bases, tmp_path, capsys):
-    from tests.data.synthetic import make_dataset
-    from tests.vla.tiny import CAMERAS
-
     if extra:  # validation needs a second episode of a task
         data = make_dataset(tmp_path / "data", lengths=(5, 4, 7), cameras=tuple(CAMERAS))
 

@@ -82,7 +82,7 @@ def _their_name(config: PolicyConfig, module: str) -> str:
 def _patterns(targets: list[str] | str | None) -> dict[str, re.Pattern[str]]:
     if isinstance(targets, list) and targets:
         return {ending: re.compile(rf"(.*\.)?{re.escape(ending)}") for ending in targets}
-    expression = targets or _DEFAULT_TARGETS
+    expression = targets if isinstance(targets, str) and targets else _DEFAULT_TARGETS
     try:
         return {expression: re.compile(".*" if expression == "all-linear" else expression)}
     except re.error as error:

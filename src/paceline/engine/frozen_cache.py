@@ -87,9 +87,13 @@ class FrozenCache:
     def _keep(self, _policy: Policy, arguments: tuple[Any, ...], outputs: dict[str, Tensor]) -> None:
         if (values := outputs.pop(self._stage.key, None)) is None:
             return
-        on_host = values.to(self._dtype).contiguous().to("cpu", non_blocking=values.is_cuda)
-        copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
-        self._pending.append(self._writer.submit(self._write, arguments[0][_INDICES], on_host, copied))
+        indices, values = arguments[0][_INDICES], values.to(self._dtype).contiguous()
+        if not values.is_cuda:
+            self._write(indices, values, None)
+            return
+        on_host = values.to("cpu", non_blocking=True)
+        copied = torch.cuda.current_stream().record_event()
+        self._pending.append(self._writer.submit(self._write, indices, on_host, copied))
         if len(self._pending) > _MOST_PENDING:
             self._pending.popleft().result()
 

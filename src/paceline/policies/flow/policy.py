@@ -214,12 +214,12 @@ class FlowPolicy(Policy):
 
     def unread_modules(self) -> list[nn.Module]:
         """Nothing reads the VLM's output. These would make it, and are kept as a part of every checkpoint."""
-        last = self.layers[-1].vlm
+        last = self.layers.vlm_blocks[-1]
         unread = [last.self_attn["q_proj"], last.self_attn["o_proj"], last.post_attention_layernorm, last.mlp]
         return [*unread, self.vlm_norm]
 
     def vlm_modules(self) -> list[nn.Module]:
-        return [self.tower, self.projector, self.embed_tokens, *(layer.vlm for layer in self.layers)]
+        return [self.tower, self.projector, self.embed_tokens, *self.layers.vlm_blocks]
 
     def prefix_length(self, prompt_length: int) -> int | None:
         """The tokens in the prefix, if it is the same whenever a frame comes up."""

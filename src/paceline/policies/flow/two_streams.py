@@ -6,6 +6,7 @@ of those before it: a frozen prefix then leaves nothing for the backward pass, a
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -73,6 +74,10 @@ class TwoStreams(nn.ModuleList):
         )
         self.shape = vlm
         self.crosses = tuple(crosses)
+
+    @property
+    def vlm_blocks(self) -> list[Block]:
+        return [cast(TwoStreamLayer, layer).vlm for layer in self]
 
     def run(
         self,

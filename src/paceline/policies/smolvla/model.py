@@ -80,7 +80,7 @@ class SmolVLA(FlowPolicy):
         self.state_proj = nn.Linear(config.max_state_dim, vlm.width).requires_grad_(config.train_state_proj)
         self.action_time_mlp_in = nn.Linear(2 * expert.width, expert.width)
         self.action_time_mlp_out = nn.Linear(expert.width, expert.width)
-        self.layers[-1].vlm.requires_grad_(False)  # LeRobot trains none of it
+        self.layers.vlm_blocks[-1].requires_grad_(False)  # LeRobot trains none of it
 
     def embed_prefix(self, image_tokens: Tensor, batch: Batch) -> Tensor:
         scale = image_tokens.shape[-1] ** 0.5
