@@ -80,3 +80,14 @@ def test_a_failure_in_a_process_is_reported_by_its_cause(kwargs, kind, message):
     with pytest.raises(kind, match=message):
         pool.run([START, ADVANCE])
     pool.close()
+
+
+def test_a_hung_simulator_is_named_and_ended(tmp_path, monkeypatch):
+    before = set(psutil.Process().children())
+    pool = ProcessPool(drift(note=str(tmp_path / "note"), on_step="hang"), 1)
+    pool.run([START])
+    monkeypatch.setattr("paceline.eval.pool._PATIENCE_S", 0.4)
+    with pytest.raises(PacelineError, match="Drift-v0 has hung"):
+        pool.run([ADVANCE])
+    pool.close()
+    assert set(psutil.Process().children()) <= before

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -17,12 +18,14 @@ from paceline.draws import draw
 from paceline.engine.precision import Precision
 from paceline.engine.run import train
 from paceline.engine.scores import Validation
+from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import join_world
+from paceline.errors import PacelineError
 from paceline.eval.agent import Situation
 from paceline.eval.validation import evenly_spaced
 from paceline.features import ACTION, ENV_STATE, STATE
 from tests.data.synthetic import make_dataset, make_episodes
-from tests.eval.support import make_predictor
+from tests.eval.support import DRIFT, DRIFT_NAMES, make_predictor
 from tests.policies.tiny import TINY
 
 CONTENT = {
@@ -40,7 +43,7 @@ def root(tmp_path_factory):
     return make_dataset(tmp_path_factory.mktemp("data") / "set", **CONTENT)
 
 
-def validate(root, folder, kind, **settings):
+def validate(root, folder, kind, stopping=lambda: False, **settings):
     source = DatasetConfig(root=str(root), eval_split=0.5)
     dataset = open_dataset(source)
     predictor = make_predictor(kind, dataset.features, dataset.stats)
@@ -50,7 +53,7 @@ def validate(root, folder, kind, **settings):
         contextlib.closing(Validation(config, world, config.policy, dataset.held_out)) as validation,
     ):
         scores = validation.score(
-            predictor.policy, predictor.processor, Precision("no", "", "cpu"), 3, folder
+            predictor.policy, predictor.processor, Precision("no", "", "cpu"), 3, folder, stopping
         )
     return scores, predictor, dataset
 
@@ -158,3 +161,31 @@ def test_a_mismatch_with_the_simulator_is_refused_before_the_first_step(root, tm
     assert exit_.value.code == 2
     assert "The policy reads observation.environment_state" in capsys.readouterr().err
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
+def test_a_stop_request_abandons_validation_between_batches(root, tmp_path):
+    answers = iter([False, True])
+    with pytest.raises(ScoringAbandoned):
+        validate(root, tmp_path, "act", lambda: next(answers), batch_size=4)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_signal_during_a_rollout_saves_the_step_and_the_resume_scores_it(tmp_path, nproc):
+    # With two ranks, the one episode is rank 0's, and so is the signal.
+    root, run = make_dataset(tmp_path / "set", **CONTENT | {"env_dim": 6}), tmp_path / "run"
+    kwargs = {"on_step": "signal and hang", "note": str(tmp_path / "note")}
+    flags = [*train_flags(root, run, "act"), "--env.type=gym", f"--env.task={DRIFT.task}", f"--nproc={nproc}"]
+    flags += [f"--env.kwargs={json.dumps(kwargs)}", f"--rename_map={json.dumps(DRIFT_NAMES)}"]
+    flags += ["--eval.n_episodes=1", "--env_eval_freq=2"]
+    (tmp_path / "note.armed").touch()
+    with pytest.raises(PacelineError) as stopped:
+        train(parse_train(flags))
+    assert stopped.value.exit_code == 128 + signal.SIGUSR1
+    assert (run / "checkpoints" / "last").resolve().name == "000002"
+    assert not scores_by_step(run)
+    assert not list(run.glob("eval/*/eval_info.json"))
+
+    (tmp_path / "note.armed").unlink()
+    train(parse_train(flags))
+    assert [step for step, scores in scores_by_step(run).items() if "eval/pc_success" in scores] == [2, 4]

@@ -1,6 +1,7 @@
 """Gymnasium environments for the tests. Importing this module registers them."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -37,6 +38,9 @@ class Drift(gymnasium.Env):
             raise ValueError("the arm fell off")
         if self.on_step == "die":
             os._exit(7)
+        if self.on_step == "signal and hang" and Path(self.note).with_suffix(".armed").exists():
+            os.kill(os.getppid(), signal.SIGUSR1)
+            time.sleep(600)
         if self.on_step == "hang":
             Path(self.note).with_suffix(".hanging").touch()
             time.sleep(600)

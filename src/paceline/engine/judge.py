@@ -1,6 +1,7 @@
 """Scoring the policy during training, and which step has scored best."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,6 +48,7 @@ class Judge:
         self.metric = config.validation.best_metric or next(iter(self._metrics), "")
         self.best: tuple[int, float] | None = None
         """The step and its score."""
+        self._best_merit = (-math.inf, -math.inf)
         self._since_best = 0
 
     @property
@@ -66,19 +68,26 @@ class Judge:
             policy = whole_copy(self._config.policy, merged(weights, self._config.peft), trainer.world)
             step = trainer.progress.step
             for scorer in scorers:
-                scores |= scorer.score(policy, processor, trainer.precision, step, folder)
+                scores |= scorer.score(policy, processor, trainer.precision, step, folder, stopping)
         return scores
 
     def observe(self, metrics: Mapping[str, Any]) -> bool:
         """Take note of a logged step, now or from before a resume. True if it is the best so far."""
         if self.metric not in metrics or metrics["step"] == 0:
             return False
-        score, sign = metrics[self.metric], 1 if self.metric.startswith("eval/") else -1
-        improved = score is not None and sign * score > (sign * self.best[1] if self.best else -float("inf"))
+        score = metrics[self.metric]
+        improved = score is not None and self._merit(metrics) > self._best_merit
         self._since_best = 0 if improved else self._since_best + 1
         if improved:
-            self.best = metrics["step"], score
+            self.best, self._best_merit = (metrics["step"], score), self._merit(metrics)
         return improved
+
+    def _merit(self, metrics: Mapping[str, Any]) -> tuple[float, float]:
+        score = metrics[self.metric]
+        if not self.metric.startswith("eval/"):
+            return -score, 0
+        # Success often ties: at 0% early on, and for ever in a simulator that only gives rewards.
+        return score, metrics["eval/avg_max_reward" if score else "eval/avg_sum_reward"] or 0
 
     def _check_flags(self) -> None:
         config, settings = self._config, self._config.validation

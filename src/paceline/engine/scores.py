@@ -7,18 +7,21 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.precision import Precision
+from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.eval.agent import Predictor
 from paceline.eval.matching import without_unused_inputs
 from paceline.eval.player import Episode
+from paceline.eval.pool import Check
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
 from paceline.eval.validation import Tally, evenly_spaced, tally_batches
@@ -30,6 +33,8 @@ if TYPE_CHECKING:
     from paceline.data.dataset import Dataset
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Stopping = Callable[[], bool]
 
 _LOGGED = (
     "pc_success",
@@ -71,14 +76,24 @@ class Simulation:
             raise
 
     def score(
-        self, policy: Policy, processor: Processor, precision: Precision, step: int, run_dir: Path
+        self,
+        policy: Policy,
+        processor: Processor,
+        precision: Precision,
+        step: int,
+        run_dir: Path,
+        stopping: Stopping = lambda: False,
     ) -> dict[str, float]:
         predictor = Predictor(policy, processor, self._world.device, precision.autocast)
-        overall = self.play(predictor, run_dir / "eval" / f"step_{step:06d}")["overall"]
+        overall = self.play(predictor, run_dir / "eval" / f"step_{step:06d}", stopping=stopping)["overall"]
         return {f"eval/{name}": overall[name] for name in _LOGGED}
 
     def play(
-        self, predictor: Predictor, folder: Path, on_finish: Callable[[Episode], None] = lambda episode: None
+        self,
+        predictor: Predictor,
+        folder: Path,
+        on_finish: Callable[[Episode], None] = lambda episode: None,
+        stopping: Stopping = lambda: False,
     ) -> dict[str, Any]:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
         started = time.monotonic()
@@ -90,9 +105,14 @@ class Simulation:
             )
             for i in self._own
         ]
-        with self._world.patient():
-            own = self.simulators.play(predictor, own, self._config.rename_map, on_finish)
-        shares = self._world.gather(own)
+        work = partial(self.simulators.play, predictor, own, self._config.rename_map, on_finish)
+        try:
+            shares = _on_all_ranks(self._world, work, stopping)
+        except ScoringAbandoned:
+            self.close()  # first, since a simulator may still be filming
+            for video in filter(None, (episode.video for episode in own)):
+                video.unlink(missing_ok=True)
+            raise
         episodes = sorted((each for share in shares for each in share), key=lambda episode: episode.seed)
         for fault, count in Counter(episode.fault for episode in episodes if episode.fault).items():
             logger.warning("%d of %d episodes count as failures because %s.", count, len(episodes), fault)
@@ -152,7 +172,13 @@ class Validation:
         self._own = [positions[first : first + size] for first in positions[::size]][world.rank :: world.size]
 
     def score(
-        self, policy: Policy, processor: Processor, precision: Precision, step: int, run_dir: Path
+        self,
+        policy: Policy,
+        processor: Processor,
+        precision: Precision,
+        step: int,
+        run_dir: Path,
+        stopping: Stopping = lambda: False,
     ) -> dict[str, float]:
         from paceline.data.prefetch import prefetch
 
@@ -162,9 +188,9 @@ class Validation:
         predictor = Predictor(policy, processor, self._world.device, precision.autocast)
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
         batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
-        with self._world.patient(), contextlib.closing(batches):
-            own = tally_batches(predictor, batches, self._config.seed, shown)
-        tally = sum(self._world.gather(own), Tally())
+        with contextlib.closing(batches):
+            work = partial(tally_batches, predictor, batches, self._config.seed, shown)
+            tally = sum(_on_all_ranks(self._world, work, stopping), Tally())
         record = {
             "step": step,
             "n_samples": len(self._indices),
@@ -177,6 +203,22 @@ class Validation:
 
     def close(self) -> None:
         self._samples.close()
+
+
+def _on_all_ranks(world: World, work: Callable[[Check], T], stopping: Stopping) -> list[T]:
+    """Each rank's result, however long it takes. If any rank is asked to stop, all abandon the work."""
+
+    def check() -> None:
+        if stopping():
+            raise ScoringAbandoned
+
+    result = None
+    with world.patient(), contextlib.suppress(ScoringAbandoned):
+        result = work(check)
+    results = [each for each in world.gather(result) if each is not None]
+    if len(results) < world.size:
+        raise ScoringAbandoned
+    return results
 
 
 def _write_json(path: Path, content: object) -> None:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.config.evaluation import EnvConfig
@@ -17,28 +17,43 @@ from paceline.errors import PacelineError
 from paceline.eval.worker import PARENTS_SIGNALS, Call, Players
 
 _CLOSING_S = 2.0
+_POLL_S = 0.2
+_PATIENCE_S = 600.0  # for each call; filming a chunk of ALOHA in software takes under a minute
+
+Check = Callable[[], None]
+"""Called often during long work, which it ends by raising. A pool can then only be closed."""
 
 
-class LocalPool(Players):
+class LocalPool:
     def __init__(self, config: EnvConfig) -> None:
-        super().__init__(config)
+        self._players = Players(config)
         if config.type in ("aloha", "gym") and importlib.util.find_spec("triton"):
             # torch imports it on demand, which crashes once MuJoCo has rendered in the same process.
             importlib.import_module("triton")
+
+    def run(self, calls: list[Call], check: Check = lambda: None) -> list[Any]:
+        results = []
+        for call in calls:
+            check()
+            results += self._players.run([call])
+        return results
+
+    def close(self) -> None:
+        self._players.close()
 
 
 class ProcessPool:
     def __init__(self, config: EnvConfig, processes: int) -> None:
         self._workers = [_Worker(config) for _ in range(processes)]
 
-    def run(self, calls: list[Call]) -> list[Any]:
+    def run(self, calls: list[Call], check: Check = lambda: None) -> list[Any]:
         """The calls' results, in order. All the processes work at once."""
         shares: dict[_Worker, list[Call]] = {}
         for call in calls:
             shares.setdefault(self._worker(call), []).append(call)
         for worker, share in shares.items():
             worker.send(share)
-        answers = {worker: iter(worker.receive()) for worker in shares}
+        answers = {worker: iter(worker.receive(len(share), check)) for worker, share in shares.items()}
         return [next(answers[self._worker(call)]) for call in calls]
 
     def close(self) -> None:
@@ -57,6 +72,7 @@ class _Worker:
     """Not a multiprocessing.Process, which would import the parent's main module, and torch with it."""
 
     def __init__(self, config: EnvConfig) -> None:
+        self._name = config.task or config.type
         self._connection, theirs = multiprocessing.Pipe()
         # The child inherits the mask, which covers it until it has set these signals aside itself.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
@@ -76,7 +92,17 @@ class _Worker:
         with self._reporting_death():
             self._connection.send(message)
 
-    def receive(self) -> list[Any]:
+    def receive(self, calls: int, check: Check) -> list[Any]:
+        # Polls are counted, not seconds, since the whole job may have been suspended in between.
+        for _ in range(round(calls * _PATIENCE_S / _POLL_S)):
+            check()
+            if self._connection.poll(_POLL_S):
+                break
+        else:
+            raise PacelineError(
+                f"The simulator {self._name} has hung: no answer in {calls * _PATIENCE_S:g} s. "
+                "To debug it in the main process, use --eval.use_async_envs=false."
+            )
         with self._reporting_death():
             answer = self._connection.recv()
         if isinstance(answer, PacelineError):
@@ -98,5 +124,6 @@ class _Worker:
             code = self._process.wait()
             cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
             raise PacelineError(
-                f"A simulator's process ended with {cause}. If memory ran out, lower --eval.batch_size."
+                f"The process of the simulator {self._name} ended with {cause}. "
+                "If memory ran out, lower --eval.batch_size."
             ) from error

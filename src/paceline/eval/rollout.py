@@ -12,7 +12,7 @@ from paceline.config.policy import PolicyConfig
 from paceline.eval.agent import Executor, Predictor, Situation, history_depth
 from paceline.eval.matching import match_features
 from paceline.eval.player import Episode
-from paceline.eval.pool import LocalPool, ProcessPool
+from paceline.eval.pool import Check, LocalPool, ProcessPool
 from paceline.eval.simulators.interface import Description, Observation
 from paceline.eval.worker import Call
 
@@ -63,6 +63,7 @@ class Simulators:
         episodes: Sequence[Episode],
         rename_map: Mapping[str, str] | None = None,
         on_finish: Callable[[Episode], None] = lambda episode: None,
+        check: Check = lambda: None,
     ) -> list[Episode]:
         """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
         config = predictor.policy.config
@@ -79,13 +80,13 @@ class Simulators:
         with predictor.evaluating():
             while waiting or running:
                 starting = {slot: waiting.popleft() for slot in slots if slot not in running and waiting}
-                running |= self._start(starting, config, list(names))
+                running |= self._start(starting, config, list(names), check)
                 chunks = predictor.chunks([situation(run) for run in running.values()], width)
                 calls = [
                     Call(slot, "advance", (run.executor.take(chunk),))
                     for (slot, run), chunk in zip(running.items(), chunks, strict=True)
                 ]
-                for call, result in zip(calls, self._pool.run(calls), strict=True):
+                for call, result in zip(calls, self._pool.run(calls, check), strict=True):
                     if isinstance(result, Episode):
                         del running[call.slot]
                         finished.append(result)
@@ -93,19 +94,19 @@ class Simulators:
                     else:
                         running[call.slot].history = result
                         running[call.slot].step += len(call.arguments[0])
-        self._pool.run([Call(slot, "flush") for slot in slots])
+        self._pool.run([Call(slot, "flush") for slot in slots], check)
         return sorted(finished, key=lambda episode: episode.seed)
 
     def close(self) -> None:
         self._pool.close()
 
     def _start(
-        self, episodes: dict[int, Episode], config: PolicyConfig, keys: list[str]
+        self, episodes: dict[int, Episode], config: PolicyConfig, keys: list[str], check: Check
     ) -> dict[int, _Running]:
         calls = [Call(slot, "start", (each, keys, history_depth(config))) for slot, each in episodes.items()]
         return {
             slot: _Running(episode.seed, prompt, history, Executor(config))
             for (slot, episode), (prompt, history) in zip(
-                episodes.items(), self._pool.run(calls), strict=True
+                episodes.items(), self._pool.run(calls, check), strict=True
             )
         }

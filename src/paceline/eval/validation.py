@@ -11,6 +11,7 @@ from torch import Tensor
 
 from paceline.draws import draw
 from paceline.eval.agent import Predictor, observed_keys
+from paceline.eval.pool import Check
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.policies.interface import LossTerm
 
@@ -55,11 +56,19 @@ def evenly_spaced(total: int, most: int) -> np.ndarray:
 
 
 def tally_batches(
-    predictor: Predictor, batches: Iterable[tuple[range, Batch]], seed: int, shown: Collection[int]
+    predictor: Predictor,
+    batches: Iterable[tuple[range, Batch]],
+    seed: int,
+    shown: Collection[int],
+    check: Check,
 ) -> Tally:
     """Each batch comes through `on_host`, with its samples' positions, which key their noise."""
+    total = Tally()
     with predictor.evaluating():
-        return sum((_tally(predictor, *pair, seed, shown) for pair in batches), Tally())
+        for positions, batch in batches:
+            check()
+            total += _tally(predictor, positions, batch, seed, shown)
+    return total
 
 
 def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, shown: Collection[int]) -> Tally:

@@ -123,4 +123,4 @@ def _feature(key: str, space: spaces.Space) -> Feature:
 def _action_feature(space: spaces.Space) -> Feature:
     if not isinstance(space, spaces.Box | spaces.Discrete):
         raise UserError(f"The simulator's actions are a {type(space).__name__}. Wrap it to take a Box.")
-    return Feature(FeatureType.ACTION, (int(np.prod(space.shape)),))
+    return Feature(FeatureType.ACTION, (int(np.prod(space.shape or ())),))
