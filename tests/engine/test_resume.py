@@ -297,6 +297,16 @@ def test_metrics_without_a_checkpoint_are_kept(stopped, tmp_path):
     assert (tmp_path / "run/metrics.jsonl.old").read_text() == before
 
 
+def test_scores_beyond_the_checkpoint_are_dropped(vectors, tmp_path):
+    arguments = flags(vectors, tmp_path, "--dataset.eval_split=0.3", "--save_freq=3")
+    shutil.rmtree(run(arguments) / "checkpoints/000006")
+    run([*arguments, "--steps=4"])
+    assert sorted(path.name for path in tmp_path.glob("validation/*")) == [
+        "step_000003.json",
+        "step_000004.json",
+    ]
+
+
 def test_torchruns_restarts_need_a_folder(vectors, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
     with pytest.raises(UserError, match="Add --output_dir"):

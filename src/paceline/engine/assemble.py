@@ -19,7 +19,7 @@ from paceline.data.dataset import open_dataset
 from paceline.engine import run_folder
 from paceline.engine.accelerate import launcher_settings
 from paceline.engine.banner import banner
-from paceline.engine.checkpoint_folder import CheckpointFolder, set_aside
+from paceline.engine.checkpoint_folder import CheckpointFolder
 from paceline.engine.devices import tune_kernels
 from paceline.engine.feed import Feed
 from paceline.engine.flops import arithmetic
@@ -38,7 +38,7 @@ from paceline.engine.profiler import check_profiler
 from paceline.engine.relative_actions import with_joint_names
 from paceline.engine.reporter import Reporter
 from paceline.engine.resume import Resume, find_resume
-from paceline.engine.saved_run import WEIGHTS, SavedRun
+from paceline.engine.saved_run import WEIGHTS, SavedRun, scored_weights
 from paceline.engine.saver import Saver, restore, write_failure
 from paceline.engine.signals import on_stop_signals
 from paceline.engine.starting_point import first_statistics, first_weights
@@ -48,7 +48,6 @@ from paceline.errors import UserError
 from paceline.features import ACTION, Stats
 from paceline.policies.features import bind_features
 from paceline.tracking.console import LogFile
-from paceline.tracking.metrics_file import rewind_metrics
 from paceline.tracking.trackers import Trackers, open_trackers
 
 logger = logging.getLogger(__name__)
@@ -144,24 +143,18 @@ class Run:
         else:
             logger.info("This run has already finished, %s", self._outcome(progress))
         if self.config.policy.push_to_hub:
-            last, notes = self.checkpoints.root / "last" / WEIGHTS, self.dataset.export_notes()
-            logger.info("Uploaded to %s", world.from_main(partial(upload_policy, last, self.config, notes)))
+            upload = partial(upload_policy, self._final_policy, self.config, self.dataset.export_notes())
+            logger.info("Uploaded to %s", world.from_main(upload))
+
+    @property
+    def _final_policy(self) -> Path:
+        return self.checkpoints.root / "last" / scored_weights(self.config.ema)
 
     def _claim_folder(self) -> tuple[Resume | None, list[dict[str, float]]]:
         self._stack.enter_context(run_folder.locked(self.folder))
         self.checkpoints.sweep()
         resume = find_resume(self.checkpoints, self.config, self.batching, self.dataset.fingerprint)
-        metrics = self.folder / run_folder.METRICS
-        if resume is not None:
-            return resume, rewind_metrics(metrics, resume.saved.step)
-        if metrics.exists():
-            moved = set_aside(metrics, "old")
-            logger.warning(
-                "%s has no checkpoint, so the run starts afresh. Its metrics are now %s.",
-                self.folder,
-                moved.name,
-            )
-        return None, []
+        return resume, run_folder.rewind(self.folder, resume.saved.step if resume else None)
 
     def _tidy_checkpoints(self) -> None:
         """A kill may have come between a score and its link; --keep_last may be the answer to a full disk."""
@@ -251,7 +244,7 @@ class Run:
         if judge.out_of_patience:
             lines.append(f"It stopped early: {judge.metric} had ceased to improve.")
         if self.config.save_checkpoint:
-            lines.append(f"The policy is in {self.checkpoints.root / 'last' / WEIGHTS}")
+            lines.append(f"The policy is in {self._final_policy}")
         if judge.best is not None:
             where = f", in {self.checkpoints.root / 'best'}" if self.config.save_checkpoint else "."
             lines.append(f"The best {judge.metric} was {judge.best[1]:.4g}, at step {judge.best[0]}{where}")

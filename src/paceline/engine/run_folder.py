@@ -2,18 +2,25 @@
 
 import contextlib
 import json
+import logging
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from paceline.config.train import TrainConfig
-from paceline.engine.checkpoint_folder import CheckpointFolder, sync
+from paceline.engine.checkpoint_folder import CheckpointFolder, set_aside, sync
 from paceline.errors import UserError
+from paceline.tracking.metrics_file import rewind_metrics
+
+logger = logging.getLogger(__name__)
 
 CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.jsonl", "checkpoints"
+_SCORES = ("eval", "validation")
 
 # Long enough for the ranks of a killed launcher to notice, and go.
 _LOCK_WAIT_S = 3
@@ -54,6 +61,20 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def rewind(folder: Path, step: int | None) -> list[dict[str, Any]]:
+    """Take the run's records back to its checkpoint, or to nothing. Returns the logged steps that remain."""
+    if step is None:
+        for earlier in filter(Path.exists, (folder / name for name in (METRICS, *_SCORES))):
+            moved = set_aside(earlier, "old")
+            logger.warning("With no checkpoint the run starts afresh, and %s is now %s.", earlier, moved.name)
+        return []
+    for record in [path for name in _SCORES for path in folder.glob(f"{name}/step_*")]:
+        # The resume is about to produce these again.
+        if (number := record.stem.removeprefix("step_")).isdigit() and int(number) > step:
+            (shutil.rmtree if record.is_dir() else os.unlink)(record)
+    return rewind_metrics(folder / METRICS, step)
 
 
 def write_config(folder: Path, settings: dict[str, object]) -> None:

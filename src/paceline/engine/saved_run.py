@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from paceline.config.optimizer import EmaConfig
 from paceline.errors import UserError
 
 FORMAT_VERSION = 1
@@ -30,6 +31,11 @@ class SavedRun:
     data_fingerprint: str
     unlogged: dict[str, list[float]]
     """Sum and count of each metric, over the steps since the last logged one."""
+
+
+def scored_weights(ema: EmaConfig) -> str:
+    """The folder of the weights that a run scores, and so hands over."""
+    return AVERAGED_WEIGHTS if ema.enable and ema.use_for_eval else WEIGHTS
 
 
 def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> None:

@@ -133,7 +133,7 @@ class Saver:
         except (OSError, SafetensorError) as error:
             raise write_failure(final, error) from error
         logger.info("Saved %s", final)
-        self._on_saved(run.step, final / saved_run.WEIGHTS)
+        self._on_saved(run.step, final / saved_run.scored_weights(self._config.ema))
         self._checkpoints.prune(self._config.keep_last)
 
 
