@@ -238,6 +238,7 @@ def test_a_video_that_is_hours_long(v3, clean):
     write_video(path.with_name("plain.mp4"), frames, FPS, lossless())
     with av.open(str(path.with_name("plain.mp4"))) as plain, av.open(str(path), "w") as long:
         stream = long.add_stream_from_template(plain.streams.video[0], opaque=True)
+        stream.time_base = plain.streams.video[0].time_base
         for number, packet in enumerate(p for p in plain.demux() if p.size):
             tick = number if number < 12 else start + number - 12
             packet.pts = packet.dts = round(tick / FPS / packet.time_base)

@@ -160,6 +160,10 @@ class Dataset:
         frames = {camera.key: Frames(camera, cache) for camera in cameras}
         return Samples(self._table, self._episodes, windows, frames)
 
+    def frames_identity(self, key: str) -> str:
+        """Unlike the fingerprint, it changes whenever a camera's pixels might, even with a copy."""
+        return self._camera(key).identity()
+
     def _camera(self, key: str) -> Camera:
         if key not in self._cameras:
             self._cameras[key] = Camera(key, self.features[key].shape[1:], self._episodes, self._tolerance_s)

@@ -73,10 +73,11 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float, encoding: 
 class _Video:
     def __init__(self, path: Path, fps: float, encoding: Encoding) -> None:
         self.frames = 0
-        self._container: Any = av.open(str(_with_folder(path)), "w")
-        self._stream = self._container.add_stream(
+        self._container = av.open(str(_with_folder(path)), "w")
+        stream: Any = self._container.add_stream(
             encoding.codec, Fraction(fps).limit_denominator(1001), dict(encoding.options)
         )
+        self._stream: av.VideoStream = stream
         self._stream.pix_fmt = encoding.pixel_format
 
     def append(self, frames: Iterable[np.ndarray]) -> None:
