@@ -35,11 +35,12 @@ def test_the_recording_is_a_video_dataset_of_what_the_simulator_showed(tmp_path)
     assert np.abs(sample[IMAGE][0].permute(1, 2, 0).numpy() - shown).mean() < 5
 
 
-def test_a_folder_that_no_demo_wrote_is_left_alone(tmp_path):
+def test_a_folder_that_no_demo_wrote_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "precious").touch()
     with pytest.raises(UserError, match="no demo wrote"):
-        run.run_demo(run.DemoConfig(str(tmp_path)))
+        run.run_demo(run.DemoConfig("~"))
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["precious", "run"]
 
 

@@ -12,6 +12,7 @@ import pytest
 from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
 from paceline.engine.evaluate import evaluate
+from paceline.engine.scores import machine_gpu_number
 from tests.eval.support import DRIFT, DRIFT_NAMES, KEYPOINT_FEATURES, make_predictor, pusht_stats, save
 
 IN_DRIFT = [
@@ -57,6 +58,7 @@ def test_two_ranks_score_as_one_does_and_film_the_same_episodes(in_pusht, tmp_pa
 
     episodes = per_episode(tmp_path / "two")
     assert episodes == per_episode(tmp_path / "one")
+    assert json.loads((tmp_path / "one" / "eval_info.json").read_text())["per_task"][0]["task"] == "PushT-v0"
     assert episodes["seeds"] == [20, 21, 22, 23, 24]
     assert sum(episodes["sum_rewards"]) > 0
     info = json.loads((tmp_path / "two" / "eval_info.json").read_text())
@@ -126,6 +128,7 @@ def test_scoring_again_in_one_folder_leaves_no_stale_video(in_pusht, tmp_path):
         ("--ema.use_for_eval=true", "has no averaged weights"),
         ("--eval.n_videos=1", "has no render mode"),
         ("--env.task=Pendulum-v1", "actions of 2 numbers"),
+        ("--env.task=tests.eval.toy_envs:BlindDrift-v0", "no display\nMend that, or do without videos"),
         ("--eval.n_episodes=0", "out of range"),
         ("--policy.down_dims=[8,32]", "shape"),
         ("--output_dir={weights}/config.json/out", "Can't write to"),
@@ -139,3 +142,19 @@ def test_a_mistake_exits_2_and_writes_nothing(checkpoint, tmp_path, capsys, flag
     assert exit_.value.code == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_simulator_without_success_gets_no_percentage(checkpoint, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    rewards(checkpoint, "~/scores", "--env.task=tests.eval.toy_envs:BlindDrift-v0", "--eval.n_videos=0")
+    output = capsys.readouterr().out
+    assert "BlindDrift-v0" in output
+    assert "Reward " in output
+    assert "%" not in output
+    assert not json.loads((tmp_path / "scores" / "eval_info.json").read_text())["overall"]["reports_success"]
+
+
+@pytest.mark.parametrize(("visible", "number"), [("", "1"), ("4,6", "6"), ("GPU-3f,GPU-9a", "1")])
+def test_a_rank_renders_on_its_own_gpu(monkeypatch, visible, number):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert machine_gpu_number(1) == number

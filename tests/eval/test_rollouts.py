@@ -110,6 +110,13 @@ def test_ensembling_weighs_the_oldest_prediction_most():
     )
 
 
+def test_the_autotuner_is_off_for_evaluation_alone(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with make_predictor("act").evaluating():
+        assert not torch.backends.cudnn.benchmark
+    assert torch.backends.cudnn.benchmark
+
+
 def test_playing_leaves_modes_and_generators_alone():
     predictor = make_predictor("act", dropout=0.5)
     next(predictor.policy.children()).eval()

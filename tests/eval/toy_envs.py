@@ -52,5 +52,20 @@ class Drift(gymnasium.Env):
         return {"agent_pos": self.position, "pixels": {"wrist": image}, "goal": {"pose": np.ones((2, 3))}}
 
 
+class BlindDrift(Drift):
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None):
+        super().__init__()
+        self.render_mode = render_mode
+
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+    def render(self):
+        raise OSError("no display")
+
+
+gymnasium.register("BlindDrift-v0", BlindDrift, max_episode_steps=5)
 gymnasium.register("Drift-v0", Drift, max_episode_steps=5)
 gymnasium.register("EndlessDrift-v0", Drift)

@@ -73,4 +73,4 @@ def test_whole_episodes_agree_within_the_interval_and_the_file_has_lerobots_shap
     assert theirs["per_group"]["pusht"].keys() <= ours["per_group"]["pusht"].keys()
     (our_task,), (their_task,) = ours["per_task"], theirs["per_task"]
     assert their_task.pop("metrics").keys() <= our_task.pop("metrics").keys()
-    assert their_task == our_task
+    assert their_task | {"task": "PushT-v0"} == our_task

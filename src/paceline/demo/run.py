@@ -41,7 +41,7 @@ def run_demo(config: DemoConfig) -> float:
     """Return the trained policy's success, in percent."""
     from filelock import FileLock, Timeout
 
-    folder = _claim(Path(config.output_dir))
+    folder = _claim(Path(config.output_dir).expanduser())
     try:
         lock = FileLock(folder / f"{_MARKER}.lock", timeout=0).acquire()
     except Timeout:

@@ -28,7 +28,7 @@ def evaluate(config: EvalRunConfig) -> dict[str, Any]:
     """Score the checkpoint at `config.policy.pretrained_path`, and return what eval_info.json holds."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     name = config.job_name or f"{config.env.type}_{config.policy.type}"
-    folder = Path(config.output_dir or f"outputs/eval/{datetime.now():%Y-%m-%d/%H-%M-%S}_{name}")
+    folder = Path(config.output_dir or f"outputs/eval/{datetime.now():%Y-%m-%d/%H-%M-%S}_{name}").expanduser()
     info = run_on_ranks(partial(_evaluate_on_rank, config, folder), config.nproc)
     return info or json.loads((folder / "eval_info.json").read_bytes())
 
@@ -65,17 +65,20 @@ def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str,
         folder = world.from_main(lambda: _make_folder(own_choice))
         episodes = config.eval.n_episodes
         logger.info("Weights    %s", pretrained.folder)
-        logger.info("Episodes   %d in %s, from seed %d", episodes, config.env.type, config.seed)
+        logger.info(
+            "Episodes   %d in %s, from seed %d", episodes, simulation.simulators.description.task, config.seed
+        )
         logger.info("Ranks      %d on %s, in %s", world.size, world.device.type, precision)
         with progress_bar(
             0, len(range(0, episodes, world.size)), show=world.is_main, unit="episode"
         ) as advance:
             info = simulation.play(predictor, folder, lambda episode: advance())
     logger.info("Results    %s", folder / "eval_info.json")
-    logger.info(
-        "Success    {pc_success:.1f}% (95% interval {pc_success_low:.1f} to {pc_success_high:.1f}); "
-        "mean best reward {avg_max_reward:.3f}; {eval_ep_s:.2f} s an episode".format_map(info["overall"])
-    )
+    lines = ["Reward     best {avg_max_reward:.3f} and total {avg_sum_reward:.3f}, on average"]
+    if info["overall"]["reports_success"]:
+        lines += ["Success    {pc_success:.1f}% (95% interval {pc_success_low:.1f} to {pc_success_high:.1f})"]
+    for line in lines:
+        logger.info(line.format_map(info["overall"]))
     return info
 
 

@@ -62,15 +62,18 @@ class Simulation:
         self._own = range(world.rank, config.eval.n_episodes, world.size)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         processes = max(1, min(cores // world.placement.local_size, len(self._own)))
+        if world.device.type == "cuda":
+            # Otherwise every rank renders on the first GPU.
+            os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", machine_gpu_number(world.device.index))
         self.simulators = Simulators(config.env, config.eval, processes)
         try:
             if isinstance(config, EvalRunConfig):
                 offered = self.simulators.description.features
                 policy_config = without_unused_inputs(policy_config, offered, config.rename_map)
             self.policy_config = policy_config
-            self.simulators.match(policy_config, config.rename_map)
             self._prompt = self._fallback_prompt(policy_config, tasks)
             self._n_videos = self._count_videos()
+            self.simulators.rehearse(policy_config, config.rename_map, config.seed, self._n_videos > 0)
         except BaseException:
             self.close()
             raise
@@ -120,7 +123,9 @@ class Simulation:
             logger.warning("The simulator never reports is_success, so only its rewards mean anything.")
 
         def write() -> dict[str, Any]:
-            info = eval_info(episodes, self._env.type, time.monotonic() - started)
+            info = eval_info(
+                episodes, self._env.type, self.simulators.description.task, time.monotonic() - started
+            )
             _write_json(folder / "eval_info.json", info)
             for earlier in set(folder.glob("videos/eval_episode_*.mp4")) - {each.video for each in episodes}:
                 earlier.unlink()
@@ -203,6 +208,12 @@ class Validation:
 
     def close(self) -> None:
         self._samples.close()
+
+
+def machine_gpu_number(index: int) -> str:
+    """EGL numbers all the machine's GPUs, and CUDA only the visible ones."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return visible[index] if all(name.isdigit() for name in visible) else str(index)
 
 
 def _on_all_ranks(world: World, work: Callable[[Check], T], stopping: Stopping) -> list[T]:

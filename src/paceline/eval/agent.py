@@ -57,12 +57,15 @@ class Predictor:
         """Evaluation mode. Afterwards each module's mode and torch's generators are as they were."""
         modes = [(module, module.training) for module in self.policy.modules()]
         self.policy.eval()
+        # The autotuner may pick other kernels on each rank, and they round differently.
+        autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
         gpus = [self.device] if self.device.type == "cuda" else []
         try:
             # Not inference_mode: a tensor that the policy cached under it couldn't be used in training.
             with torch.no_grad(), torch.random.fork_rng(gpus):
                 yield
         finally:
+            torch.backends.cudnn.benchmark = autotunes
             for module, training in modes:
                 module.training = training
 

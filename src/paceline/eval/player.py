@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
+from paceline.errors import UserError
 from paceline.eval.simulators.interface import Description, Observation
 from paceline.eval.simulators.registry import open_simulator
 from paceline.eval.video import VideoWriter
@@ -36,6 +37,19 @@ class Player:
 
     def describe(self) -> Description:
         return self._simulator.description
+
+    def rehearse(self, seed: int, keys: list[str], film: bool) -> None:
+        """Do once what every episode will, so that a simulator that can't is refused before training."""
+        remedy = "Check --env.task and --env.kwargs."
+        try:
+            self._simulator.reset(seed)
+            self._simulator.observe(keys)
+            if film:
+                remedy = "Mend that, or do without videos: --eval.n_videos=0."
+                self._simulator.film()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"The simulator {self.describe().task} fails. {cause}\n{remedy}") from error
 
     def start(self, episode: Episode, keys: list[str], depth: int) -> tuple[str, list[Observation]]:
         """Return the prompt too. The policy reads the features `keys` of the last `depth` frames."""

@@ -18,7 +18,7 @@ def success_interval(successes: int, episodes: int) -> tuple[float, float]:
     return (low if successes else 0.0), (high if successes < episodes else 100.0)
 
 
-def eval_info(episodes: Sequence[Episode], group: str, seconds: float) -> dict[str, Any]:
+def eval_info(episodes: Sequence[Episode], group: str, task: str, seconds: float) -> dict[str, Any]:
     sums = [math.fsum(episode.rewards) for episode in episodes]
     maxima = [max(episode.rewards) for episode in episodes]
     successes = [bool(episode.success) for episode in episodes]
@@ -42,9 +42,10 @@ def eval_info(episodes: Sequence[Episode], group: str, seconds: float) -> dict[s
         "pc_success_low": low,
         "pc_success_high": high,
         "n_episodes": len(episodes),
+        "reports_success": any(episode.success is not None for episode in episodes),
     }
     return {
-        "per_task": [{"task_group": group, "task_id": 0, "metrics": per_episode | videos}],
+        "per_task": [{"task_group": group, "task_id": 0, "task": task, "metrics": per_episode | videos}],
         "per_group": {group: summary | videos},
         "overall": summary | {"eval_s": seconds, "eval_ep_s": seconds / len(episodes)} | videos,
     }

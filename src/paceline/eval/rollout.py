@@ -53,9 +53,10 @@ class Simulators:
             self.close()
             raise
 
-    def match(self, config: PolicyConfig, rename_map: Mapping[str, str]) -> dict[str, str]:
-        """The simulator's name -> the policy's, for all that it reads; or a UserError."""
-        return match_features(config, self._env, self.description.features, rename_map)
+    def rehearse(self, config: PolicyConfig, rename_map: Mapping[str, str], seed: int, film: bool) -> None:
+        """Refuse a simulator that doesn't fit the policy, or can't start an episode."""
+        names = match_features(config, self._env, self.description.features, rename_map)
+        self._pool.run([Call(0, "rehearse", (seed, list(names), film))])
 
     def play(
         self,
@@ -67,7 +68,7 @@ class Simulators:
     ) -> list[Episode]:
         """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
         config = predictor.policy.config
-        names = self.match(config, rename_map or {})
+        names = match_features(config, self._env, self.description.features, rename_map or {})
         width = policy_width(config, predictor.device)
         slots = range(min(self._settings.batch_size or max(width, self._processes), len(episodes)))
         waiting, finished = deque(episodes), []

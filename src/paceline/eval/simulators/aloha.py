@@ -31,7 +31,7 @@ class Aloha(Simulator):
         except (ImportError, AttributeError, RuntimeError) as error:
             raise UserError(
                 f"MuJoCo can't render with MUJOCO_GL={os.environ.get('MUJOCO_GL')}: {error}\n"
-                "Install EGL (on Debian, libegl1 and libgl1), or set MUJOCO_GL to a backend that you have."
+                "Install EGL (on Debian, libegl1 and libgl1), or set MUJOCO_GL or MUJOCO_EGL_DEVICE_ID."
             ) from error
         # gym-aloha's own observation renders three cameras at every step.
         self._task = self.env._env.task
@@ -42,7 +42,9 @@ class Aloha(Simulator):
             STATE: Feature(FeatureType.STATE, (14,)),
             ACTION: Feature(FeatureType.ACTION, (14,)),
         }
-        self.description = Description(offered(features, config, _OBS_TYPES), episode_length=400, fps=50)
+        self.description = Description(
+            self.env.spec.name, offered(features, config, _OBS_TYPES), episode_length=400, fps=50
+        )
 
     def reset(self, seed: int) -> None:
         self._frames.clear()

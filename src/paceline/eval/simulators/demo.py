@@ -41,7 +41,9 @@ class Discs(Simulator):
             STATE: Feature(FeatureType.STATE, (2,)),
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
-        self.description = Description(features, episode_length=24, fps=10, gives_prompts=True)
+        self.description = Description(
+            config.task or "reach", features, episode_length=24, fps=10, gives_prompts=True
+        )
 
     def reset(self, seed: int) -> str:
         random = np.random.default_rng(seed)

@@ -49,6 +49,7 @@ class GymSimulator(Simulator):
                 self._paths[key] = path
                 self._features[key] = _feature(key, space)
         self.description = Description(
+            task=str(config.task),
             features=self._features | {ACTION: _action_feature(self.env.action_space)},
             episode_length=length,
             fps=self.env.metadata.get("render_fps") or 30,

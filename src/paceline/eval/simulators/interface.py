@@ -14,6 +14,7 @@ Observation = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Description:
+    task: str
     features: dict[str, Feature]
     """The observations on offer, and the action."""
     episode_length: int

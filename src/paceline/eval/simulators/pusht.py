@@ -28,7 +28,9 @@ class PushT(Simulator):
             ENV_STATE: Feature(FeatureType.ENV, (16,)),
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
-        self.description = Description(offered(features, config, _OBS_TYPES), episode_length=300, fps=10)
+        self.description = Description(
+            self.env.spec.name, offered(features, config, _OBS_TYPES), episode_length=300, fps=10
+        )
 
     def reset(self, seed: int) -> None:
         self.env.reset(seed=seed)
