@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.errors import UserError
-from paceline.policies.resnet.config import RESNETS, feature_map_size, imagenet_repo
+from paceline.policies.resnet.config import RESNETS, feature_map_size, weights_source
 from paceline.policies.resnet.imagenet import torchvision_name
 from paceline.policies.resnet.model import ResNet
 from tests.mock_hub import serve_hub
@@ -34,7 +34,7 @@ def test_both_policies_start_from_the_hubs_weights_and_give_torchvisions_feature
     act = make_config("act", CAMERA, **IMAGENET).build()
     diffusion = make_config("diffusion", CAMERA, use_group_norm=False, **IMAGENET).build()
     with serve_hub(tmp_path) as hub:
-        with pytest.raises(UserError, match=r"timm/resnet18.tv_in1k.*pretrained_backbone_weights=null"):
+        with pytest.raises(UserError, match=r"timm/resnet18.tv_in1k.*pretrained_backbone_weights"):
             act.load_backbones()
         hub.publish("timm/resnet18.tv_in1k", tmp_path / "repo")
         act.load_backbones()
@@ -49,16 +49,27 @@ def test_both_policies_start_from_the_hubs_weights_and_give_torchvisions_feature
 
 
 @pytest.mark.slow
-def test_the_real_imagenet_weights_load():
+def test_real_imagenet_weights_load_by_hub_id():
     from huggingface_hub import hf_hub_download
 
-    policy = make_config("act", CAMERA, **IMAGENET).build()
+    policy = make_config("act", CAMERA, pretrained_backbone_weights="timm/resnet18.a1_in1k").build()
     policy.load_backbones()
-    published = load_file(hf_hub_download("timm/resnet18.tv_in1k", "model.safetensors"))
+    published = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     assert torch.equal(policy.backbone.stages[3][1].convs[1].weight, published["layer4.1.conv2.weight"])
+    assert torch.equal(policy.backbone.stem.conv.norm.running_var, published["bn1.running_var"])
+
+
+def test_a_file_that_is_absent_or_holds_another_model_is_refused(tmp_path):
+    path = tmp_path / "backbone.safetensors"
+    policy = make_config("act", CAMERA, pretrained_backbone_weights=str(path)).build()
+    with pytest.raises(UserError, match="can't be read"):
+        policy.load_backbones()
+    save_file({"conv1.weight": torch.ones(64, 3, 7, 7)}, path)
+    with pytest.raises(UserError, match="is no resnet18"):
+        policy.load_backbones()
 
 
 def test_names_of_weights():
-    assert imagenet_repo("resnet34", "DEFAULT") == "timm/resnet34.tv_in1k"
-    assert imagenet_repo("resnet50", "ResNet50_Weights.DEFAULT") == "timm/resnet50.tv2_in1k"
-    assert imagenet_repo("resnet50", "IMAGENET1K_V1") == "timm/resnet50.tv_in1k"
+    assert weights_source("resnet34", "DEFAULT") == "timm/resnet34.tv_in1k"
+    assert weights_source("resnet50", "ResNet50_Weights.DEFAULT") == "timm/resnet50.tv2_in1k"
+    assert weights_source("resnet50", "IMAGENET1K_V1") == "timm/resnet50.tv_in1k"

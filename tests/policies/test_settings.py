@@ -87,6 +87,27 @@ def test_the_suggested_rename_map_works_and_keeps_the_users_own_entries():
     assert bind_features(base, {renames.get(key, key): each for key, each in data.items()}) == base
 
 
+@pytest.mark.parametrize(
+    ("base", "saved", "expected"),
+    [
+        (["base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"], {}, ["left_wrist_0_rgb", "base_0_rgb"]),
+        (["cam_high", "gripper"], {}, ["gripper", "cam_high"]),
+        (["camera1", "camera2", "camera3"], {"wrist": "camera3", "front": "camera2"}, ["camera3", "camera2"]),
+    ],
+)
+def test_cameras_pair_by_the_saved_map_then_by_words_then_by_mount(base, saved, expected):
+    key = "observation.images.{}".format
+    saved = {key(source): key(target) for source, target in saved.items()}
+    with pytest.raises(UserError) as refusal:
+        bind_features(
+            pretrained(cameras=base),
+            make_features(cameras=["wrist", "front"]),
+            saved_rename_map=lambda: saved,
+        )
+    suggestion = json.loads(shlex.split(str(refusal.value).partition("--rename_map=")[2])[0])
+    assert [suggestion[key("wrist")], suggestion[key("front")]] == [key(name) for name in expected]
+
+
 def test_fewer_cameras_are_accepted_but_not_none(caplog):
     base = pretrained(cameras=["top", "wrist"])
     assert bind_features(base, make_features(cameras=["wrist"])).cameras == [WRIST]
@@ -127,7 +148,7 @@ def test_the_processor_inverts_actions_and_leaves_its_input_alone(mode):
     ],
 )
 def test_a_feature_is_never_left_unnormalized(state, message):
-    with pytest.raises(UserError, match=f"{STATE}.*{message}"):
+    with pytest.raises(UserError, match=f"{STATE}.*{message}.*--finetune.stats=dataset"):
         make_config("act").build_processor(make_stats(make_features()) | {STATE: state})
 
 

@@ -93,5 +93,6 @@ def _statistic(key: str, feature: Feature, mode: str, stats: dict[str, np.ndarra
         return torch.tensor(np.reshape(stats[name], shape), dtype=torch.float32, device="cpu")
     raise UserError(
         f"{key} can't be normalized by {mode}: its statistic '{name}' {fault}. "
-        "Take the statistics from a dataset that has it, or change --policy.normalization_mapping."
+        "Take the statistics from a dataset that has it (when fine-tuning, with --finetune.stats=dataset), "
+        "or change --policy.normalization_mapping."
     )

@@ -8,7 +8,7 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
-from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, imagenet_repo
+from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, weights_source
 
 if TYPE_CHECKING:
     from paceline.policies.interface import Policy
@@ -30,7 +30,7 @@ class ACTConfig(PolicyConfig):
     vision_backbone: str = "resnet18"
     """resnet18, resnet34, resnet50, resnet101 or resnet152; all cameras share it."""
     pretrained_backbone_weights: str | None = IMAGENET_RESNET18
-    """torchvision's name for the backbone's first weights; null for random ones."""
+    """The backbone's first weights: torchvision's name, a Hub id or a .safetensors file; null for random ones."""
     replace_final_stride_with_dilation: bool = False
     """Keep four times as many image tokens. For resnet50 and deeper."""
 
@@ -125,7 +125,7 @@ class ACTConfig(PolicyConfig):
                 "Make it a multiple of 4."
             )
         if self.cameras and self.pretrained_backbone_weights:
-            imagenet_repo(self.vision_backbone, self.pretrained_backbone_weights)
+            weights_source(self.vision_backbone, self.pretrained_backbone_weights)
 
     def optimizer_preset(self) -> OptimizerConfig:
         own_rate = self.cameras and self.optimizer_lr_backbone != self.optimizer_lr

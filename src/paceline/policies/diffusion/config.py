@@ -8,7 +8,7 @@ from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
-from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, imagenet_repo
+from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, weights_source
 
 if TYPE_CHECKING:
     from paceline.policies.interface import Policy
@@ -45,7 +45,7 @@ class DiffusionConfig(PolicyConfig):
     crop_is_random: bool = True
     """Crop at a random place in training. Evaluation always takes the centre."""
     pretrained_backbone_weights: str | None = IMAGENET_RESNET18
-    """torchvision's name for the backbone's first weights; null for random ones."""
+    """The backbone's first weights: torchvision's name, a Hub id or a .safetensors file; null for random ones."""
     use_group_norm: bool = False
     """GroupNorm in place of BatchNorm, which makes training the same on any number of ranks."""
     spatial_softmax_num_keypoints: int = 32
@@ -227,7 +227,7 @@ class DiffusionConfig(PolicyConfig):
                 "Use a smaller crop, or null."
             )
         if self.pretrained_backbone_weights:
-            imagenet_repo(self.vision_backbone, self.pretrained_backbone_weights)
+            weights_source(self.vision_backbone, self.pretrained_backbone_weights)
             if self.use_group_norm:
                 raise UserError(
                     "ImageNet weights were trained with BatchNorm, so --policy.use_group_norm=true needs "

@@ -23,8 +23,10 @@ RESNETS = {
 }
 
 
-def imagenet_repo(backbone: str, weights: str) -> str:
-    """The Hub repository with the weights that torchvision calls, say, ResNet18_Weights.IMAGENET1K_V1."""
+def weights_source(backbone: str, weights: str) -> str:
+    """The Hub repository or file that `weights` names, directly or as torchvision does (IMAGENET1K_V1)."""
+    if "/" in weights or weights.endswith(".safetensors"):
+        return weights
     tags = {"IMAGENET1K_V1": "tv_in1k", "DEFAULT": "tv_in1k"}
     if RESNETS[backbone].bottleneck:
         tags |= {"IMAGENET1K_V2": "tv2_in1k", "DEFAULT": "tv2_in1k"}
@@ -33,7 +35,7 @@ def imagenet_repo(backbone: str, weights: str) -> str:
     if version not in tags:
         raise UserError(
             f"--policy.pretrained_backbone_weights={weights} doesn't exist for {backbone}. "
-            f"Use {' or '.join(family + name for name in tags)}, or null for random weights."
+            f"Use {' or '.join(family + name for name in tags)}, a Hub id, a .safetensors file, or null."
         )
     return f"timm/{backbone}.{tags[version]}"
 

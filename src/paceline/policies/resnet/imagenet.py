@@ -1,11 +1,13 @@
 """torchvision's ImageNet weights, from their copies on the Hugging Face Hub."""
 
 import re
+from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from paceline.errors import UserError
-from paceline.policies.resnet.config import imagenet_repo
+from paceline.policies.resnet.config import weights_source
 from paceline.policies.resnet.model import ResNet
 
 
@@ -23,8 +25,29 @@ def torchvision_name(name: str) -> str:
 
 
 def load_imagenet(resnet: ResNet, weights: str) -> None:
-    tensors = load_file(_download(imagenet_repo(resnet.name, weights)))
-    resnet.load_state_dict({name: tensors[torchvision_name(name)] for name in resnet.state_dict()})
+    source = weights_source(resnet.name, weights)
+    path = Path(source).expanduser() if source.endswith(".safetensors") else _download(source)
+    own = {torchvision_name(name): tensor for name, tensor in resnet.state_dict().items()}
+    flag = f"--policy.pretrained_backbone_weights={weights}"
+    try:
+        stored = {name: tensor for name, tensor in load_file(path).items() if _is_needed(name)}
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{flag} can't be read ({error}). Check the path, or fetch the file again."
+        ) from error
+    shapes = {name: tensor.shape for name, tensor in own.items() if _is_needed(name)}
+    if {name: tensor.shape for name, tensor in stored.items()} != shapes:
+        raise UserError(
+            f"{flag} is no {resnet.name} under torchvision's names. Check --policy.vision_backbone."
+        )
+    for name, tensor in stored.items():
+        if not tensor.isfinite().all():
+            raise UserError(f"{flag} has non-finite values in {name}. Use other weights.")
+        own[name].copy_(tensor)
+
+
+def _is_needed(name: str) -> bool:
+    return not name.startswith("fc.") and not name.endswith("num_batches_tracked")
 
 
 def _download(repo: str) -> str:
@@ -39,5 +62,5 @@ def _download(repo: str) -> str:
         raise UserError(
             f"The backbone's ImageNet weights can't be fetched from {repo} ({type(error).__name__}). "
             f"Run `hf download {repo} model.safetensors` where the Hub is in reach, "
-            "or start from random ones with --policy.pretrained_backbone_weights=null."
+            "or set --policy.pretrained_backbone_weights to another Hub id, a .safetensors file or null."
         ) from error
