@@ -41,7 +41,7 @@ from paceline.engine.resume import Resume, find_resume
 from paceline.engine.saved_run import WEIGHTS, SavedRun, scored_weights
 from paceline.engine.saver import Saver, restore, write_failure
 from paceline.engine.signals import on_stop_signals
-from paceline.engine.starting_point import first_statistics, first_weights
+from paceline.engine.starting_point import first_statistics, first_weights, saved_rename_map
 from paceline.engine.trainer import Trainer
 from paceline.engine.world import World
 from paceline.errors import UserError
@@ -91,6 +91,7 @@ class Run:
                 asked.policy,
                 self.dataset.features,
                 rename_map=asked.rename_map,
+                saved_rename_map=partial(saved_rename_map, asked),
                 allow_new_sizes=asked.finetune.restart_resized,
             )
             policy = with_joint_names(policy, self.dataset)

@@ -25,6 +25,12 @@ _CHOOSE_STATISTICS = {
 }
 
 
+def saved_rename_map(config: TrainConfig) -> dict[str, str]:
+    """How the checkpoint that is fine-tuned had its own data renamed."""
+    path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
+    return {} if path is None else read_pretrained(path, revision).rename_map
+
+
 def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
     plain, peft = _plain_weights(config, resume), config.peft
     if resume is not None and any(name.startswith("peft") for name in resume.changed):
