@@ -297,11 +297,33 @@ def test_policy_path_in_a_file(run, tmp_path):
 def test_eval_takes_its_simulator_from_the_checkpoint_unless_told(run):
     path = f"--policy.path={run[0]}"
     assert parse_eval([path, "--env.fps=5"]).env == EnvConfig("pusht", episode_length=77, fps=5)
-    assert parse_eval([path, "--env.type=pusht"]).env == EnvConfig("pusht")
+    assert parse_eval([path, "--env.type=pusht"]).env == EnvConfig("pusht", episode_length=77)
+    assert parse_eval([path, "--env.type=aloha"]).env == EnvConfig("aloha")
+    assert parse_eval([path, "--env.type=pusht", "--env.task=Other-v0"]).env == EnvConfig("pusht", "Other-v0")
     saved(run[0], "paceline_config.json").unlink()
     assert parse_eval([path]).env == EnvConfig("pusht", episode_length=77)
     saved(run[0]).unlink()
     with pytest.raises(UserError, match=r"--env\.type"):
         parse_eval([path])
+    saved(run[0], "config.yaml").write_text(
+        "env:\n  name: aloha\n  task: AlohaTransferCube-v0\n  fps: ${fps}\n"
+    )
+    assert parse_eval([path]).env == EnvConfig("aloha", "AlohaTransferCube-v0")
     with pytest.raises(UserError, match=r"Add --policy\.path"):
         parse_eval(["--policy.type=act", "--env.type=pusht"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--dataset.repo_id=me/other"], ("me/other", None, None)),
+        (["--dataset.repo_id=me/data"], ("me/data", "here", "v1")),
+        (["--dataset.root=there"], (None, "there", None)),
+        (["--dataset.root=there", "--resume=true"], ("me/data", "there", "v1")),
+        (["--dataset.sources=[{root: a}]"], (None, None, None)),
+    ],
+)
+def test_a_flag_for_other_data_displaces_the_files(tmp_path, flags, expected):
+    source = "policy: {type: act}\ndataset: {repo_id: me/data, root: here, revision: v1}"
+    dataset = from_text(tmp_path, source, *flags).dataset
+    assert (dataset.repo_id, dataset.root, dataset.revision) == expected

@@ -99,3 +99,16 @@ def test_any_dataclass(capsys):
     with pytest.raises(SystemExit):
         parse(Options, ["--help"])
     assert capsys.readouterr().out == "--size=3\n    How large.\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "precision"),
+    [
+        ("", None),
+        ("--policy.dtype=float32", "no"),
+        ("--policy.dtype=float32 --accelerator.mixed_precision=bf16", "bf16"),
+        ("--policy.dtype=float32 --policy.use_amp=true", None),
+    ],
+)
+def test_a_typed_dtype_of_float32_sets_the_precision(line, precision):
+    assert train(f"--policy.type=pi0 {line}").accelerator.mixed_precision == precision

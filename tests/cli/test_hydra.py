@@ -79,3 +79,16 @@ def test_an_evaluation_line(tmp_path, capsys):
 def test_what_has_no_translation_is_refused(word, message):
     with pytest.raises(UserError, match=message):
         parse_train(["policy=act", word])
+
+
+def test_several_datasets_and_the_keys_of_each_transform(capsys):
+    jitters = [
+        "training.image_transforms.brightness.weight=0",
+        "training.image_transforms.hue.min_max=[-0.1,0.1]",
+    ]
+    config = parse_train(["policy=act", "dataset_repo_id=[a/b,c/d]", *jitters])
+    assert [source.repo_id for source in config.dataset.sources] == ["a/b", "c/d"]
+    transforms = config.dataset.image_transforms.tfs
+    assert (transforms["brightness"].weight, transforms["contrast"].weight) == (0, 1)
+    assert transforms["hue"].kwargs == {"hue": [-0.1, 0.1]}
+    assert parse_train(printed_flags(capsys)) == config

@@ -89,15 +89,17 @@ def test_the_page_in_a_browser(tmp_path):
     assert not page["overflows"]
 
 
-def test_a_run_that_is_young_or_still_writing(tmp_path, capsys):
+def test_a_run_that_is_young_or_still_writing(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     run = make_run(tmp_path / "run", [])
+    (run / "metrics.jsonl").unlink()
     report.run([str(run)])
     assert "No step has been logged yet." in (run / "report.html").read_text()
     assert (run / "report.html").as_uri() in capsys.readouterr().out
     (run / "metrics.jsonl").write_text(
         '{"step": 1, "loss": null}\n{"step": 2, "loss": 0.25}\n{"step": 3, "lo'
     )
-    report.run([str(run), f"--output={tmp_path}/new/page.html"])
+    report.run([str(run), "--output=~/new/page.html"])
     assert "run: 0.25 at 2" in (tmp_path / "new/page.html").read_text()
 
 

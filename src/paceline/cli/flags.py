@@ -32,6 +32,7 @@ _TWINS = [
     ("save_freq", "save_epochs"),
     ("eval_steps", "eval_epochs"),
 ]
+_DATA = ("dataset.repo_id", "dataset.root", "dataset.sources")
 
 
 class _Bare(Text):
@@ -94,7 +95,7 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     known = settings(cls)
     flags = lerobot_flags.by_current_name(read_flags(hydra.modernize(command, argv)), known)
     _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
-    values = dict(flags)
+    values = lerobot_flags.implied_by(flags) | flags
     if not is_null(config_path := values.pop("config_path", None)):
         placement = find_placement()
         from_file = read_config_file(
@@ -130,7 +131,14 @@ def _without_twins(from_file: Dotted, flags: Dotted) -> Dotted:
     displaced = [
         other for pair in _TWINS for name, other in (pair, pair[::-1]) if not is_null(flags.get(name))
     ]
-    return dotted.without(from_file, *displaced)
+    return dotted.without(from_file, *displaced, *_displaced_data(from_file, flags))
+
+
+def _displaced_data(from_file: Dotted, flags: Dotted) -> tuple[str, ...]:
+    """A flag that names other data displaces all that the file says of where the data is."""
+    changed = {name for name in _DATA if not is_null(flags.get(name)) and flags[name] != from_file.get(name)}
+    has_moved = changed == {"dataset.root"} and decode(bool, flags.get("resume", False), "resume")
+    return (*_DATA, "dataset.revision") if changed and not has_moved else ()
 
 
 def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_simulator: bool) -> Dotted:
@@ -152,10 +160,10 @@ def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_
             "Leave one of the two out."
         )
     saved = {f"policy.{k}": v for k, v in encode(pretrained.config).items()}
-    if with_simulator and "env.type" not in values and (env := saved_simulator(pretrained.folder, known)):
-        logger.info(
-            "The simulator is the one that the policy was trained with: --env.type=%s", env["env.type"]
-        )
+    env = saved_simulator(pretrained.folder, known) if with_simulator else {}
+    if env and all(values.get(name, env.get(name)) == env.get(name) for name in ("env.type", "env.task")):
+        if taken := [f"--{name}={value}" for name, value in env.items() if value and name not in values]:
+            logger.info("From the simulator that the policy was trained with: %s", " ".join(taken))
         saved |= env
     source = {"policy.pretrained_path": path, "policy.pretrained_revision": revision}
     return dotted.override(saved, values) | source

@@ -54,8 +54,16 @@ def read_config_file(path: str, flags: Dotted, known: Collection[str], *, launch
 def saved_simulator(pretrained_dir: Path, known: Collection[str]) -> Dotted:
     """The `env.*` settings of the run that made a checkpoint, if it had a simulator."""
     file = _saved_in(pretrained_dir)
-    values = _flatten({"env": _load(file).get("env")}, known) if file else {}
-    return dotted.without(values, *lerobot_flags.NO_EFFECT)
+    env = _load(file).get("env") if file else _simulator_of_2024(pretrained_dir / "config.yaml")
+    return dotted.without(_flatten({"env": env}, known), *lerobot_flags.NO_EFFECT)
+
+
+def _simulator_of_2024(file: Path) -> dict[str, Any] | None:
+    """From Hydra's config, which checkpoints carried then."""
+    env = _load(file).get("env") if file.is_file() else None
+    if not isinstance(env, dict) or "name" not in env:
+        return None
+    return {"type": env["name"]} | {name: env[name] for name in ("task", "episode_length") if name in env}
 
 
 def _locate(path: str) -> Path:

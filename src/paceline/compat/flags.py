@@ -41,6 +41,7 @@ NO_EFFECT = {
     "accelerator.ddp.broadcast_buffers": "each rank keeps its own buffers",
     "accelerator.compile.regional": "each block is always compiled by itself",
     "accelerator.compile.fallback_random": "noise is drawn outside the compiled blocks",
+    "trust_remote_code": "no code is ever imported from a checkpoint or from the Hub",
     "checkpoint_format": "weights are always saved whole as safetensors, beside a sharded training state",
     "checkpoint_path": "a run resumes from its newest checkpoint",
 }
@@ -111,6 +112,12 @@ _OFF_WHEN_NEGATIVE = ("env_eval_freq", "save_freq", "log_freq", "eval_steps")
 
 def by_current_name(tree: Mapping[str, Any], known: Collection[str]) -> Dotted:
     return {ALIASES.get(name, name): value for name, value in flatten(tree, {*known, *NO_EFFECT}).items()}
+
+
+def implied_by(flags: Dotted) -> Dotted:
+    """In LeRobot a policy's dtype decides the precision. Here that holds if it is typed, not if it is inherited."""
+    asks_for_fp32 = flags.get("policy.dtype") == "float32" and "policy.use_amp" not in flags
+    return {"accelerator.mixed_precision": "no"} if asks_for_fp32 else {}
 
 
 def settle(values: Dotted, known: Collection[str]) -> Dotted:

@@ -1,11 +1,16 @@
 """The command lines of 2024: Hydra's `key=value` overrides, and the `-p` of its evaluation script."""
 
+import json
 import logging
+import re
 import shlex
 from collections.abc import Sequence
 from difflib import get_close_matches
 
 from paceline.compat.flags import ALIASES
+from paceline.config.codec import decode, encode
+from paceline.config.dataset import ImageTransformsConfig
+from paceline.config.text import Text
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -42,6 +47,9 @@ _PREFIXES = {
     "training.image_transforms.": "dataset.image_transforms.",
     "training.": "",
 }
+_JITTER = re.compile(
+    r"\+*training\.image_transforms\.(brightness|contrast|saturation|hue|sharpness)\.(weight|min_max)=(.*)"
+)
 # The launcher, not a flag, now says how many processes there are.
 _SWITCHES = ("training.accelerate.enable", "training.accelerate.enabled")
 
@@ -49,6 +57,7 @@ _SWITCHES = ("training.accelerate.enable", "training.accelerate.enabled")
 def modernize(command: str, argv: Sequence[str]) -> list[str]:
     """`argv` with each old-style word replaced by a flag. If there was one, the new line is logged."""
     modern: list[str] = []
+    jitters: list[tuple[str, ...]] = []
     overrides = translated = False
     words = list(argv)
     while words:
@@ -60,11 +69,16 @@ def modernize(command: str, argv: Sequence[str]) -> list[str]:
             translated = True
         elif word.startswith("--") and "=" not in word and words and not words[0].startswith("-"):
             modern.append(f"{word}={words.pop(0)}")
+        elif jitter := _JITTER.fullmatch(word):
+            jitters.append(jitter.groups())
+            overrides = translated = True
         elif "=" in word and word.lstrip("+")[:1].isalpha():
             modern += _translate(*word.lstrip("+").split("=", 1))
             overrides = translated = True
         else:
             modern.append(word)
+    if jitters:
+        modern.append(_transforms_flag(jitters))
     if translated:
         line = shlex.join(["paceline", command, *map(_current_spelling, modern)])
         caveat = (
@@ -79,6 +93,9 @@ def _translate(key: str, value: str) -> list[str]:
         raise UserError(f"{key}={value} uses Hydra's interpolation. Write the value out.")
     if key in _SWITCHES:
         return []
+    if key == "dataset_repo_id" and value.startswith("["):
+        sources = [{"repo_id": name} for name in decode(list[str], Text(value), "dataset.repo_id")]
+        return [f"--dataset.sources={json.dumps(sources)}"]
     if key == "policy":  # the name of a YAML file, such as act_koch_real
         return [f"--policy.type={value.partition('_')[0]}"]
     if key in ("env", "env.name"):  # the real robots' files described no simulator
@@ -91,6 +108,18 @@ def _translate(key: str, value: str) -> list[str]:
         old = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), None)
         key = _PREFIXES[old] + key.removeprefix(old) if old else key
     return [f"--{_KEYS.get(key, key)}={value}"]
+
+
+def _transforms_flag(jitters: Sequence[tuple[str, ...]]) -> str:
+    """Each transform had keys of its own. Today one flag holds them all, so the others keep their defaults."""
+    transforms = encode(ImageTransformsConfig().tfs)
+    for name, key, value in jitters:
+        flag = f"dataset.image_transforms.tfs.{name}.{key}"
+        if key == "weight":
+            transforms[name]["weight"] = decode(float, Text(value), flag)
+        else:
+            transforms[name]["kwargs"][name] = decode(tuple[float, float], Text(value), flag)
+    return f"--dataset.image_transforms.tfs={json.dumps(transforms)}"
 
 
 def _current_spelling(word: str) -> str:

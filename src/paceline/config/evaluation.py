@@ -98,8 +98,6 @@ class EvalRunConfig:
     """Ranks to start on this machine."""
     accelerator: EvalAcceleratorConfig = field(default_factory=EvalAcceleratorConfig)
     ema: EvalEmaConfig = field(default_factory=EvalEmaConfig)
-    trust_remote_code: bool = False
-    """Let a checkpoint import the code of a policy that Paceline doesn't ship."""
 
     def __post_init__(self) -> None:
         at_least(0, self, "", "seed")

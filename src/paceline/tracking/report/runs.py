@@ -44,10 +44,10 @@ def is_number(value: object) -> bool:
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     paths = list(dict.fromkeys(Path(os.path.normpath(folder.absolute())) for folder in folders))
     for path in paths:
-        if not ((path / "config.json").is_file() and (path / "metrics.jsonl").is_file()):
+        if not ((path / "config.json").is_file() and "policy" in read_json(path / "config.json")):
             inside = sorted(file.parent for file in path.glob("*/metrics.jsonl"))
             remedy = f"Try {inside[0]}." if inside else "Give the --output_dir of a `paceline train`."
-            raise UserError(f"{path} is not a run: it lacks config.json or metrics.jsonl. {remedy}")
+            raise UserError(f"{path} is not a run: it has no config.json of one. {remedy}")
     return [
         Run(name, path, read_json(path / "config.json"), _read_rows(path / "metrics.jsonl"))
         for name, path in zip(_distinct_names(paths), paths, strict=True)
@@ -59,7 +59,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _read_rows(file: Path) -> list[dict[str, Any]]:
-    *lines, _unfinished = file.read_bytes().split(b"\n")
+    *lines, _unfinished = (file.read_bytes() if file.exists() else b"").split(b"\n")
     return [_parse(line, f"Line {number} of {file}") for number, line in enumerate(lines, 1) if line.strip()]
 
 
