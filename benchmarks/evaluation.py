@@ -103,18 +103,16 @@ def compare(name: str, checkpoint: str, videos: bool, rounds: int, steps: int | 
     print(f"\n{case.title}: {case.episodes} × {steps} steps, videos {'on' if videos else 'off'}", flush=True)
     flags = [f"--policy.path={checkpoint}", "--policy.device=cpu", f"--env.type={name}"]
     flags += [f"--eval.n_episodes={case.episodes}", f"--env.episode_length={steps}"]
-    sides = {"paceline": partial(measure, "paceline", videos, flags)}
-    for in_processes in ("false", "true") if case.episodes > 1 else ("false",):
-        settings = [f"--eval.batch_size={case.episodes}", f"--eval.use_async_envs={in_processes}"]
-        sides[f"lerobot, async {in_processes}"] = partial(measure, "lerobot", videos, flags + settings)
-    results = alternate(sides, rounds)
-    ours = results.pop("paceline")
+    # LeRobot 0.6.1's asynchronous simulators crash: their processes never import the simulator's package.
+    at_its_best = [f"--eval.batch_size={case.episodes}", "--eval.use_async_envs=false"]
+    sides = {
+        "paceline": partial(measure, "paceline", videos, flags),
+        "lerobot": partial(measure, "lerobot", videos, flags + at_its_best),
+    }
+    ours, theirs = alternate(sides, rounds).values()
     for key, label in (("episode_s", "an episode"), ("seconds", "the whole command")):
-        best = min(results, key=lambda side: median(results[side], key))
-        print(
-            f"{label}: {median(ours, key):.2f} s against {median(results[best], key):.2f} s ({best}), "
-            f"{median_ratio(results[best], ours, key):.1f}×"
-        )
+        ratio = median_ratio(theirs, ours, key)
+        print(f"{label}: {median(ours, key):.2f} s against {median(theirs, key):.2f} s, {ratio:.2f}×")
 
 
 def main() -> None:

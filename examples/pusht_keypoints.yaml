@@ -13,14 +13,11 @@ policy:
   horizon: 16
   n_action_steps: 8
   down_dims: [64, 128, 256]
-  kernel_size: 3
   noise_scheduler_type: DDIM
   num_inference_steps: 10
 optimizer:
-  lr: 0.0015
-ema:
-  enable: true
+  lr: 0.001
 global_batch_size: 64
-steps: 9000
+steps: 5000
 env:
   type: pusht

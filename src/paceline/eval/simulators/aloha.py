@@ -10,7 +10,7 @@ import numpy as np
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import UserError
 from paceline.eval.simulators.interface import Description, Observation, Outcome, Simulator, camera
-from paceline.eval.simulators.packaged import make_unwrapped, offered
+from paceline.eval.simulators.packaged import make_unwrapped, offered, task_name
 from paceline.features import ACTION, STATE, Feature, FeatureType
 
 TOP = "observation.images.top"
@@ -43,7 +43,7 @@ class Aloha(Simulator):
             ACTION: Feature(FeatureType.ACTION, (14,)),
         }
         self.description = Description(
-            self.env.spec.name, offered(features, config, _OBS_TYPES), episode_length=400, fps=50
+            task_name(self.env), offered(features, config, _OBS_TYPES), episode_length=400, fps=50
         )
 
     def reset(self, seed: int) -> None:

@@ -27,6 +27,11 @@ def make_unwrapped(
     return make(f"{package}/{config.task or tasks[0]}", **size | config.kwargs | kwargs).unwrapped
 
 
+def task_name(env: Any) -> str:
+    """The environment's id as --env.task has it, without the package."""
+    return env.spec.id.partition("/")[2]
+
+
 def offered(
     features: dict[str, Feature], config: EnvConfig, obs_types: Mapping[str, Sequence[str]]
 ) -> dict[str, Feature]:

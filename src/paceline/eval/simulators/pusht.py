@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.config.evaluation import EnvConfig
 from paceline.eval.simulators.interface import Description, Observation, Outcome, Simulator, camera
-from paceline.eval.simulators.packaged import make_unwrapped, offered
+from paceline.eval.simulators.packaged import make_unwrapped, offered, task_name
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType
 
 IMAGE = "observation.image"
@@ -29,7 +29,7 @@ class PushT(Simulator):
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
         self.description = Description(
-            self.env.spec.name, offered(features, config, _OBS_TYPES), episode_length=300, fps=10
+            task_name(self.env), offered(features, config, _OBS_TYPES), episode_length=300, fps=10
         )
 
     def reset(self, seed: int) -> None:
