@@ -207,7 +207,11 @@ def test_images_beside_the_table(png, clean):
 
 @pytest.mark.parametrize(
     ("fps", "repeats", "notice"),
-    [(30, 1, "runs at 30 fps, not 10, with a frame for each row"), (4, 1, "runs at 4 fps"), (30, 3, "")],
+    [
+        (30, 1, "runs at 30 fps, not 10, with a frame for each row"),
+        (4, 1, "runs at 4 fps"),
+        (30, 3, "rows take the nearest frame"),
+    ],
 )
 def test_video_at_another_rate(v2, clean, notices, fps, repeats, notice):
     rewrite_videos(v2, lambda frames: frames.repeat(repeats, axis=0), fps)

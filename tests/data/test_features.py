@@ -43,7 +43,11 @@ def test_openpi_names_are_mapped_by_the_printed_flag(tmp_path, clean):
     assert "no feature named action. Candidates: actions." in message
     dataset = load(root, pasted(message)["rename_map"] | {"image": CAMERA})
     assert_twins(dataset, clean)
-    assert dataset.export_notes() == []
+    assert dataset.export_notes() == [
+        f"LeRobot won't rename state: give it as {STATE}.",
+        f"LeRobot won't rename image: give it as {CAMERA}.",
+    ]
+    assert "LeRobot discards image" in load(root, {"actions": "action"}).export_notes()[0]
 
 
 def test_groot_columns_are_joined_by_the_printed_flag(tmp_path, clean):
@@ -75,6 +79,7 @@ def test_renamed_features_keep_their_statistics_and_may_swap(v3, clean):
     assert list(dataset.features) == ["action", "observation.images.left", STATE]
     np.testing.assert_array_equal(dataset.stats["action"]["mean"], clean.stats[STATE]["mean"])
     assert dataset.stats["observation.images.left"]["std"].shape == (3, 1, 1)
+    assert load(v3, {CAMERA: "observation.images.left"}).export_notes() == []
 
 
 def test_names_that_match_nothing_or_collide(v3, notices):

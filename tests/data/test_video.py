@@ -12,7 +12,7 @@ from paceline.data import video
 from paceline.data.catalog import Span
 from paceline.data.findings import Unreadable
 from paceline.data.mp4 import read_packets
-from paceline.data.timing import match_frames
+from paceline.data.timing import Timeline
 from paceline.data.writer import Encoding, write_video
 from tests.data.support import b_frames, decode_plainly, remux
 from tests.data.synthetic import make_frames
@@ -96,5 +96,8 @@ def test_rows_find_their_frames_anywhere_in_a_long_file(fps, multiple, before, r
     rate = fps * multiple
     shown = np.arange(before + rows * multiple + after) / rate
     span = Span("", before / rate, (before + rows * multiple) / rate)
-    frames, notice = match_frames(shown, span, (np.arange(rows) / fps).astype(np.float32), fps, 1e-4)
-    assert notice is None and (frames == before + multiple * np.arange(rows)).all()
+    listed = [(span, rows), (Span("", span.end, len(shown) / rate), after + 1)]
+    timestamps = (np.arange(rows) / fps).astype(np.float32)
+    frames, notice = Timeline(shown, listed, fps).match(span, timestamps, 1e-4)
+    assert (notice is None) == (multiple == 1)
+    assert (frames == before + multiple * np.arange(rows)).all()

@@ -60,8 +60,9 @@ def _as_flags(argv: list[str]) -> list[str]:
     """The one word that is neither a flag nor a flag's value names the dataset."""
     words = ["--json=true" if word == "--json" else word for word in argv]
     for place, word in enumerate(words):
-        if not word.startswith("-") and (place == 0 or "=" in words[place - 1]):
-            on_hub = "/" in word and re.fullmatch(REPO_ID, word) and not Path(word).parent.exists()
+        is_value = place > 0 and words[place - 1].startswith("-") and "=" not in words[place - 1]
+        if not word.startswith("-") and not is_value:
+            on_hub = "/" in word and re.fullmatch(REPO_ID, word) and not Path(word).exists()
             words[place] = f"--dataset.{'repo_id' if on_hub else 'root'}={word}"
             break
     return words

@@ -13,7 +13,7 @@ from paceline.data.info import Column
 from paceline.data.pictures import Pictures, RowGroups, open_pictures
 from paceline.data.source import Source
 from paceline.data.table import Episode
-from paceline.data.timing import match_frames
+from paceline.data.timing import Timeline
 from paceline.data.video import Video, open_video
 from paceline.errors import UserError
 
@@ -130,6 +130,9 @@ def _find_clips(
     by_file = defaultdict(list)
     for episode in episodes:
         by_file[media_file(episode, column)].append(episode)
+    listed = defaultdict(list)
+    for entry in source.catalog.entries if column.kind == "video" else ():
+        listed[entry.videos[name].file].append((entry.videos[name], entry.length))
     clips: list[Clip] = []
     failures: list[tuple[Unreadable, str, list[Episode]]] = []
     for file, members in by_file.items():
@@ -142,9 +145,14 @@ def _find_clips(
         except Unreadable as error:
             failures.append((error, file, members))
             continue
+        timeline = Timeline(shown, listed[file], source.info.fps)
         for episode in members:
             try:
-                clips.append(Clip(episode, video, _video_frames(episode, name, shown, whole, tolerance_s)))
+                clips.append(
+                    Clip(
+                        episode, video, _video_frames(episode, name, timeline, whole, len(shown), tolerance_s)
+                    )
+                )
             except Unreadable as error:
                 failures.append((error, file, [episode]))
 
@@ -163,13 +171,13 @@ def _find_clips(
 
 
 def _video_frames(
-    episode: Episode, name: str, shown: np.ndarray, whole: int, tolerance_s: float
+    episode: Episode, name: str, timeline: Timeline, whole: int, total: int, tolerance_s: float
 ) -> np.ndarray:
     fps = episode.source.info.fps
     timestamps = np.arange(episode.length) / fps if episode.timestamps is None else episode.timestamps
-    frames, notice = match_frames(shown, episode.entry.videos[name], timestamps, fps, tolerance_s)
+    frames, notice = timeline.match(episode.entry.videos[name], timestamps, tolerance_s)
     if len(frames) and frames.max() >= whole:
-        raise Unreadable("truncated_file", f"is truncated: it holds {whole} of its {len(shown)} frames")
+        raise Unreadable("truncated_file", f"is truncated: it holds {whole} of its {total} frames")
     if notice:
         episode.source.findings.notice(notice[0], f"The video of {name} {notice[1]}.", name)
     return frames.astype(np.int32)

@@ -1,10 +1,10 @@
 """The episodes that a v2 or v3 dataset lists, in one form: where each one's rows and frames are."""
 
-import fnmatch
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from paceline.errors import UserError
 
 _V2_EPISODES = "meta/episodes.jsonl"
 _V3_EPISODES = "meta/episodes/*.parquet"
+_V3_LISTING = re.compile(r"meta/episodes/(.+/)?[\w-]*\d\.parquet")
 _STANDARD_PATHS = {
     2: (
         "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
@@ -54,7 +55,7 @@ class Catalog:
 
 
 def read_catalog(root: Path, names: set[str], info: Info, findings: Findings) -> Catalog:
-    listings = {2: sorted(names & {_V2_EPISODES}), 3: sorted(fnmatch.filter(names, _V3_EPISODES))}
+    listings = {2: sorted(names & {_V2_EPISODES}), 3: sorted(filter(_V3_LISTING.fullmatch, names))}
     declared = 2 if info.version.lstrip("v").startswith("2") else 3
     layouts = [layout for layout in (declared, 5 - declared) if listings[layout]]
     if not layouts:
@@ -62,17 +63,19 @@ def read_catalog(root: Path, names: set[str], info: Info, findings: Findings) ->
             f"{root} lists no episodes: it has neither {_V2_EPISODES} nor {_V3_EPISODES}. "
             "Restore them; a recording that was cut off before it was finalized leaves none."
         )
-    # A conversion can leave both kinds of metadata behind. The right one is that whose rows exist.
-    attempts = []
+    # A conversion can leave both kinds of metadata behind. The right one is that whose files exist.
+    attempts, errors = [], []
     for layout in layouts:
         paths = _Paths(layout, names, info)
         read = _v2_entries if layout == 2 else _v3_entries
-        entries = [entry for name in listings[layout] for entry in _parse(root / name, read, info, paths)]
-        attempts.append((layout, entries, paths))
-        if any(entry.table in names for entry in entries):
-            break
-    else:
-        layout, entries, paths = attempts[0]
+        try:
+            entries = [entry for name in listings[layout] for entry in _parse(root / name, read, info, paths)]
+            attempts.append((layout, entries, paths))
+        except UserError as error:
+            errors.append(error)
+    if not attempts:
+        raise errors[0]
+    layout, entries, paths = max(attempts, key=lambda attempt: _share_present(attempt[1], names))
 
     if len(layouts) > 1:
         findings.notice("two_layouts", f"It has both v2 and v3 metadata; the v{layout} files are read.")
@@ -82,7 +85,23 @@ def read_catalog(root: Path, names: set[str], info: Info, findings: Findings) ->
         findings.notice("wrong_template", "info.json's path templates are wrong; files were found by name.")
     entries = _unique(root, entries)
     _note_leftovers(entries, names, info, findings)
-    return Catalog(layout, entries, _read_tasks(root, names, layout))
+    tasks: dict[int, str] = {}
+    try:
+        tasks = _read_tasks(root, names, layout)
+    except UserError as error:
+        findings.fault("damaged_file", str(error), "")
+    if len(tasks) == 1:
+        entries = [replace(entry, task=entry.task or next(iter(tasks.values()))) for entry in entries]
+    return Catalog(layout, entries, tasks)
+
+
+def _files(entries: list[Entry]) -> list[str]:
+    return [name for entry in entries for name in (entry.table, *(s.file for s in entry.videos.values()))]
+
+
+def _share_present(entries: list[Entry], names: set[str]) -> float:
+    files = _files(entries)
+    return sum(name in names for name in files) / max(len(files), 1)
 
 
 class _Paths:
@@ -139,7 +158,9 @@ def _v2_entries(path: Path, info: Info, paths: _Paths) -> list[Entry]:
         numbers = {"episode_index": index, "episode_chunk": index // info.chunks_size}
         table = paths.find(None, **numbers)
         videos = {camera: Span(paths.find(camera, **numbers)) for camera in cameras}
-        entries.append(Entry(index, int(record.get("length") or 0), _first_task(record), table, videos))
+        entries.append(
+            Entry(index, max(int(record.get("length") or 0), 0), _first_task(record), table, videos)
+        )
     return entries
 
 
@@ -163,7 +184,7 @@ def _v3_entries(path: Path, info: Info, paths: _Paths) -> list[Entry]:
                 continue
             seconds = float(record[f"{prefix}/from_timestamp"]), float(record[f"{prefix}/to_timestamp"])
             videos[camera] = Span(find(record, prefix, camera), *seconds)
-        index, length = int(record["episode_index"]), int(record["length"])
+        index, length = int(record["episode_index"]), max(int(record["length"]), 0)
         entries.append(Entry(index, length, _first_task(record), table, videos))
     return entries
 
@@ -193,7 +214,7 @@ def _note_leftovers(entries: list[Entry], names: set[str], info: Info, findings:
             f"info.json counts {info.total_episodes} episodes and {info.total_frames} frames; "
             f"the {len(entries)} episodes that are listed, with {frames} frames, are used.",
         )
-    listed = {entry.table for entry in entries} | {s.file for entry in entries for s in entry.videos.values()}
+    listed = set(_files(entries))
     if stray := sorted(name for name in names - listed if name.startswith(("data/", "videos/"))):
         findings.notice("stray_files", f"Files that no episode lists are ignored: {abridge(stray, 2)}.")
 

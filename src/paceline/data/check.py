@@ -34,7 +34,7 @@ class Report:
 
     def add(self, findings: Findings) -> None:
         for finding in sorted(findings.all, key=lambda f: (_SEVERITIES.index(f.severity), f.episodes)):
-            remedy = findings.remedy(finding) if finding.remedy else ""
+            remedy = findings.remedy(finding)
             self.findings.append({"dataset": findings.name} | asdict(replace(finding, remedy=remedy)))
         self.trainable &= not findings.faults
         if episodes := {episode for fault in findings.faults for episode in fault.episodes}:
@@ -107,7 +107,7 @@ def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> No
         recipe = source.recipes[key]
         if sound and not refused & {column.name for column in recipe.columns}:
             own = statistics.usable(stored, source, key)
-            stats = statistics.of_vectors(key, table.values(key, sound), own, findings)
+            stats = statistics.of_vectors(key, table.values(key, sound), own, source)
             statistics.bounded(key, stats, recipe.joints, key == ACTION, findings)
 
 

@@ -136,11 +136,20 @@ class Dataset:
                 notes.append(f"LeRobot won't {verb} {key}: it is {' + '.join(part.name for part in parts)}.")
             elif key != ACTION and (others := self._unexported_names(key)):
                 notes.append(f"LeRobot won't rename {abridge(others)}: give it as {key}.")
+            if key != ACTION and not key.startswith("observation."):
+                notes.append(
+                    f"LeRobot discards {key}: train with a --rename_map to a name under observation."
+                )
         return notes
 
     def _unexported_names(self, key: str) -> list[str]:
         names = {source.recipes[key].columns[0].name: source.exported_renames for source in self._sources}
-        return [name for name, renames in names.items() if renames.get(name, name) != key]
+        # LeRobot discards what lacks this prefix before it renames anything.
+        return [
+            name
+            for name, renames in names.items()
+            if name != key and (renames.get(name) != key or not name.startswith("observation."))
+        ]
 
     def samples(self, windows: Windows) -> "Samples":
         """Refuses any fault in what these windows read."""
@@ -177,9 +186,7 @@ class Dataset:
         first = self._sources[0]
         stored = statistics.usable(self._stored_stats, first, key)
         if self.features[key].type is not FeatureType.VISUAL:
-            stats = statistics.of_vectors(
-                key, self._table.values(key, self._episodes), stored, first.findings
-            )
+            stats = statistics.of_vectors(key, self._table.values(key, self._episodes), stored, first)
             return statistics.bounded(key, stats, self.names(key), key == ACTION, first.findings)
         if self._config.use_imagenet_stats:
             return statistics.FULL_RANGE | (stored or {}) | statistics.IMAGENET

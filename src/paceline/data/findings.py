@@ -89,6 +89,8 @@ class Findings:
 
     def remedy(self, fault: Finding, others: Iterable[Finding] = ()) -> str:
         """The fault's remedy, with the flag that leaves out its episodes and those of the other faults."""
+        if not fault.remedy:
+            return ""
         if not fault.episodes:
             # A full stop after a flag would be pasted with it.
             return fault.remedy if re.search(r"='.*'$", fault.remedy) else f"{fault.remedy}."
@@ -101,7 +103,7 @@ class Findings:
         news, self._reported = self.all[self._reported :], len(self.all)
         if faults := self.faults:
             more = f"\n`paceline check` lists all {len(faults)} faults." if len(faults) > 1 else ""
-            raise UserError(f"{faults[0].message} {self.remedy(faults[0], faults)}{more}")
+            raise UserError(f"{faults[0].message} {self.remedy(faults[0], faults)}".rstrip() + more)
         for finding in news:
             level = logging.WARNING if finding.severity == "warning" else logging.INFO
             log.log(level, "%s: %s", self.name, finding.message)

@@ -43,7 +43,9 @@ def locate_repo(repo_id: str, config: SourceConfig) -> Folder:
     root = Path(config.root).expanduser() if config.root else lerobot_home() / repo_id
     # In this order, because another rank that is downloading writes its state first.
     is_local = (root / INFO).exists() and not (root / _STATE).exists()
-    if is_local and (config.root or not config.revision):
+    # An earlier download to LeRobot's home may be partial or old, so it is only a fallback.
+    is_download = (root / ".cache/huggingface/download").exists()
+    if is_local and (config.root or not (config.revision or is_download)):
         if config.revision:
             log.warning("%s is read as it is, whether or not it is revision %s.", root, config.revision)
         return Folder(root)
@@ -75,6 +77,9 @@ def _in_cache(repo_id: str, revision: str | None, local: Path) -> Folder:
             if isinstance(found := try_to_load_from_cache(repo_id, INFO, cache, name, "dataset"), str):
                 log.info("%s can't be looked up on the Hub; the copy of %s on disk is used.", repo_id, name)
                 return _Stranded(Path(found).parents[1], repo_id, error)
+        if revision is None and (local / INFO).exists():
+            log.info("%s can't be looked up on the Hub; the copy in %s is used.", repo_id, local)
+            return _Stranded(local, repo_id, error)
         raise _explain(error, repo_id, local / INFO, revision) from None
     locks = cache / ".locks"
     locks.mkdir(parents=True, exist_ok=True)

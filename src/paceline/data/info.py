@@ -81,8 +81,10 @@ def read_info(root: Path, findings: Findings) -> Info:
 def _column(name: str, entry: dict[str, Any], findings: Findings) -> Column:
     dtype, labels = entry["dtype"], _flatten(entry.get("names"))
     shape = tuple(int(size) for size in np.ravel(entry.get("shape") or 1))
+    if min(shape) < 0 or (0 in shape and dtype in ("video", "image")):
+        raise ValueError(f"{name} has the shape {list(shape)}")
     if dtype not in ("video", "image"):
-        if not str(dtype).startswith(("float", "int", "uint", "bool", "double")):
+        if 0 in shape or not str(dtype).startswith(("float", "int", "uint", "bool", "double")):
             return Column(name, "other", shape)
         return Column(name, "number", shape, tuple(labels) if len(labels) == math.prod(shape) else ())
 

@@ -43,7 +43,7 @@ def read_rows(
         except Unreadable as error:
             findings.unreadable(error, root / name, [entry.index for entry in members])
             yield from (_absent(entry) for entry in members)
-    reader.report_widths(len(entries))
+    reader.report_columns()
 
 
 def _absent(entry: Entry) -> Rows:
@@ -53,21 +53,25 @@ def _absent(entry: Entry) -> Rows:
 class _Reader:
     def __init__(self, catalog: Catalog, columns: list[Column], findings: Findings) -> None:
         self.catalog, self.columns, self.findings = catalog, columns, findings
-        self.refused: set[str] = set()
-        self._odd_widths: dict[Column, list[tuple[Path, Rows, str]]] = defaultdict(list)
+        self._readable = 0
+        self._odd: dict[tuple[Column, str], list[tuple[Path, int, str]]] = defaultdict(list)
 
-    def report_widths(self, episodes: int) -> None:
-        """A width that most episodes contradict is the declaration's fault, and otherwise theirs."""
-        for column, odd in self._odd_widths.items():
-            if len(odd) > episodes / 2:
-                path, rows, problem = odd[0]
-                self._refuse("wrong_shape", path, column, [rows], problem)
-                continue
-            for path, rows, problem in odd:
-                index = rows.entry.index
+    def report_columns(self) -> None:
+        """What all episodes contradict is the declaration's fault; what only some do is theirs."""
+        for (column, kind), odd in self._odd.items():
+            everywhere = len(odd) == self._readable
+            remedy = "Correct info.json" if everywhere else "Mend the rows"
+            if everywhere and column.name != "action":
+                remedy += f", or leave the feature out with {self.findings.drop_flag(column.name)}"
+            for path, index, problem in odd[:1] if everywhere else odd:
                 message = f"In {path} (episode {index}), {column.name} {problem}."
                 self.findings.fault(
-                    "wrong_shape", message, "Mend the rows", file=path, feature=column.name, episodes=[index]
+                    kind,
+                    message,
+                    remedy,
+                    file=path,
+                    feature=column.name,
+                    episodes=[] if everywhere else [index],
                 )
 
     def read(self, path: Path, entries: list[Entry]) -> list[Rows]:
@@ -85,19 +89,21 @@ class _Reader:
         for entry in entries:
             positions = _in_time_order(places[entry.index], counters.get("frame_index"))
             length = len(places[entry.index])
-            if not length:
-                message = f"{path} has no rows of episode {entry.index}."
-                self.findings.fault("no_rows", message, "Restore it", file=path, episodes=[entry.index])
+            own = {name: whole[positions].copy() for name, whole in counters.items() if whole is not None}
+            if problem := _misfit(entry, length, own):
+                self.findings.fault(
+                    "wrong_rows", f"{path} {problem}.", "Restore it", file=path, episodes=[entry.index]
+                )
                 episodes.append(_absent(entry))
                 continue
             if length != entry.length:
                 message = f"Episode {entry.index} is listed with {entry.length} rows; its {length} are used."
                 self.findings.notice("stale_length", message)
-            times, tasks = (counters.get(name) for name in ("timestamp", "task_index"))
-            times, tasks = (None if whole is None else whole[positions].copy() for whole in (times, tasks))
-            episodes.append(Rows(entry, length, positions, times, tasks, {}))
+            episodes.append(Rows(entry, length, positions, own.get("timestamp"), own.get("task_index"), {}))
+        readable = [rows for rows in episodes if rows.positions is not None]
+        self._readable += len(readable)
         for column in self.columns:
-            self._read_column(path, table, column, [rows for rows in episodes if rows.positions is not None])
+            self._read_column(path, table, column, readable)
         return episodes
 
     def _locate(self, entries: list[Entry], owners: np.ndarray | None, count: int) -> dict[int, np.ndarray]:
@@ -109,7 +115,7 @@ class _Reader:
             owners = np.repeat([entry.index for entry in sharing], [entry.length for entry in sharing])
             if len(owners) != count:
                 raise Unreadable(
-                    "no_rows", f"has {count} rows and no episode_index; {len(owners)} are listed"
+                    "wrong_rows", f"has {count} rows and no episode_index; {len(owners)} are listed"
                 )
         order = np.argsort(owners, kind="stable")
         indices = np.array([entry.index for entry in entries])
@@ -153,7 +159,7 @@ class _Reader:
         problem = f"has the shape {'of a ragged list' if found is None else list(found) or [1]}"
         declared = f"but info.json declares {list(column.shape)}"
         if len(set(shapes)) == 1:
-            self._odd_widths[column].append((path, rows, f"{problem}, {declared}"))
+            self._refuse("wrong_shape", path, column, [rows], f"{problem}, {declared}")
             return
         index = rows.entry.index
         message = f"{column.name} {problem} in episode {index}, frame {frame} ({path}), {declared}."
@@ -162,14 +168,21 @@ class _Reader:
         )
 
     def _refuse(self, kind: str, path: Path, column: Column, episodes: list[Rows], problem: str) -> None:
-        """A fault of a whole column, which is told once however many files share it."""
-        if episodes and column.name not in self.refused:
-            self.refused.add(column.name)
-            message = f"In {path} (episode {episodes[0].entry.index}), {column.name} {problem}."
-            remedy = "Correct info.json"
-            if column.name != "action":
-                remedy += f", or leave the feature out with {self.findings.drop_flag(column.name)}"
-            self.findings.fault(kind, message, remedy, file=path, feature=column.name)
+        self._odd[column, kind] += [(path, rows.entry.index, problem) for rows in episodes]
+
+
+def _misfit(entry: Entry, length: int, counters: dict[str, np.ndarray]) -> str | None:
+    """Why rows whose number differs from the listed one can't be taken for the whole episode."""
+    if not length:
+        return f"has no rows of episode {entry.index}"
+    if length == entry.length:
+        return None
+    counts = f"has {length} rows for the {entry.length} of episode {entry.index}"
+    if "episode_index" in counters and (counters["episode_index"] != entry.index).any():
+        return f"{counts}, and they belong to another episode"
+    if "frame_index" in counters and (counters["frame_index"] != np.arange(length)).any():
+        return f"{counts}, and their frame_index skips or repeats"
+    return None
 
 
 def _is_number(kind: pa.DataType) -> bool:

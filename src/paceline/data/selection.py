@@ -70,7 +70,7 @@ def select_features(
         if first.is_camera:
             recipes[key] = Recipe(Feature(FeatureType.VISUAL, (3, *first.shape[1:])), group)
         elif first.kind == "other":
-            findings.notice("text_column", f"{key} holds text or bytes, and is ignored.", key)
+            findings.notice("text_column", f"{key} holds text, bytes or nothing, and is ignored.", key)
         elif key == ACTION or key.startswith("observation"):
             kind = {ACTION: FeatureType.ACTION, ENV_STATE: FeatureType.ENV}.get(key, FeatureType.STATE)
             shape = first.shape if len(group) == 1 else (sum(math.prod(part.shape) for part in group),)

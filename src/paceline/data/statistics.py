@@ -23,6 +23,7 @@ BOUND = 50
 
 _CONSTANT = 1e-4
 _STILL_ACTION_SCALE = 1e-3
+_SAMPLED_ROWS = 200_000
 _SAMPLED_FRAMES = 500
 _SAMPLED_PIXELS_ACROSS = 150
 
@@ -43,7 +44,7 @@ def read_stored(source: Source, config: DatasetConfig) -> dict[str, Any] | None:
             columns = {column.name for recipe in source.recipes.values() for column in recipe.columns}
             return {name: _pool([stats[name] for stats in episodes]) for name in columns & set(episodes[0])}
         return dict(read_json(meta / "stats.json"))
-    except (Unreadable, LookupError, TypeError, ValueError):
+    except (Unreadable, LookupError, TypeError, ValueError, ZeroDivisionError):
         return {}
 
 
@@ -75,8 +76,9 @@ def usable(stored: dict[str, Any] | None, source: Source, key: str) -> FeatureSt
     return stats
 
 
-def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, findings: Findings) -> FeatureStats:
+def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, source: Source) -> FeatureStats:
     """`stored` is None where the stored statistics don't apply."""
+    findings = source.findings
     low, high = _extremes(rows)
     if not (np.isfinite(low).all() and np.isfinite(high).all()):
         # Such rows are refused if the policy reads this feature.
@@ -96,10 +98,24 @@ def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, findings
             "stale_stats", f"{key} exceeds its stored range, so its statistics are computed.", key
         )
         return vector_stats(rows)
+    if len(source.entries) == len(source.catalog.entries) and not _describes(stored, rows):
+        findings.notice(
+            "stale_stats", f"The stored statistics of {key} don't fit its rows, and are computed.", key
+        )
+        return vector_stats(rows)
     if not set(QUANTILES) <= set(stored):
         findings.notice("missing_quantiles", "Missing quantiles are computed from the rows.")
         return vector_stats(rows) | stored
     return stored
+
+
+def _describes(stored: FeatureStats, rows: np.ndarray) -> bool:
+    """Loosely, since tools estimate statistics from a sample."""
+    sample = rows[:: 1 + len(rows) // _SAMPLED_ROWS].astype(np.float64)
+    mean, std = sample.mean(axis=0), sample.std(axis=0)
+    slack = _CONSTANT * np.maximum(1, np.abs(mean))
+    wider, narrower = np.maximum(std, stored["std"]), np.minimum(std, stored["std"])
+    return bool(((np.abs(stored["mean"] - mean) <= std + slack) & (wider <= 3 * narrower + slack)).all())
 
 
 def _extremes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
