@@ -68,6 +68,17 @@ def test_the_estimate_follows_the_layout_of_ranks_that_are_not_started(
     assert not torch.distributed.is_initialized()
 
 
+def test_it_looks_at_the_run_in_the_folder_and_leaves_it_alone(data, bases, tmp_path, estimate, capsys):
+    arguments = flags(data, bases["smolvla"], tmp_path / "run", "--steps=2")
+    last = run([*arguments, "--steps=1"]) / "checkpoints/last"
+    written = sum(path.stat().st_size for path in last.glob("*/*.safetensors"))
+    last.unlink()
+    assert estimate(arguments).checkpoint == pytest.approx(written, rel=0.1)
+    assert "resuming from step 1" in capsys.readouterr().out and not last.exists()
+    with pytest.raises(UserError, match="--seed was 1000"):
+        run([*arguments, DRY, "--seed=1"])
+
+
 def test_it_works_for_act_and_offloading(data, tmp_path, estimate):
     footprint = estimate(act_flags(data, tmp_path / "run", "--accelerator.fsdp.cpu_offload=true"))
     assert (
@@ -82,6 +93,7 @@ def test_it_works_for_act_and_offloading(data, tmp_path, estimate):
         ("--env.type=demo", "--env.type=demo takes 2"),
         ("--policy.num_vlm_layers=3", "don't fit the policy"),
         ("--nproc=3", "3 ranks"),
+        ("--resume=true", "has no checkpoint"),
     ],
 )
 def test_it_refuses_what_training_would(flag, message, data, bases, tmp_path):

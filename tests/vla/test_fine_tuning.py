@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from paceline.compat.lora import read_base
 from paceline.compat.pretrained import read_pretrained
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
@@ -82,6 +83,7 @@ def test_the_fine_tuning_line_prints_the_rename_map_that_makes_it_train(publish,
     assert (saved.config.action_dim, saved.config.vlm_model_name) == (3, SmolVLAConfig.vlm_model_name)
 
 
+@pytest.mark.slow
 def test_the_line_from_scratch_trains_and_warns(publish, tmp_path, capsys):
     assert saved_steps(run(FROM_SCRATCH.format(tmp_path).split())) == [50, 100]
     assert "Warning: RANDOM VISION-LANGUAGE MODEL" in capsys.readouterr().err
@@ -112,6 +114,31 @@ def test_relative_actions_get_statistics_of_their_own(bases, tmp_path):
     )
     np.testing.assert_allclose(saved.stats[ACTION]["mean"], differences.mean(axis=0), rtol=1e-5)
     np.testing.assert_allclose(saved.stats[ACTION]["q99"], np.quantile(differences, 0.99, axis=0), rtol=1e-5)
+
+
+def test_joint_names_come_from_the_flag_or_the_data_but_not_from_the_base(data, vlm, tmp_path, capsys):
+    base = write_base(tmp_path / "base", "pi0", vlm, action_feature_names=["gripper", "x", "y"])
+
+    def relative_joints(name, *extra):
+        arguments = flags(
+            data, base, tmp_path / name, "--steps=1", "--policy.use_relative_actions=true", *extra
+        )
+        return read_pretrained(run(arguments)).config.relative_joints
+
+    assert relative_joints("named", "--policy.action_feature_names=[a,b,gripper]") == [True, True, False]
+    assert "matches none" not in capsys.readouterr().err
+    assert relative_joints("inherited") == [True, True, True]
+    assert "'gripper' in --policy.relative_exclude_joints matches none" in capsys.readouterr().err
+    with pytest.raises(UserError, match="2 names for 3 joints"):
+        relative_joints("short", "--policy.action_feature_names=[a,b]")
+    with pytest.raises(UserError, match=r"Use --finetune\.stats=dataset"):
+        relative_joints("stale", "--finetune.stats=checkpoint")
+
+
+def test_an_adapter_names_the_commit_of_its_base(publish, tmp_path):
+    commit = publish(CAMERAS).repos["model", "lerobot/smolvla_base"].refs["main"]
+    folder = run([*FINE_TUNE.format(tmp_path).split(), "--steps=1", "--peft.r=2"])
+    assert read_base(folder / "checkpoints/last/pretrained_adapter") == ("lerobot/smolvla_base", commit)
 
 
 @pytest.mark.slow

@@ -1,9 +1,9 @@
 import errno
-import shutil
 from functools import partial
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from paceline.data.cache import Cache
@@ -46,7 +46,7 @@ def test_whatever_changes_the_output_changes_the_key(data, bases, vlm, tmp_path)
     content = {"lengths": (5, 4, 7), "cameras": tuple(CAMERAS), "size": (24, 40)}
     top, wrist = CAMERAS
     assert misses("fills") == 4
-    assert misses("moved", "--seed=3", data=shutil.copytree(data, tmp_path / "copy")) == 0
+    assert misses("shuffled", "--seed=3") == 0
     assert misses("trained", base=run(flags(data, bases["smolvla"], tmp_path / "tuned"))) == 0
     assert misses("weights", base=write_base(tmp_path / "base", "smolvla", vlm, seed=1)) == 4
     assert misses("dtype", BF16) == 4
@@ -54,6 +54,18 @@ def test_whatever_changes_the_output_changes_the_key(data, bases, vlm, tmp_path)
     assert misses("cameras", f'--rename_map={{"{top}": "{wrist}", "{wrist}": "{top}"}}') == 4
     assert misses("frames", data=make_dataset(tmp_path / "a", seed=1, tasks=TASKS, **content)) == 4
     assert misses("tasks", data=make_dataset(tmp_path / "b", tasks=TASKS[::-1], **content)) == 4
+
+
+def test_repaired_timestamps_are_not_served_the_old_frames(bases, tmp_path):
+    data = make_dataset(tmp_path / "data", lengths=(4, 4), cameras=tuple(CAMERAS))
+    assert counted(data, bases["smolvla"], tmp_path / "before", "--steps=2") == 2
+    (path,) = data.glob("meta/episodes/*/*.parquet")
+    episodes = pq.ParquetFile(path).read()
+    for index, name in enumerate(episodes.column_names):
+        if name.startswith("videos/") and name.endswith("_timestamp"):
+            episodes = episodes.set_column(index, name, episodes[name].take([1, 0]))
+    pq.write_table(episodes, path)
+    assert counted(data, bases["smolvla"], tmp_path / "after", "--steps=2") == 2
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from tests.engine.support import FSDP, around_steps, assert_identical, loss_gap,
 from tests.vla.runs import BF16, SGD, UNCACHED, counting_tower, flags, load, outputs_of, tower_runs
 from tests.vla.tiny import make_draws, raw_batch
 
+pytestmark = pytest.mark.slow
+
 CONSTANT = "--scheduler.type=constant"
 
 
@@ -99,6 +101,13 @@ def test_pi0_from_mixed_tensors_trains_sharded_in_bf16_and_exports_what_it_compu
             return policy.predict(torch.load(runs / "batch.pt"), make_draws(policy))
 
     assert torch.equal(actions(runs / "bf16"), live["actions"])
+    # As a user loads it, the export has unrounded norms and embeddings, and so differs by bf16's rounding.
+    policy, _ = load(runs / "bf16")
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        untouched = policy.predict(torch.load(runs / "batch.pt"), make_draws(policy))
+    gap = (untouched - live["actions"]).norm() / untouched.norm()
+    print(f"the untouched export differs from the sharded model by {gap:.2%}")
+    assert gap < 0.02
     assert not torch.equal(actions(bases["pi0"]), live["actions"])
 
 
@@ -106,7 +115,6 @@ def test_a_sharded_resume_is_bit_for_bit(runs):
     assert_identical(runs / "resumed", runs / "bf16")
 
 
-@pytest.mark.slow
 def test_adapters_offloading_and_fp16_on_four_ranks(data, bases, tmp_path):
     lora = (*SGD, "--peft.r=2", "--ema.enable=true")
 

@@ -100,6 +100,23 @@ def test_bad_settings_are_refused(flag, message, data, bases, tmp_path):
         run(flags(data, bases["smolvla"], tmp_path / "run", flag))
 
 
+def test_the_adapter_keeps_naming_its_base_when_that_run_goes_on(data, bases, tmp_path):
+    def train(base, name, steps, *extra):
+        return run(
+            flags(data, base, tmp_path / name, f"--steps={steps}", "--scheduler.type=constant", *extra)
+        )
+
+    for steps in (1, 2):
+        base = train(bases["smolvla"], "base", steps)
+        settings, _ = adapter(train(base, "adapted", steps, "--peft.r=2"))
+        assert settings["base_model_name_or_path"] == str(base / "checkpoints/000001/pretrained_model")
+
+
+def test_restarted_tensors_are_not_frozen(data, bases, tmp_path):
+    with pytest.raises(UserError, match="freeze the random tensors"):
+        run(flags(data, bases["pi0"], tmp_path / "run", "--peft.r=2", "--finetune.restart_resized=true"))
+
+
 def test_only_a_trained_vla_can_be_adapted(data, tmp_path):
     with pytest.raises(UserError, match=r"Name one with --policy\.path"):
         run(act_flags(data, tmp_path / "new", "--peft.r=2"))

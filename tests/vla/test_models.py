@@ -178,6 +178,13 @@ def test_a_random_vlm_is_announced(kind, vlm, caplog):
     assert f"--policy.path=lerobot/{kind}_base" in record.message
 
 
+def test_unfreezing_the_tower_alone_is_announced_as_idle(vlm, caplog):
+    tiny_config("smolvla", vlm).check_features()
+    assert not caplog.records
+    tiny_config("smolvla", vlm, freeze_vision_encoder=False).check_features()
+    assert "no effect without --policy.train_expert_only=false" in caplog.text
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 def test_the_published_vlm_loads_whole_or_not_at_all(sharded, vlm, tmp_path, caplog):
     folder = shutil.copytree(vlm, tmp_path / "vlm")

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from paceline.compat.adapters import adapter_for
-from paceline.compat.files import write_json
+from paceline.compat.files import read_json, write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import CONFIG
 from paceline.compat.processors import write_processors
@@ -18,6 +18,10 @@ from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.interface import Policy
 
+Base = tuple[str, str | None]
+"""The policy that an adapter belongs to: a folder, or a Hub id and a commit."""
+
+_SETTINGS = "adapter_config.json"
 _DEFAULT_TARGETS = (
     r".*\.(lm|gemma)_expert\..*\.[qv]_proj|model\.(state_proj|action_(in|out)_proj|action_time_mlp_(in|out))"
 )
@@ -44,13 +48,13 @@ def save_adapter(
     folder: Path,
     config: PolicyConfig,
     settings: PeftConfig,
-    base: tuple[str, str | None],
+    base: Base,
     factors: Mapping[str, Mapping[str, Tensor]],
     whole: Mapping[str, Tensor],
     stats: Stats,
     rename_map: Mapping[str, str],
 ) -> None:
-    """`base` is a path or Hub id with its revision, and `factors` holds lora_A and lora_B by layer."""
+    """`factors` holds lora_A and lora_B by layer."""
     stored_name = adapter_for(config.type).stored_name
     tensors = {stored_name(config, name): weight for name, weight in whole.items()}
     for layer, pair in factors.items():
@@ -70,9 +74,14 @@ def save_adapter(
         "target_modules": [_their_name(config, layer) for layer in factors],
         "modules_to_save": sorted({stored_name(config, name).rpartition(".")[0] for name in whole}),
     }
-    write_json(folder / "adapter_config.json", description)
+    write_json(folder / _SETTINGS, description)
     write_json(folder / CONFIG, write_policy_fields(config) | {"use_peft": True})
     write_processors(folder, config, stats, rename_map, None)
+
+
+def read_base(folder: Path) -> Base:
+    description = read_json(folder / _SETTINGS)
+    return description["base_model_name_or_path"], description["revision"]
 
 
 def _their_name(config: PolicyConfig, module: str) -> str:

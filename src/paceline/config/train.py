@@ -119,5 +119,9 @@ class TrainConfig:
             raise UserError("--finetune.* needs a policy to start from. Add --policy.path, or leave it out.")
         if self.peft is not None and self.policy.pretrained_path is None:
             raise UserError("--peft adapts a trained policy. Name one with --policy.path.")
+        if self.peft is not None and self.finetune.restart_resized:
+            raise UserError(
+                "--peft would freeze the random tensors that --finetune.restart_resized makes. Leave one out."
+            )
         if self.steps is not None and self.epochs is not None:
             raise UserError("--steps and --epochs both give the run's length. Leave one of them out.")

@@ -27,7 +27,7 @@ from paceline.engine.frozen_cache import open_frozen_cache
 from paceline.engine.judge import Judge
 from paceline.engine.layout import resolve_layout
 from paceline.engine.loop import Loop
-from paceline.engine.lora import ADAPTER, export_adapter, merged
+from paceline.engine.lora import ADAPTER, export_adapter, find_base, merged
 from paceline.engine.memory import is_out_of_memory, out_of_memory
 from paceline.engine.model import build_model
 from paceline.engine.parallelize import is_compiler_failure
@@ -39,7 +39,7 @@ from paceline.engine.relative_actions import with_joint_names
 from paceline.engine.reporter import Reporter
 from paceline.engine.resume import Resume, find_resume
 from paceline.engine.saved_run import WEIGHTS, SavedRun, scored_weights
-from paceline.engine.saver import Saver, restore, write_failure
+from paceline.engine.saver import Export, Saver, restore, write_failure
 from paceline.engine.signals import on_stop_signals
 from paceline.engine.starting_point import first_statistics, first_weights, saved_rename_map
 from paceline.engine.trainer import Trainer
@@ -174,6 +174,7 @@ class Run:
         stats = world.from_main(partial(first_statistics, config, self.dataset, resume))
         with world.patient():
             processor = config.policy.build_processor(stats)
+        base = world.from_main(partial(find_base, config, resume.checkpoint if resume else None))
         policy, model = build_model(config, first_weights(config, resume), self.layout, self.precision, world)
         trainer = Trainer(config, policy, model, self.layout, self.precision, plan, progress, world)
         if resume is not None:
@@ -214,19 +215,21 @@ class Run:
                 unlogged=dict(trainer.meter.totals),
             )
 
-        export = partial(self._export, plan, processor.stats, set(trainer.optimizer.parameters))
+        trainable = set(trainer.optimizer.parameters)
+        adapter = partial(export_adapter, config, base, trainable, processor.stats) if base else None
+        export = partial(self._export, plan, processor.stats, adapter)
         saver = Saver(trainer, self.checkpoints, describe, export, trackers.log_checkpoint)
         stack.callback(saver.close)
         world.barrier()
         return Loop(trainer, feed, processor, saver, self.judge, reporter, self.folder)
 
     def _export(
-        self, plan: Plan, stats: Stats, trainable: set[str], folder: Path, weights: dict[str, Tensor]
+        self, plan: Plan, stats: Stats, adapter: Export | None, folder: Path, weights: dict[str, Tensor]
     ) -> None:
         config = self.config
         names = self.dataset.names(ACTION)
-        if config.peft is not None and folder.name == WEIGHTS:
-            export_adapter(folder.with_name(ADAPTER), config, weights, trainable, stats)
+        if adapter is not None and folder.name == WEIGHTS:
+            adapter(folder.with_name(ADAPTER), weights)
         weights = merged(weights, config.peft)
         save_pretrained(
             folder, config.policy, weights, stats, rename_map=config.rename_map, action_names=names

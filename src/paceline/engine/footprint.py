@@ -27,6 +27,8 @@ class Footprint:
     on_device: dict[str, float]
     """Bytes, by what they hold."""
     offloaded: float
+    checkpoint: float
+    """The whole copies that rank 0 makes for a save."""
 
 
 def estimate_footprint(
@@ -43,12 +45,13 @@ def estimate_footprint(
         "optimizer": _bytes(Optimizer(policy, config.optimizer).state.values()) / layout.shards,
         "average (EMA)": trainable * config.ema.enable / layout.shards,
     }
+    checkpoint = (sum(state.values()) - state["gradients"]) * layout.shards + unsharded
     on_device = {} if layout.cpu_offload else dict(state)
     on_device["weights"] = on_device.get("weights", 0) + unsharded
     if layout.uses_fsdp:
         on_device["gathered weights and gradients"] = _gathered(policy, unsharded, layout, precision)
     on_device["activations"] = _activations(policy, sample, draws, batch_size, layout, precision)
-    return Footprint(on_device, sum(state.values()) * layout.cpu_offload)
+    return Footprint(on_device, sum(state.values()) * layout.cpu_offload, checkpoint)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

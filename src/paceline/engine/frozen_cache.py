@@ -158,6 +158,7 @@ def _open(
     for stage in stages:
         identity = [
             (_VERSION, dataset.fingerprint, str(precision.dtype), precision.device_type),
+            [dataset.frames_identity(key) for key in policy.config.cameras],
             (stage.key, stage.shape, policy.describe_preprocessing()),
             [digests[id(weight)] for weight in stage.weights],
             processor.describe_prompts(dataset.tasks) if stage.key == PREFIX else None,

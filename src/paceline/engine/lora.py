@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paceline.compat.lora import choose_modules, save_adapter
+from paceline.compat.lora import Base, choose_modules, read_base, save_adapter
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.peft import PeftConfig
 from paceline.config.train import TrainConfig
@@ -92,13 +92,25 @@ def unmerged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: w for name, w in weights.items() if name.endswith((f"{_BASE}weight", _DOWN, _UP))}
 
 
+def find_base(config: TrainConfig, resumed: Path | None) -> Base | None:
+    """Exactly the weights that the run began with, though a run's `last` or a Hub branch may move on."""
+    if config.peft is None or config.policy.pretrained_path is None:
+        return None
+    if resumed is not None:
+        return read_base(resumed / ADAPTER)
+    base = read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
+    return (str(base.folder), None) if base.repo_id is None else (base.repo_id, base.folder.name)
+
+
 def export_adapter(
-    folder: Path, config: TrainConfig, weights: Mapping[str, Tensor], trainable: set[str], stats: Stats
+    config: TrainConfig,
+    base: Base,
+    trainable: set[str],
+    stats: Stats,
+    folder: Path,
+    weights: Mapping[str, Tensor],
 ) -> None:
-    assert config.peft is not None and config.policy.pretrained_path is not None
-    base = config.policy.pretrained_path
-    if Path(base).expanduser().exists():
-        base = str(read_pretrained(base).folder)  # LeRobot takes no run folder, and may start elsewhere
+    assert config.peft is not None
     factors = {
         layer: {"lora_A": weights[layer + _DOWN], "lora_B": weights[layer + _UP]}
         for layer in _adapted_layers(weights)
@@ -109,7 +121,7 @@ def export_adapter(
         folder,
         replace(config.policy, device=device),
         config.peft,
-        (base, config.policy.pretrained_revision),
+        base,
         factors,
         trained_whole,
         stats,

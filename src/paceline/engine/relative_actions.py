@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from paceline.compat.pretrained import read_pretrained
 from paceline.config.dataset import SourceConfig
 from paceline.config.policy import PolicyConfig
 from paceline.data.dataset import Dataset
 from paceline.data.findings import Findings
 from paceline.data.moments import vector_stats
 from paceline.data.statistics import bounded
+from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Stats, Windows, pad_key
 from paceline.policies.pi0.config import Pi0Config
 
@@ -22,7 +24,41 @@ _MOST_CHUNKS = 20_000
 def with_joint_names(config: PolicyConfig, dataset: Dataset) -> PolicyConfig:
     if not isinstance(config, Pi0Config):
         return config
-    return replace(config, action_feature_names=dataset.names(ACTION))
+    names, given = dataset.names(ACTION), config.action_feature_names
+    if given is not None and given != names and given != _names_of_base(config):
+        if len(given) != len(names):
+            raise UserError(
+                f"--policy.action_feature_names has {len(given)} names for {len(names)} joints. "
+                "Name each, or leave the flag out."
+            )
+        names = given
+    for word in config.relative_exclude_joints if config.use_relative_actions else ():
+        if not any(word.lower() in name.lower() for name in names):
+            logger.warning(
+                "%r in --policy.relative_exclude_joints matches none of the joints %s, so it keeps none "
+                "absolute. --policy.action_feature_names renames them.",
+                word,
+                ", ".join(names),
+            )
+    return replace(config, action_feature_names=names)
+
+
+def _names_of_base(config: Pi0Config) -> list[str] | None:
+    """These describe another robot, and give way to the dataset's."""
+    if config.pretrained_path is None:
+        return None
+    base = read_pretrained(config.pretrained_path, config.pretrained_revision).config
+    return base.action_feature_names if isinstance(base, Pi0Config) else None
+
+
+def check_saved_statistics(saved: PolicyConfig, config: PolicyConfig) -> None:
+    if not isinstance(saved, Pi0Config) or not isinstance(config, Pi0Config):
+        return
+    if saved.action_dim == config.action_dim and saved.relative_joints != config.relative_joints:
+        raise UserError(
+            "Other joints are relative than in the checkpoint, so its statistics don't describe these "
+            "actions. Use --finetune.stats=dataset."
+        )
 
 
 def training_statistics(config: PolicyConfig, dataset: Dataset) -> Stats:
@@ -36,7 +72,7 @@ def training_statistics(config: PolicyConfig, dataset: Dataset) -> Stats:
     origins = batch[STATE].numpy()[:, None, : config.action_dim] * config.relative_joints
     differences = (batch[ACTION].numpy() - origins)[~batch[pad_key(ACTION)].numpy()]
 
-    names = dataset.names(ACTION)
+    names = config.action_feature_names or dataset.names(ACTION)
     absolute = [name for name, relative in zip(names, config.relative_joints, strict=True) if not relative]
     logger.info(
         "Actions are relative to the state. Joints that stay absolute: %s.", ", ".join(absolute) or "none"

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 # Settings that leave the training's mathematics alone. Any that isn't listed is guarded, new ones too.
 _FREE = """
-    steps epochs output_dir job_name resume allow_changes max_skipped_steps
+    steps epochs output_dir job_name resume dry_run allow_changes max_skipped_steps
     nproc max_restarts parallelism.* cudnn_deterministic num_workers prefetch_factor tolerance_s batch_size
     accelerator.gradient_accumulation.* accelerator.fsdp.* accelerator.ddp.* accelerator.compile.*
     accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* tensorboard.* profiler.*
@@ -41,9 +41,14 @@ class Resume:
 
 
 def find_resume(
-    checkpoints: CheckpointFolder, config: TrainConfig, batching: Batching, data_fingerprint: str
+    checkpoints: CheckpointFolder,
+    config: TrainConfig,
+    batching: Batching,
+    data_fingerprint: str,
+    *,
+    dry: bool = False,
 ) -> Resume | None:
-    """`config` is resolved. The folder stays untouched unless the resume is accepted."""
+    """`config` is resolved. The folder stays untouched unless the resume is accepted, and not `dry`."""
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(checkpoints.all()):
         try:
@@ -59,6 +64,8 @@ def find_resume(
             continue
         saved = read_state(checkpoint)
         changed = _check_changes(checkpoints.root.parent, saved, config, batching, data_fingerprint)
+        if dry:
+            return Resume(checkpoint, saved, changed)
         for path, damage in damaged.items():
             moved = set_aside(path, "damaged")
             logger.warning("%s is damaged: %s. It is now %s.", path, damage, moved.name)

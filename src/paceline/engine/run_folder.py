@@ -44,7 +44,7 @@ def locked(folder: Path) -> Iterator[None]:
     """The kernel holds the lock for this process, so it can't outlive it."""
     lock = FileLock(folder / ".lock", timeout=_LOCK_WAIT_S)
     try:
-        _refuse_foreign(folder)
+        refuse_foreign(folder)
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
         CheckpointFolder(folder / CHECKPOINTS).check_links()
@@ -84,7 +84,7 @@ def write_config(folder: Path, settings: dict[str, object]) -> None:
     draft.replace(folder / CONFIG)
 
 
-def _refuse_foreign(folder: Path) -> None:
+def refuse_foreign(folder: Path) -> None:
     if (folder / CHECKPOINTS / "last" / "training_state" / "training_step.json").exists():
         raise UserError(
             f"{folder} holds a run of LeRobot, whose place in the data can't be recovered. To go on from its "

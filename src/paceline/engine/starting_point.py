@@ -10,7 +10,7 @@ from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
 from paceline.engine.lora import WithFreshAdapters
 from paceline.engine.model import WeightSource, build_policy
-from paceline.engine.relative_actions import training_statistics
+from paceline.engine.relative_actions import check_saved_statistics, training_statistics
 from paceline.engine.resume import Resume
 from paceline.engine.saved_run import WEIGHTS
 from paceline.errors import UserError
@@ -22,6 +22,7 @@ _CHOOSE_STATISTICS = {
     "finetune.stats",
     "policy.use_relative_actions",
     "policy.relative_exclude_joints",
+    "policy.action_feature_names",
 }
 
 
@@ -72,5 +73,7 @@ def first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | Non
         saved = read_pretrained(resume.checkpoint / WEIGHTS).stats
         return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
     if path is not None and config.finetune.stats == "checkpoint":
-        return read_pretrained(path, revision).stats
+        base = read_pretrained(path, revision)
+        check_saved_statistics(base.config, config.policy)
+        return base.stats
     return training_statistics(config.policy, dataset)

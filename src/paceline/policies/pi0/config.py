@@ -48,7 +48,7 @@ class Pi0Config(FlowConfig):
     relative_exclude_joints: list[str] = field(default_factory=lambda: ["gripper"])
     """Joints whose names contain one of these stay absolute."""
     action_feature_names: list[str] | None = None
-    """The names of the joints; taken from the dataset."""
+    """The names of the joints; by default the dataset's."""
 
     optimizer_lr: float = 2.5e-5
     """AdamW's peak learning rate."""

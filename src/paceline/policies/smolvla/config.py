@@ -1,5 +1,6 @@
 """The settings of SmolVLA."""
 
+import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from paceline.features import Stats
     from paceline.policies.smolvla.model import SmolVLA
     from paceline.policies.smolvla.processor import SmolVLAProcessor
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -79,6 +82,13 @@ class SmolVLAConfig(FlowConfig):
     @property
     def tokenizer(self) -> str:
         return self.vlm_model_name
+
+    def check_features(self) -> None:
+        super().check_features()
+        if self.train_expert_only and not self.freeze_vision_encoder:
+            logger.warning(
+                "--policy.freeze_vision_encoder=false has no effect without --policy.train_expert_only=false."
+            )
 
     def build(self) -> "SmolVLA":
         from paceline.policies.smolvla.model import SmolVLA
