@@ -37,7 +37,8 @@ def strike(command, folder, rng, moment, resumed_at):
     if moment == "start-up":
         time.sleep(rng.uniform(0.2, 3))
     else:
-        target = resumed_at + rng.randint(1, 2 * SAVE_FREQ)
+        # The second save waits for the first, so even the shortest campaign has a checkpoint to resume from.
+        target = max(resumed_at + rng.randint(1, 2 * SAVE_FREQ), 2 * SAVE_FREQ + 1)
         command.until(lambda: f"step {target}/" in command.output)
         if moment == "save":
             command.until(lambda: drafts(folder))
