@@ -49,6 +49,7 @@ def test_lerobot_runs_what_sharded_ranks_trained_on_video(tmp_path):
         data, tmp_path / "run", "--nproc=2", FSDP, "--steps=2", "--batch_size=2", "--optimizer.lr=1e-3"
     )
     folder = train(parse_train(arguments)) / "checkpoints/last/pretrained_model"
+    loaded = load_with_lerobot(folder)  # first, since its imports register the policy types
     assert TrainPipelineConfig.from_pretrained(folder).optimizer.lr == 1e-3
 
     saved = read_pretrained(folder)
@@ -63,5 +64,5 @@ def test_lerobot_runs_what_sharded_ranks_trained_on_video(tmp_path):
 
     frame = LeRobotDataset("local/data", root=data)[5]
     observation = {key: frame[key][None] for key in saved.config.input_features}
-    theirs = lerobot_actions(*load_with_lerobot(folder), observation, {})
+    theirs = lerobot_actions(*loaded, observation, {})
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
