@@ -57,8 +57,8 @@ def test_a_signal_saves_and_leaves(vectors, tmp_path, number, nproc, target):
 @pytest.mark.parametrize("launcher", ["nproc", pytest.param("torchrun", marks=pytest.mark.slow)])
 def test_nothing_outlives_a_killed_launcher(vectors, tmp_path, launcher):
     folder = tmp_path / "run"
-    options = {"launcher": TORCHRUN} if launcher == "torchrun" else {}
-    with Command(flags(vectors, folder, *ENDLESS, "--nproc=2"), **options) as command:
+    extra, options = ([], {"launcher": TORCHRUN}) if launcher == "torchrun" else (["--nproc=2"], {})
+    with Command(flags(vectors, folder, *ENDLESS, *extra), **options) as command:
         training(command, folder)
         with pytest.raises(UserError, match="Another run is training"):
             run(flags(vectors, folder))
