@@ -9,11 +9,12 @@ import paceline
 
 SOURCE = Path(paceline.__file__).parent
 LAYERS = [
-    {"errors", "features", "draws"},
+    {"errors", "features", "draws", "graphs"},
     {"config"},
     {"data", "policies"},
     {"compat"},
     {"eval", "tracking"},
+    {"bridge"},
     {"engine"},
     {"demo", "slurm"},
     {"cli"},

@@ -70,6 +70,8 @@ class EvalConfig:
 class EvalAcceleratorConfig:
     mixed_precision: str | None = None
     """no, bf16 or fp16. By default bf16 on a GPU that has it, and no elsewhere."""
+    cuda_graphs: bool = False
+    """Replay each prediction, with all its denoising steps, as one CUDA graph. Unmeasured."""
 
     def __post_init__(self) -> None:
         one_of(PRECISIONS, self, "accelerator.", "mixed_precision")

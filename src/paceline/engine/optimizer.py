@@ -56,7 +56,7 @@ class Optimizer:
         return sum_over_shards(squares.sum(), gradients[0], collective_device).sqrt()
 
     @torch.no_grad()
-    def step(self, rate_factor: float, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
+    def step(self, rate_factor: float | Tensor, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
         """Update with the gradients divided by `divisor`, unless `skip` is 1. Then drop the gradients."""
         for (rule, peak_rate), group in self._groups.items():
             names = [name for name in group if self.parameters[name].grad is not None]
@@ -72,7 +72,7 @@ class Optimizer:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def _adam(self, names: list[str], rate: float, divisor: Tensor, skip: Tensor) -> None:
+    def _adam(self, names: list[str], rate: float | Tensor, divisor: Tensor, skip: Tensor) -> None:
         config = self.config
         assert config.betas is not None and config.eps is not None
         weights, gradients, means, squares, steps = self._lists(names, "exp_avg", "exp_avg_sq", "step")
@@ -96,7 +96,9 @@ class Optimizer:
             maximize=False,
         )
 
-    def _sgd(self, names: list[str], rate: float, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
+    def _sgd(
+        self, names: list[str], rate: float | Tensor, divisor: Tensor, skip: Tensor, is_first: bool
+    ) -> None:
         config = self.config
         weights, gradients, *momenta = self._lists(names, *(["momentum"] if config.momentum else []))
         sgd(

@@ -22,6 +22,7 @@ _FREE = """
     steps epochs output_dir job_name resume dry_run allow_changes max_skipped_steps
     nproc max_restarts parallelism.* cudnn_deterministic num_workers prefetch_factor tolerance_s batch_size
     accelerator.gradient_accumulation.* accelerator.fsdp.* accelerator.ddp.* accelerator.compile.*
+    accelerator.cuda_graphs accelerator.resident_gb
     accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* tensorboard.* profiler.*
     env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval
     dataset.root dataset.repo_id dataset.revision dataset.cache_* dataset.video_backend
