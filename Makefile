@@ -6,6 +6,8 @@ ARGS ?=
 
 BIN := .venv/bin
 ORACLE := .venv-oracle/bin
+# The GPU targets install nothing, so that they also run on a borrowed machine with no network.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PYTEST := -m pytest -q -n 2 --dist loadfile
 BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %/__init__.py,$(wildcard benchmarks/*.py)))
 
@@ -13,7 +15,7 @@ BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
-	test-old-libraries benchmark $(BENCHMARKS)
+	test-old-libraries test-install test-gpu benchmark benchmark-gpu $(BENCHMARKS)
 
 demo: .venv/installed
 	@$(BIN)/paceline demo
@@ -26,7 +28,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-slow test-hosts test-kills: test-%: .venv/installed-dev
+test-slow test-hosts test-kills test-install: test-%: .venv/installed-dev
 	$(BIN)/python -m pytest -q -rP --show-capture=stdout -m $* $(ARGS)
 
 test-slurm: .venv/installed-dev
@@ -40,6 +42,12 @@ test-full-size: .venv-oracle/installed
 
 test-old-libraries: .venv-oracle/installed
 	$(ORACLE)/python $(PYTEST) $(ARGS)
+
+test-gpu:
+	PYTHONPATH=src $(GPU_PYTHON) -m pytest -q -rs -m gpu tests/gpu $(ARGS)
+
+benchmark-gpu:
+	PYTHONPATH=src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 benchmark: benchmark-loading benchmark-training
 
