@@ -9,7 +9,7 @@ import logging
 import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,9 +17,7 @@ from torch import Tensor
 
 from paceline.config.train import TrainConfig
 from paceline.data.cache import Cache, NotCached
-from paceline.data.dataset import Dataset
 from paceline.data.feature_cache import FeatureCache, entry_size
-from paceline.data.samples import Samples
 from paceline.engine.precision import Precision
 from paceline.engine.shards import whole
 from paceline.features import Batch, Windows
@@ -27,6 +25,10 @@ from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, WANTED,
 from paceline.policies.flow.processor import PromptProcessor
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
+
+if TYPE_CHECKING:
+    from paceline.data.dataset import Dataset
+    from paceline.data.samples import Samples
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class FrozenCache:
     """Stands in for `Samples.gather`, and keeps what the policy computes for the batches that it gave out."""
 
     def __init__(
-        self, rows: FeatureCache, stage: FrozenStage, dtype: torch.dtype, samples: Samples, blind: Samples
+        self, rows: FeatureCache, stage: FrozenStage, dtype: torch.dtype, samples: "Samples", blind: "Samples"
     ) -> None:
         """`blind` are the same samples without their cameras."""
         self._rows, self._stage, self._dtype = rows, stage, dtype
@@ -67,6 +69,11 @@ class FrozenCache:
         if (found := self._read(listed)) is not None:
             return self._blind.gather(indices) | {self._stage.key: found}
         return self._samples.gather(indices) | {WANTED: self._stage.key, _INDICES: listed}
+
+    def blank(self, indices: np.ndarray) -> Batch:
+        """Shaped as these samples will be once they are cached, for counting a step's arithmetic."""
+        zeros = torch.zeros(len(indices), *self._stage.shape, dtype=self._dtype)
+        return self._blind.gather(indices) | {self._stage.key: zeros}
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -110,8 +117,8 @@ class FrozenCache:
 
 def open_frozen_cache(
     config: TrainConfig,
-    dataset: Dataset,
-    samples: Samples,
+    dataset: "Dataset",
+    samples: "Samples",
     policy: Policy,
     processor: Processor,
     precision: Precision,
@@ -133,8 +140,8 @@ def open_frozen_cache(
 
 def _open(
     config: TrainConfig,
-    dataset: Dataset,
-    samples: Samples,
+    dataset: "Dataset",
+    samples: "Samples",
     policy: FlowPolicy,
     processor: PromptProcessor,
     precision: Precision,
