@@ -10,6 +10,7 @@ default threads; LeRobot with the best of each decoder and worker count, found i
 import argparse
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -17,7 +18,10 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+
+import numpy as np
 
 from benchmarks import harness
 
@@ -91,6 +95,24 @@ def lerobot_rate(name: str, setting: str, seconds: float, cache_dir: str) -> flo
     return measure(iter(loader), size, seconds, workers)
 
 
+def copy_rate(name: str, seconds: float) -> harness.Figures:
+    """The cache's limit: samples a second that all cores can copy within memory, doing nothing else."""
+    size, observed, _ = WORKLOADS[name]
+    features = json.loads((harness.DATA / name / "meta/info.json").read_text())["features"].values()
+    pixels = sum(math.prod(each["shape"]) for each in features if each["dtype"] == "video")
+    batch_bytes = size * pixels * (len(observed) if observed else 1)
+    source = np.ones((2**30 // batch_bytes, batch_bytes), np.uint8)
+    cores = len(os.sched_getaffinity(0))
+
+    def copies(part: np.ndarray) -> Iterator[None]:
+        targets = itertools.cycle(np.ones_like(part[: PREFETCH_FACTOR * 2]))
+        return map(np.copyto, targets, itertools.cycle(part))
+
+    with ThreadPoolExecutor(cores) as pool:
+        rates = pool.map(lambda part: measure(copies(part), size, seconds, 1), np.array_split(source, cores))
+        return {"samples_per_s": sum(rates)}
+
+
 def serve(side: str, cache_dir: str) -> None:
     """Answer each request on standard input with a rate. LeRobot's decoders can't cross a fork once open."""
     rate = {"paceline": paceline_rate, "lerobot": lerobot_rate}[side]
@@ -142,6 +164,7 @@ def main() -> None:
                 best = max(trial, key=trial.get)
                 print(f"{name}: LeRobot by decoder and workers:", {k: round(v) for k, v in trial.items()})
                 sides = {mode: partial(paceline, name, mode, args.seconds) for mode in FLOORS[name]}
+                sides["copying"] = partial(copy_rate, name, args.seconds / 2)
                 results = harness.alternate(
                     {"lerobot": partial(lerobot, name, best, args.seconds)} | sides, args.rounds
                 )
@@ -151,6 +174,8 @@ def main() -> None:
                     missed |= ratio < floor
                     print("{} {}: {:.0f} samples/s against {:.0f}".format(name, mode, *rates), end="")
                     print(f" ({best}): {ratio:.1f}× (floor {floor}×)", flush=True)
+                share = harness.median_ratio(results["cached"], results["copying"], "samples_per_s")
+                print(f"{name} cached: {share:.0%} of the rate at which memory can be copied")
     sys.exit(missed)
 
 

@@ -1,19 +1,20 @@
 """Full ACT on several ranks: memory under FSDP, speed on two ranks, and an estimate for 8 to 256 GPUs.
 
-python -m benchmarks.scaling [memory] [speed] [--rounds=3]
+python -m benchmarks.scaling [memory] [speed] [--rounds=3] [--batch=4]
 """
 
 import argparse
 import json
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from benchmarks import harness
 
-BATCH = 2
+PHASES = ("forward", "backward", "optimizer")
 ACT = ["--policy.type=act", "--policy.pretrained_backbone_weights=null", "--policy.device=cpu"]
 ONE_STEP = [f"--dataset.root={harness.DATA / 'pusht_png_v30'}", "--batch_size=1", "--steps=1"]
 
@@ -74,27 +75,40 @@ def memory():
     return whole["gradient_bytes"]
 
 
-def timed_run(ranks):
+def timed_run(ranks, batch):
     with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--dataset.root={harness.DATA / 'g1_v30'}", f"--batch_size={BATCH}", f"--nproc={ranks}"]
+        flags = [f"--dataset.root={harness.DATA / 'g1_v30'}", f"--batch_size={batch}", f"--nproc={ranks}"]
         flags += ["--steps=5", "--log_freq=1", "--save_checkpoint=false", "--profiler.peak_tflops=1"]
         command = ("-m", "paceline", "train", *ACT, *flags, f"--output_dir={folder}")
         harness.run("paceline", *command, env={"OMP_NUM_THREADS": "1"})
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[2:]]
     step_s = statistics.mean(row["step_s"] for row in rows)
     return {
-        "samples_per_s": ranks * BATCH / step_s,
+        "samples_per_s": ranks * batch / step_s,
         "backward_share": statistics.mean(row["time/backward_s"] / row["step_s"] for row in rows),
-        "gflop_per_sample": 1e3 * rows[0]["tflops"] * rows[0]["step_s"] / BATCH,
+        **{f"{phase}_s": statistics.mean(row[f"time/{phase}_s"] for row in rows) for phase in PHASES},
+        "gflop_per_sample": 1e3 * rows[0]["tflops"] * rows[0]["step_s"] / batch,
     }
 
 
-def speed(rounds):
-    results = harness.alternate({f"{n} ranks": partial(timed_run, n) for n in (1, 2)}, rounds)
-    one, two = results.values()
+def unconnected_pair(batch):
+    """The machine's limit: two runs at once that exchange nothing, at the pace of the slower."""
+    with ThreadPoolExecutor(2) as pool:
+        return {
+            "samples_per_s": 2
+            * min(each["samples_per_s"] for each in pool.map(timed_run, (1, 1), (batch, batch)))
+        }
+
+
+def speed(rounds, batch):
+    sides = {f"{n} ranks": partial(timed_run, n, batch) for n in (1, 2)}
+    one, two, pair = harness.alternate(
+        sides | {"unconnected": partial(unconnected_pair, batch)}, rounds
+    ).values()
     rates = [harness.median(side, "samples_per_s") for side in (two, one)]
     ratio = harness.median_ratio(two, one, "samples_per_s")
     print(f"Two one-thread ranks: {rates[0]:.3f} samples/s against {rates[1]:.3f} on one; ratio {ratio:.2f}")
+    print(f"Two unconnected runs at once: ratio {harness.median_ratio(pair, one, 'samples_per_s'):.2f}")
     return harness.median(one, "gflop_per_sample"), harness.median(one, "backward_share")
 
 
@@ -123,10 +137,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["memory", "speed"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=4, help="samples on each rank")
     options = parser.parse_args()
     harness.print_hardware()
     gradient_bytes = memory() if "memory" in options.parts else None
-    timings = speed(options.rounds) if "speed" in options.parts else None
+    timings = speed(options.rounds, options.batch) if "speed" in options.parts else None
     if gradient_bytes and timings:
         estimate(gradient_bytes, *timings)
 
