@@ -138,7 +138,7 @@ def test_the_average_equals_diffusers():
     )
     for step in range(1, 12):
         nn.utils.vector_to_parameters(torch.randn_like(flat(model)), model.parameters())
-        ours.update(step)
+        ours.update(1 - ours.decay(step))
         theirs.step(model.parameters())
         torch.testing.assert_close(list(ours.weights.values()), theirs.shadow_params)
 

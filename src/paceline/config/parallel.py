@@ -86,9 +86,14 @@ class AcceleratorConfig:
     activation_checkpointing: ActivationCheckpointingConfig = field(
         default_factory=ActivationCheckpointingConfig
     )
+    cuda_graphs: bool = False
+    """Replay each step, and each prediction in evaluation, as one CUDA graph. Unmeasured."""
+    resident_gb: float | None = None
+    """The most cached frames to keep on each GPU; by default half the memory that steps leave free."""
 
     def __post_init__(self) -> None:
         one_of(PRECISIONS, self, "accelerator.", "mixed_precision")
+        at_least(0, self, "accelerator.", "resident_gb")
 
 
 @dataclass

@@ -41,6 +41,10 @@ class Augmenter:
         members = [_build(name, entry) for name, entry in active.items()]
         count = min(config.max_num_transforms, len(members))
         self._cameras = list(cameras) if count else []
+        self.on_host = [
+            name for name, member in zip(active, members, strict=True) if member.on_host and count
+        ]
+        """The names of the transforms that take images back to the host."""
         self._transform = subset(members, [e.weight for e in active.values()], count, config.random_order)
 
     def draws(self) -> dict[str, Draw]:

@@ -14,8 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock, Timeout
-
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(frames|images|features)(\.partial)?")
 
 
@@ -38,6 +36,8 @@ class Cache:
 
     def open(self, name: str, size: int, build: Callable[[int], None]) -> BinaryIO:
         """The entry, which `build` writes to a descriptor unless it is there. Close it to release it."""
+        from filelock import FileLock, Timeout
+
         self.check_fits(size)
         path = self.folder / name
         try:

@@ -29,18 +29,19 @@ class Frames:
         self._buffers = Buffers()
         self._packing = Packing(camera)
         self._entry: BinaryIO | None = None
-        self._pixels: np.ndarray | None = None
+        self.pixels: np.ndarray | None = None
+        """uint8 (slots, H, W, 3), once they are cached."""
 
     @property
     def is_cached(self) -> bool:
-        return self._pixels is not None
+        return self.pixels is not None
 
     def prepare(self) -> None:
         if self._entry is not None:
             return
         try:
             content = self._open("frames", self.size, self._write_clip, len(self.camera.clips))
-            self._pixels = np.frombuffer(content, np.uint8).reshape(-1, *self.camera.shape)
+            self.pixels = np.frombuffer(content, np.uint8).reshape(-1, *self.camera.shape)
         except NotCached as reason:
             self.why_uncached = str(reason)
             if self._cache.budget:
@@ -50,12 +51,12 @@ class Frames:
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """uint8 (len(slots), H, W, 3)."""
-        pixels, out = self._pixels, self._buffers.take((len(slots), *self.camera.shape))
+        pixels, out = self.pixels, self._buffers.take((len(slots), *self.camera.shape))
         # Any mode but "raise" copies straight into `out`.
         return self.camera.read(slots, out) if pixels is None else pixels.take(slots, 0, out, mode="clip")
 
     def close(self) -> None:
-        self._pixels, self._buffers = None, Buffers()
+        self.pixels, self._buffers = None, Buffers()
         self._packing.attach(None)
         self.camera.row_groups.clear()
         if self._entry is not None:

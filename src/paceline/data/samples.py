@@ -1,23 +1,26 @@
 """Training samples: windows of rows and frames around each anchor frame, gathered a batch at a time."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from paceline.config.dataset import MixedSourceConfig
-from paceline.data.frames import Frames
-from paceline.data.table import Episode, Table
 from paceline.errors import UserError
 from paceline.features import TASK, Batch, Windows, pad_key
+
+if TYPE_CHECKING:
+    from paceline.data.frames import Frames
+    from paceline.data.table import Episode, Table
 
 
 class Samples:
     """Numbered episode by episode. All methods but `prepare` and `close` are thread-safe."""
 
     def __init__(
-        self, table: Table, episodes: list[Episode], windows: Windows, frames: Mapping[str, Frames]
+        self, table: "Table", episodes: list["Episode"], windows: Windows, frames: Mapping[str, "Frames"]
     ) -> None:
         self._table, self._frames = table, frames
         self._offsets = {
@@ -66,15 +69,24 @@ class Samples:
             )
         return "; ".join(parts)
 
-    def gather(self, indices: np.ndarray) -> Batch:
-        """A raw batch on the CPU. `index` numbers the anchor among all the rows, held-out ones included."""
+    def cached_frames(self) -> dict[str, np.ndarray]:
+        """uint8 (slots, H, W, 3) of each camera that the cache holds."""
+        return {key: frames.pixels for key, frames in self._frames.items() if frames.pixels is not None}
+
+    def gather(self, indices: np.ndarray, as_slots: Container[str] = ()) -> Batch:
+        """A raw batch on the CPU. `index` numbers the anchor among all the rows, held-out ones included.
+
+        The cameras in `as_slots` give their frames' places in `cached_frames`, and no pixels.
+        """
         episodes, anchors = self._locate(indices)
         first_rows, last = self._first_rows[episodes], self._lengths[episodes, None] - 1
         batch: Batch = {}
         for key, offsets in self._offsets.items():
             wanted = anchors[:, None] if offsets is None else anchors[:, None] + offsets
             steps = np.minimum(np.maximum(wanted, 0), last)
-            if key in self._frames:
+            if key in as_slots:
+                values = self._first_slots[episodes, None] + steps
+            elif key in self._frames:
                 pixels = self._frames[key].read((self._first_slots[episodes, None] + steps).ravel())
                 values = np.moveaxis(pixels.reshape(*steps.shape, *pixels.shape[1:]), -1, 2)
             else:

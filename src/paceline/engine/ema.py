@@ -15,10 +15,14 @@ class Ema:
         self.weights = {name: parameter.detach().clone() for name, parameter in parameters.items()}
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
+    def update(self, share: float | Tensor) -> None:
+        """Move this share of the way to the weights: 1 - decay."""
         averages = [local(average) for average in self.weights.values()]
         current = [local(parameter) for parameter in self._parameters.values()]
-        torch._foreach_lerp_(averages, current, 1 - self.decay(step))
+        # A lone tensor would be read back, and taken as a number.
+        torch._foreach_lerp_(
+            averages, current, [share] * len(current) if isinstance(share, Tensor) else share
+        )
 
     def decay(self, step: int) -> float:
         config = self._config

@@ -1,117 +1,138 @@
 """This rank's micro-batches, loaded ahead of the loop, with their random numbers and the loss's counts."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from paceline.config.train import TrainConfig
 from paceline.data.augment import Augmenter
 from paceline.data.prefetch import prefetch
 from paceline.data.sampler import SampleStream
-from paceline.data.samples import Samples
 from paceline.draws import draw
-from paceline.engine.frozen_cache import FrozenCache
 from paceline.engine.plan import Plan, Progress
+from paceline.engine.resident import ResidentFrames, spare_bytes
+from paceline.engine.transfer import on_gpu, pinned
 from paceline.engine.world import World
 from paceline.features import Batch
+from paceline.graphs import WARM_UP_CALLS, refusal
+from paceline.policies.built_in import is_built_in
 from paceline.policies.interface import LossTerm, Policy
 from paceline.policies.processor import Processor
 
+if TYPE_CHECKING:
+    from paceline.data.samples import Samples
+    from paceline.engine.frozen_cache import FrozenCache
 
-@dataclass(frozen=True)
-class MicroBatch:
+_SETTLING_STEPS = WARM_UP_CALLS + 3
+"""By then the steps have taken all the memory that they will, a CUDA graph's too."""
+_STEPS_AHEAD = 2
+
+
+class MicroBatch(NamedTuple):
     batch: Batch
     draws: dict[str, Tensor]
-    counts: dict[str, int]
-    """The elements of each loss term in the whole global batch."""
+    scales: dict[str, float]
+    """Turns each loss term's sum into an estimate of its mean over the global batch.
+
+    The average of all passes' estimates is that mean, however padding falls.
+    """
 
 
 class Feed:
     def __init__(
         self,
         config: TrainConfig,
-        samples: Samples,
+        samples: "Samples",
         policy: Policy,
         processor: Processor,
         plan: Plan,
         start: Progress,
         world: World,
-        frozen: FrozenCache | None = None,
+        frozen: "FrozenCache | None" = None,
     ) -> None:
-        self._gather = (frozen or samples).gather
-        self._samples, self._processor, self._world = samples, processor.to(world.device), world
+        self._samples, self._frozen, self._world = samples, frozen, world
+        self._processor = processor.to(world.device)
         self._seed, self._batching, self._start = config.seed, plan.batching, replace(start)
         self._stream = SampleStream(samples, config.seed)
         self._augmenter = Augmenter(config.dataset.image_transforms, config.policy.cameras)
+        if config.accelerator.cuda_graphs and self._augmenter.on_host:
+            raise refusal(
+                f"can't record the image transform {self._augmenter.on_host[0]}, which needs the CPU"
+            )
         self._specs = policy.loss_draws() | self._augmenter.draws()
         self._terms = policy.loss_terms()
-        self._copy_stream = torch.cuda.Stream() if world.device.type == "cuda" else None
+
+        self._resident = ResidentFrames(world.device)
+        self._resident_gb, self._taken = config.accelerator.resident_gb, 0
+        # Uploading costs as much as feeding this rank one epoch.
+        pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
+        wanted = pays if self._resident_gb is None else self._resident_gb > 0
+        # Another policy's processor may read images on the host.
+        self._may_reside = wanted and frozen is None and is_built_in(policy)
+
         depth = config.num_workers * config.prefetch_factor
         self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)
+        self._arriving: Iterator[MicroBatch] = self._loaded
+        if world.device.type == "cuda":
+            self._arriving = on_gpu(self._loaded, world.device, _STEPS_AHEAD * plan.batching.accumulation)
 
     def take(self) -> MicroBatch:
         """The next micro-batch, on the device, with its images still bytes."""
-        loaded: MicroBatch = next(self._loaded)
-        if self._copy_stream is None:
-            return loaded
-        compute = torch.cuda.current_stream()
-
-        def transfer(tensor: Tensor) -> Tensor:
-            moved = tensor.to(self._world.device, non_blocking=True)
-            moved.record_stream(compute)
-            return moved
-
-        # The host runs ahead of the device, so this copy overlaps with the previous step.
-        with torch.cuda.stream(self._copy_stream):
-            loaded = _on_tensors(loaded, transfer)
-        compute.wait_stream(self._copy_stream)
-        return loaded
+        if self._may_reside and self._taken == _SETTLING_STEPS * self._batching.accumulation:
+            self._upload_frames()
+        self._taken += 1
+        micro = next(self._arriving)
+        return micro._replace(batch=self._resident.fill(micro.batch))
 
     def inputs(self, micro: MicroBatch) -> Batch:
         """Augmented and normalized."""
         return self._processor(self._augmenter(micro.batch, micro.draws))
 
     def example(self) -> MicroBatch:
-        """The first micro-batch, without consuming it."""
-        return _on_tensors(
-            self._load((self._start.step + 1, 0)), lambda tensor: tensor.to(self._world.device)
-        )
+        """Shaped as most micro-batches are: with frozen outputs in place of images, if those get cached."""
+        micro = self._load((self._start.step + 1, 0), as_example=True)
+        micro = tree_map_only(Tensor, lambda tensor: tensor.to(self._world.device), micro)
+        return micro._replace(batch=self._resident.fill(micro.batch))
 
     def close(self) -> None:
         self._loaded.close()
+
+    def _upload_frames(self) -> None:
+        asked = self._resident_gb
+        if cached_frames := getattr(self._samples, "cached_frames", None):
+            with self._world.patient():
+                self._resident.upload(
+                    cached_frames(), asked * 1e9 if asked else spare_bytes(self._world.device)
+                )
 
     def _jobs(self, plan: Plan) -> Iterator[tuple[int, int]]:
         for step in range(self._start.step + 1, plan.steps + 1):
             for part in range(self._batching.accumulation):
                 yield step, part
 
-    def _load(self, job: tuple[int, int]) -> MicroBatch:
+    def _load(self, job: tuple[int, int], as_example: bool = False) -> MicroBatch:
         step, part = job
         size, total = self._batching.size, self._batching.total
         indices = self._stream.take(self._start.samples + (step - self._start.step - 1) * total, total)
         first = (part * self._world.size + self._world.rank) * size
         loaded = MicroBatch(
-            self._processor.on_host(self._gather(indices[first : first + size])),
+            self._processor.on_host(self._gather(indices[first : first + size], as_example)),
             draw(self._specs, seed=self._seed, step=step, first=first, count=size),
-            {name: self._count(term, indices) for name, term in self._terms.items()},
+            {name: total // size / self._count(term, indices) for name, term in self._terms.items()},
         )
-        if self._copy_stream is None:
-            return loaded
-        # A new thread starts on GPU 0, where pinning would create a context.
-        with torch.cuda.device(self._world.device):
-            return _on_tensors(loaded, Tensor.pin_memory)
+        return pinned(loaded, self._world.device) if self._world.device.type == "cuda" else loaded
+
+    def _gather(self, indices: np.ndarray, as_example: bool) -> Batch:
+        if self._frozen is not None:
+            return (self._frozen.blank if as_example else self._frozen.gather)(indices)
+        if resident := self._resident.cameras:
+            return self._samples.gather(indices, as_slots=resident)
+        return self._samples.gather(indices)
 
     def _count(self, term: LossTerm, indices: np.ndarray) -> int:
         entries = len(indices) if term.unpadded is None else self._samples.unpadded(term.unpadded, indices)
         return max(1, term.elements * entries)
-
-
-def _on_tensors(micro: MicroBatch, change: Callable[[Tensor], Tensor]) -> MicroBatch:
-    batch, draws = (
-        {key: change(value) if isinstance(value, Tensor) else value for key, value in values.items()}
-        for values in (micro.batch, micro.draws)
-    )
-    return MicroBatch(batch, draws, micro.counts)

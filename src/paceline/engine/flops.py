@@ -12,7 +12,6 @@ from paceline.engine.feed import Feed
 from paceline.engine.model import build_trainable
 from paceline.engine.precision import Precision
 from paceline.engine.trainer import Trainer
-from paceline.policies.flow.policy import WANTED
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +60,6 @@ def _flops_per_sample(trainer: Trainer, feed: Feed) -> float:
         key: on_meta(value) if isinstance(value, Tensor) else value for key, value in batch.items()
     }
     draws = {key: on_meta(value) for key, value in micro.draws.items()}
-    if stage := inputs.get(WANTED):  # what is about to be cached isn't counted
-        inputs[stage] = policy(inputs, draws)[stage]
-        del inputs[WANTED]
     with FlopCounterMode(display=False) as counter:
         outputs = policy(inputs, draws)
         torch.stack([outputs[name] for name in policy.loss_terms()]).sum().backward()

@@ -7,6 +7,7 @@ from paceline.config.parallel import CompileConfig, DdpConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.accelerate import LauncherSettings
 from paceline.errors import UserError
+from paceline.graphs import FLAG, refusal
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ class Layout:
     recompute: bool
     compile: CompileConfig
     ddp: DdpConfig
+    graphs: bool = False
 
     @property
     def uses_fsdp(self) -> bool:
@@ -30,7 +32,8 @@ class Layout:
 
     def __str__(self) -> str:
         if not self.uses_fsdp:
-            name = f"DDP on {self.replicas} ranks" if self.replicas > 1 else "one process"
+            kind = "replicas" if self.graphs else "DDP"
+            name = f"{kind} on {self.replicas} ranks" if self.replicas > 1 else "one process"
         elif self.replicas == 1:
             name = f"FSDP on {self.shards} ranks"
         else:
@@ -40,6 +43,7 @@ class Layout:
             "CPU offload": self.cpu_offload,
             "activation checkpointing": self.recompute,
             f"compiled by {self.compile.backend or 'inductor'}": self.compile.enable,
+            "CUDA graphs": self.graphs,
         }
         return ", ".join([name, *(extra for extra, applies in extras.items() if applies)])
 
@@ -57,14 +61,18 @@ def resolve_layout(config: TrainConfig, launcher: LauncherSettings, ranks: int) 
         implied = offload or fsdp.reshard_after_forward is False or launcher.dp_shard == -1
         shards = -1 if implied else 1
     recompute = launcher.activation_checkpointing or getattr(config.policy, "gradient_checkpointing", False)
-    return Layout(
+    layout = Layout(
         *_mesh(replicas, shards, ranks),
         reshard_after_forward=reshard,
         cpu_offload=offload,
         recompute=recompute if mode is None else mode == "full",
         compile=_compilation(config, launcher),
         ddp=config.accelerator.ddp,
+        graphs=config.accelerator.cuda_graphs,
     )
+    if layout.graphs and layout.uses_fsdp:
+        raise refusal("doesn't go with sharding or CPU offload, which move the weights in every step")
+    return layout
 
 
 def _mesh(replicas: int | None, shards: int, ranks: int) -> tuple[int, int]:
@@ -101,8 +109,12 @@ def _compilation(config: TrainConfig, launcher: LauncherSettings) -> CompileConf
         settings.mode = None
     if settings.enable and settings.mode in _WITHOUT_CUDA_GRAPHS:
         mode = _WITHOUT_CUDA_GRAPHS[settings.mode]
-        logger.warning(
-            "Compiling in mode %s: %s needs CUDA graphs, which aren't supported.", mode, settings.mode
-        )
+        if not config.accelerator.cuda_graphs:
+            logger.warning(
+                "Compiling in mode %s: %s needs CUDA graphs, which %s=true turns on.",
+                mode,
+                settings.mode,
+                FLAG,
+            )
         settings.mode = mode
     return settings

@@ -57,6 +57,8 @@ def out_of_memory(
             "--accelerator.fsdp.cpu_offload=true",
             "keeps weights on the host",
         ),
+        (on_gpu, "--accelerator.resident_gb=0", "keeps cached frames on the host"),
+        (layout.graphs, "--accelerator.cuda_graphs=false", "lets steps and evaluation share memory"),
         (True, "--optimizer.freeze='[PATTERN]'", "trains fewer parameters"),
     ]
     lines = [f"  {flags}  ({effect})" for applies, flags, effect in remedies if applies]

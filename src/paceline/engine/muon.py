@@ -13,7 +13,12 @@ _ITERATIONS = 5
 
 
 def muon_update(
-    weight: Tensor, momentum: Tensor, config: OptimizerConfig, lr: float, divisor: Tensor, skip: Tensor
+    weight: Tensor,
+    momentum: Tensor,
+    config: OptimizerConfig,
+    lr: float | Tensor,
+    divisor: Tensor,
+    skip: Tensor,
 ) -> None:
     assert weight.grad is not None and config.momentum is not None and config.weight_decay is not None
     takes_step = 1 - skip
@@ -23,7 +28,7 @@ def muon_update(
     direction = own_part(orthogonalize(whole(weight.grad)), weight).to(gradient.dtype)
     # This scale gives the update AdamW's size (Liu et al., 2025), so that one rate serves both.
     direction.mul_(0.2 * math.sqrt(max(weight.shape))).add_(local(weight), alpha=config.weight_decay)
-    local(weight).addcmul_(direction, takes_step, value=-lr)
+    local(weight).addcmul_(direction, takes_step * lr, value=-1)
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:

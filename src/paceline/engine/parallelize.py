@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +16,7 @@ from paceline.engine.precision import Precision
 from paceline.engine.world import NEVER, World
 from paceline.errors import UserError
 from paceline.policies.interface import Policy
+from paceline.policies.resnet.model import ConvNorm
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -33,7 +35,9 @@ def parallelize(policy: Policy, layout: Layout, precision: Precision, world: Wor
     materialize(policy, torch.device("cpu") if layout.cpu_offload else world.device, world.device)
     for module in policy.skippable():
         module.to(world.device)  # FSDP offloads only what it shards
-    if layout.uses_fsdp or world.size == 1:
+    if world.device.type == "cuda" and not layout.uses_fsdp:
+        store_channels_last(policy)
+    if layout.uses_fsdp or layout.graphs or world.size == 1:
         return policy
     # Newer torch deprecates broadcast_buffers, for an argument that 2.11 lacks.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -65,6 +69,13 @@ def materialize(policy: Policy, parameter_device: torch.device, buffer_device: t
     for module, named in buffers.items():
         for name, buffer in named.items():
             setattr(module, name, buffer.to(buffer_device))
+
+
+def store_channels_last(policy: Policy) -> None:
+    """A ResNet's images are channels-last, so cuDNN would reorder each kernel and its gradient in every step."""
+    for module in policy.modules():
+        if isinstance(module, ConvNorm) and module.weight.shape[-1] > 1:
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
 
 def recomputed(forward: Any) -> Any:
@@ -117,8 +128,12 @@ def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -
     dtypes = MixedPrecisionPolicy(
         precision.dtype if casts else None, torch.float32, cast_forward_inputs=False
     )
-    for unit in sharded_units(policy):
+    units: list[Any] = sharded_units(policy)
+    for unit in units:
         shard(unit, mp_policy=dtypes, reshard_after_forward=layout.reshard_after_forward)
+    # FSDP prefetches in the backward pass by itself, but in the forward pass only as far as the host runs ahead.
+    for unit, following in pairwise(units):
+        unit.set_modules_to_forward_prefetch([following])
     # The root holds the action heads, which stay in fp32, and is needed again as soon as backward starts.
     ignored = {parameter for module in policy.skippable() for parameter in module.parameters()}
     shard(policy, reshard_after_forward=False, ignored_params=ignored)

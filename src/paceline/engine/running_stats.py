@@ -34,7 +34,7 @@ class RunningStats:
             dist.all_reduce(values)
             values /= self._world.size
         undo = skip.to(values.device).bool() | ~values.isfinite()
-        self._before_step = torch.where(undo, self._before_step, values)
+        self._before_step.copy_(torch.where(undo, self._before_step, values))
         self._write(self._before_step)
 
     @contextlib.contextmanager

@@ -1,8 +1,11 @@
 """One optimizer update, and the tensors that it changes."""
 
 import contextlib
+import random
 import zlib
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +17,7 @@ from paceline.engine.layout import Layout
 from paceline.engine.lora import unmerged
 from paceline.engine.meter import Meter
 from paceline.engine.optimizer import Optimizer
+from paceline.engine.packed_gradients import Packed, set_mean_gradients, take_gradients
 from paceline.engine.parallelize import accumulating
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.precision import Precision
@@ -21,7 +25,20 @@ from paceline.engine.running_stats import RunningStats
 from paceline.engine.schedules import rate_factor
 from paceline.engine.world import World
 from paceline.errors import PacelineError
+from paceline.features import TASK
+from paceline.graphs import Graphed
+from paceline.policies.built_in import check_replayable
 from paceline.policies.interface import Policy
+
+Metrics = dict[str, Tensor]
+
+
+class _Pace(NamedTuple):
+    """All that an update takes from the number of its step. A CUDA graph gets the floats as tensors."""
+
+    rate_factor: float | Tensor
+    ema_share: float | Tensor
+    is_first: bool
 
 
 class Trainer:
@@ -45,51 +62,91 @@ class Trainer:
         self.running_stats = RunningStats(policy, world)
         self.meter = Meter(world, config.profiler)
         self._terms = policy.loss_terms()
+        self._graphed = None
+        if layout.graphs:
+            check_replayable(policy)
+            self._graphed = Graphed(self._without_collectives, world.device)
 
     def step(self, feed: Feed) -> None:
         """Nothing in here waits for the device."""
         self.progress.step += 1
         self.progress.samples += self.plan.batching.total
         self._seed_dropout()
+        ema_share = 1 - self.ema.decay(self.progress.step) if self.ema else 0.0
+        pace = _Pace(float(self._rate_factor()), float(ema_share), is_first=self.progress.step == 1)
+        if self._graphed is None:
+            self._launch(feed, pace)
+        else:
+            self._replay(self._graphed, feed, pace)
+        self.meter.count_step()
+
+    def _launch(self, feed: Feed, pace: _Pace) -> None:
         for remaining in reversed(range(self.plan.batching.accumulation)):
             with self.meter.phase("data"):
                 micro = feed.take()
             with accumulating(self.model, more_follow=remaining > 0):
                 with self.meter.phase("forward"):
-                    loss = self._loss(feed, micro)
+                    metrics = self._forward(feed, micro)
+                    self.meter.add(metrics)
                 with self.meter.phase("backward"):
-                    self._backward(loss)
+                    self._backward(metrics["loss"])
         with self.meter.phase("optimizer"):
-            self._update()
-        self.meter.count_step()
+            self.meter.add(self._update(pace))
 
-    def _loss(self, feed: Feed, micro: MicroBatch) -> Tensor:
+    def _replay(self, graphed: Graphed, feed: Feed, pace: _Pace) -> None:
+        with self.meter.phase("data"):
+            micros = [feed.take() for _ in range(self.plan.batching.accumulation)]
+        for micro in micros:
+            micro.batch.pop(TASK, None)  # it is in the batch as tokens, where it is read at all
+        # Anything but a tensor asks the host for work, such as filling the cache of frozen outputs.
+        on_device = all(isinstance(value, Tensor) for micro in micros for value in micro.batch.values())
+        run = graphed if on_device and not pace.is_first else self._without_collectives
+        with self.meter.phase("graph"):
+            rows, gradients = run(feed, micros, pace)
+            for metrics in rows:
+                self.meter.add(metrics)
+        if gradients is not None:
+            with self.meter.phase("optimizer"):
+                set_mean_gradients(self.optimizer.parameters, gradients)
+                self.meter.add(self._update(pace))
+
+    def _without_collectives(
+        self, feed: Feed, micros: list[MicroBatch], pace: _Pace
+    ) -> tuple[list[Metrics], Packed | None]:
+        """The whole step in one process. Among several, all that comes before the exchange of gradients."""
+        rows = []
+        for micro in micros:
+            metrics = self._forward(feed, micro)
+            self._backward(metrics["loss"])
+            rows.append({name: value.detach() for name, value in metrics.items()})
+        if self.world.size > 1:
+            return rows, take_gradients(self.optimizer.parameters, self.world.size)
+        return [*rows, self._update(pace)], None
+
+    def _forward(self, feed: Feed, micro: MicroBatch) -> Metrics:
         batch = feed.inputs(micro)
         with self.precision.autocast():
             outputs = self.model(batch, micro.draws)
-        # Each pass estimates the global mean, so that their average is that mean, however padding falls.
-        passes = self.world.size * self.plan.batching.accumulation
-        means = {name: outputs[name] * (passes / micro.counts[name]) for name in self._terms}
+        means = {name: outputs[name] * micro.scales[name] for name in self._terms}
         loss = torch.stack([term.weight * means[name] for name, term in self._terms.items()]).sum()
         extras = {name: value for name, value in outputs.items() if name not in means}
         terms = {f"loss/{name}": mean for name, mean in means.items() if name != "loss"}
-        self.meter.add({"loss": loss, **terms, **extras})
-        # DDP and FSDP average over the ranks.
-        return loss / self.plan.batching.accumulation
+        return {"loss": loss, **terms, **extras}
 
     def _backward(self, loss: Tensor) -> None:
+        loss = loss / self.plan.batching.accumulation  # the exchange of gradients averages over the ranks
         with self.running_stats.unchanged() if self.layout.recompute else contextlib.nullcontext():
             (loss * self.guard.scale if self.guard.scales_loss else loss).backward()
 
     @torch.no_grad()
-    def _update(self) -> None:
+    def _update(self, pace: _Pace) -> Metrics:
         norm, divisor, skip = self.guard.judge(self.optimizer.gradient_norm(self.world.device))
-        self.optimizer.step(self._rate_factor(), divisor, skip, is_first=self.progress.step == 1)
+        self.optimizer.step(pace.rate_factor, divisor, skip, pace.is_first)
         self.running_stats.settle(skip)
         self.policy.after_step()
         if self.ema is not None:
-            self.ema.update(self.progress.step)
-        self.meter.add({"grad_norm": norm})
+            self.ema.update(pace.ema_share)
+        return {"grad_norm": norm}
 
     @property
     def lr(self) -> float:
@@ -128,5 +185,8 @@ class Trainer:
         # A hash, since the CPU's generator ignores all but 32 bits of its seed.
         seed = zlib.crc32(f"{self.config.seed}/{self.progress.step}/{self.world.rank}".encode())
         torch.default_generator.manual_seed(seed)
+        # A user's own module may draw from these.
+        random.seed(seed)
+        np.random.seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)

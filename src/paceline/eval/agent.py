@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from paceline.draws import draw
 from paceline.errors import UserError
 from paceline.eval.simulators.interface import Observation
 from paceline.features import TASK, Batch
+from paceline.graphs import Graphed
+from paceline.policies.built_in import check_replayable
 from paceline.policies.interface import Draws, Policy
 from paceline.policies.processor import Processor
 
@@ -51,6 +54,8 @@ class Predictor:
     processor: Processor
     device: torch.device
     autocast: Autocast = nullcontext
+    graphs: bool = False
+    """Replay each prediction as one CUDA graph. The policy's weights must then stay where they are."""
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -76,10 +81,16 @@ class Predictor:
 
     def actions(self, raw_batch: Batch, draws: Draws) -> Tensor:
         """(B, T, A) on the device, from a batch that has been through `on_host` and `to_device`."""
-        batch = self.processor(raw_batch)
-        with self.autocast():
-            chunk = self.policy.predict(batch, self.to_device(draws))
-        return self.processor.actions(chunk, raw_batch)
+        if not self.graphs:
+            return _predict(self.policy, self.processor, self.autocast, raw_batch, self.to_device(draws))
+        tensors = {key: value for key, value in raw_batch.items() if key != TASK}
+        return self._graphed(tensors, dict(draws)).clone()
+
+    @cached_property
+    def _graphed(self) -> Graphed:
+        check_replayable(self.policy)
+        # Not a method, which would keep the graph's memory until the next garbage collection.
+        return Graphed(partial(_predict, self.policy, self.processor, self.autocast), self.device)
 
     def chunks(self, situations: Sequence[Situation], width: int = 1) -> list[np.ndarray]:
         """A chunk of actions (T, A) for each situation.
@@ -111,6 +122,15 @@ class Predictor:
         specs = self.policy.predict_draws()
         rows = [draw(specs, seed=each.seed, step=each.step, first=0, count=1) for each in situations]
         return {name: torch.cat([row[name] for row in rows]) for name in specs}
+
+
+def _predict(
+    policy: Policy, processor: Processor, autocast: Autocast, raw_batch: Batch, draws: Draws
+) -> Tensor:
+    batch = processor(raw_batch)
+    with autocast():
+        chunk = policy.predict(batch, draws)
+    return processor.actions(chunk, raw_batch)
 
 
 class Executor:

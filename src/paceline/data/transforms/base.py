@@ -17,6 +17,7 @@ class Transform:
     """How many numbers in [0, 1) a sample needs."""
     apply: Callable[[Tensor, Tensor], Tensor]
     """Images (B, T, 3, H, W) in [0, 1] and those numbers (B, uniforms) -> new images. T shares parameters."""
+    on_host: bool = False
 
 
 def read_range(

@@ -40,4 +40,4 @@ def from_torchvision(kind: str, kwargs: dict[str, Any]) -> Transform | None:
                     )
         return torch.stack(results).to(images) / 255
 
-    return Transform(2, apply)
+    return Transform(2, apply, on_host=True)

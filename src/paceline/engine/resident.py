@@ -1,0 +1,51 @@
+"""Cached frames kept on the device, so that a batch brings only their numbers across."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paceline.features import Batch
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_BYTES = 2**26
+
+
+def spare_bytes(device: torch.device) -> float:
+    """Half of what is free, which leaves room for evaluation. PyTorch holds on to all that steps have used."""
+    return torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 0
+
+
+class ResidentFrames:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.cameras: dict[str, Tensor] = {}
+        """uint8 (slots, H, W, 3). Replaced whole, since the loader's threads read it."""
+
+    def upload(self, cached: Mapping[str, np.ndarray], budget_bytes: float) -> None:
+        """As many whole cameras as fit. The others go on arriving with each batch."""
+        for key, pixels in cached.items():
+            if pixels.nbytes > budget_bytes:
+                continue
+            try:
+                frames = torch.empty(pixels.shape, dtype=torch.uint8, device=self._device)
+            except torch.OutOfMemoryError:
+                logger.warning("%s stays on the host: %s has no room for it.", key, self._device)
+                continue
+            count = max(1, _CHUNK_BYTES // pixels[0].nbytes)
+            for first in range(0, len(pixels), count):
+                frames[first : first + count] = torch.from_numpy(pixels[first : first + count].copy())
+            budget_bytes -= pixels.nbytes
+            self.cameras = self.cameras | {key: frames}
+            logger.info("%s now stays on %s: %.2f GB.", key, self._device, pixels.nbytes / 1e9)
+
+    def fill(self, batch: Batch) -> Batch:
+        """Slots become images, laid out as the host's are. Batches loaded before the upload have theirs."""
+        return batch | {
+            key: frames.index_select(0, slots.flatten()).unflatten(0, slots.shape).movedim(-1, -3)
+            for key, frames in self.cameras.items()
+            if (slots := batch[key]).dtype == torch.int64
+        }
