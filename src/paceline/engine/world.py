@@ -67,6 +67,16 @@ class World:
     def barrier(self) -> None:
         self.largest(0)
 
+    def gradient_group(self) -> Any:
+        """The process group for DDP; None is the default one."""
+        if self.device.type == "cuda" or dist.get_debug_level() != dist.DebugLevel.DETAIL:
+            return None
+        # DDP's logger takes the checking wrapper of a gloo group for the group itself, and crashes.
+        dist.set_debug_level(dist.DebugLevel.OFF)
+        group = dist.new_group(timeout=NEVER)
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        return group
+
     def mark(self, activity: str) -> None:
         """Note progress for the timeout. All ranks must pass the same marks."""
         if self._watchdog is not None:
