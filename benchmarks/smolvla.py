@@ -5,13 +5,16 @@
 Both sides run their real command from the published SmolVLM2 weights, and the first step is a warm-up.
 LeRobot's bf16 layers are cast to fp32, since a CPU without bf16 would emulate them. Paceline runs twice
 with one seed, and so on the same frames: with an empty cache, as in a first epoch, and then as in later ones.
+Each round has another seed, since Paceline's time depends on how many actions lie past an episode's end.
 """
 
 import argparse
+import itertools
 import json
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -28,15 +31,16 @@ def arguments(timed_steps: int, folder: Path) -> list[str]:
     return [*FLAGS.split(), f"--dataset.root={root}", f"--steps={1 + timed_steps}", f"--output_dir={folder}"]
 
 
-def time_paceline(steps: int) -> harness.Figures:
-    figures = {"peak_memory_gb": 0.0}
+def time_paceline(steps: int, seeds: Iterator[int]) -> harness.Figures:
+    figures, seed = {"peak_memory_gb": 0.0, "seconds": 0.0}, next(seeds)
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("first_epoch_s", "seen_s"):
-            folder, cache = Path(scratch, name), f"--dataset.cache_dir={scratch}/cache"
-            finished = harness.run("paceline", "-m", "paceline", "train", *arguments(steps, folder), cache)
+            folder, own = Path(scratch, name), (f"--dataset.cache_dir={scratch}/cache", f"--seed={seed}")
+            finished = harness.run("paceline", "-m", "paceline", "train", *arguments(steps, folder), *own)
             lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
             figures[name] = (lines[-1]["elapsed_s"] - lines[0]["elapsed_s"]) / steps
             figures["peak_memory_gb"] = max(figures["peak_memory_gb"], finished.peak_memory_gb)
+            figures["seconds"] += finished.seconds
     return figures
 
 
@@ -78,7 +82,7 @@ def main() -> None:
     harness.print_hardware()
     sides = {
         "lerobot": partial(time_lerobot, options.steps),
-        "paceline": partial(time_paceline, options.steps),
+        "paceline": partial(time_paceline, options.steps, itertools.count(1000)),
     }
     theirs, ours = harness.alternate(sides, options.rounds).values()
     for key, title, floor in (("first_epoch_s", "First epoch", 1), ("seen_s", "Frames seen once", 5)):

@@ -58,6 +58,22 @@ def test_actions_past_the_episode_count_for_pi0_alone(kind, counts, vlm):
 
 
 @pytest.mark.parametrize(
+    ("padding", "computed"), [("000000 000011 001111", 12), ("110000 010101 111111", 11), ("111111 " * 3, 0)]
+)
+def test_leaving_out_the_actions_that_the_loss_ignores_changes_nothing(padding, computed, vlm, monkeypatch):
+    policy, batch, draws = prepared(tiny_config("smolvla", vlm, **EVERYTHING_TRAINS))
+    batch[pad_key(ACTION)] = torch.tensor([[flag == "1" for flag in row] for row in padding.split()])
+    tokens = []
+    policy.layers[1].expert.mlp.up_proj.register_forward_hook(
+        lambda _, __, out: tokens.append(out.shape[:-1].numel())
+    )
+    spared = loss_and_gradients(policy, batch, draws)
+    monkeypatch.setattr(policy, "needed_tokens", lambda _: None)
+    torch.testing.assert_close(spared, loss_and_gradients(policy, batch, draws), rtol=1e-5, atol=1e-4)
+    assert tokens == [computed, 18]
+
+
+@pytest.mark.parametrize(
     ("kind", "changes", "stages"),
     [
         ("smolvla", {}, [PREFIX, IMAGE_TOKENS, PATCHES]),

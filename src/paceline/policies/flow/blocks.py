@@ -30,6 +30,7 @@ class Span(NamedTuple):
     cos: Tensor  # (B, T, 1, head_dim / 2)
     sin: Tensor
     visible: Tensor  # (B, 1, 1 or T × heads / kv_heads, S)
+    needed: Tensor | None = None  # (B, T): the tokens whose output matters, if not all
 
 
 def make_span(shape: BlockShape, positions: Tensor, visible: Tensor) -> Span:

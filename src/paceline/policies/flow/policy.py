@@ -108,6 +108,10 @@ class FlowPolicy(Policy):
         last; which of them each one sees; and the condition of its norms."""
         raise NotImplementedError
 
+    def needed_tokens(self, batch: Batch) -> Tensor | None:
+        """(B, T): the expert's tokens on which the loss depends, unless that is always all of them."""
+        return None
+
     def loss_terms(self) -> dict[str, LossTerm]:
         joints = self.config.action_dim
         if self.flow.learns_padding:
@@ -128,7 +132,9 @@ class FlowPolicy(Policy):
 
         stages = dict(batch)
         valid, memories, context = self._context(stages)
-        memories, velocity = self._velocity(batch, noisy, time, valid, memories, context)
+        memories, velocity = self._velocity(
+            batch, noisy, time, valid, memories, context, self.needed_tokens(batch)
+        )
 
         errors = (velocity - (noise - actions))[..., : self.config.action_dim].square()
         if not flow.learns_padding:
@@ -185,11 +191,12 @@ class FlowPolicy(Policy):
         valid: Tensor,
         memories: list[Memory] | None,
         context: list[Tensor],
+        needed: Tensor | None = None,
     ) -> tuple[list[Memory], Tensor]:
         with without_autocast(noisy.device):
             actions = self.action_in_proj(noisy)
             suffix, sees, condition = self.embed_suffix(batch, actions, self._embed_time(time, actions))
-        memories, output = self.layers.run(valid, memories, context, suffix, sees, condition)
+        memories, output = self.layers.run(valid, memories, context, suffix, sees, condition, needed)
         assert output is not None
         with without_autocast(noisy.device):
             normed, _ = self.expert_norm(output[:, -self.config.chunk_size :], condition)

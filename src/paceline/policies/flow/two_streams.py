@@ -6,12 +6,14 @@ of those before it: a frozen prefix then leaves nothing for the backward pass, a
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from paceline.policies.flow.blocks import Block, BlockShape, Span, attend, make_span, rotate
+from paceline.policies.flow.needed_tokens import update_needed
 
 Memory = tuple[Tensor, Tensor]
 """One layer's rotated keys and its values, each (B, S, kv_heads, head_dim)."""
@@ -56,7 +58,10 @@ class TwoStreamLayer(nn.Module):
         else:
             keys, values = _extend(memory, expert, normed, span)
         attended = attend(rotate(expert.project("q_proj", normed), span), keys, values, span)
-        return expert.finish(x, attended, gate, condition)
+        finish = partial(expert.finish, gate=gate, condition=condition)
+        if span.needed is None or condition is not None:  # a condition is a sample's, not a token's
+            return finish(x, attended)
+        return update_needed(finish, x, attended, span.needed)
 
 
 def _extend(memory: Memory | None, block: Block, normed: Tensor, span: Span) -> Memory:
@@ -87,14 +92,16 @@ class TwoStreams(nn.ModuleList):
         suffix: Tensor | None = None,
         suffix_sees: Tensor | None = None,
         condition: Tensor | None = None,
+        needed: Tensor | None = None,
     ) -> tuple[list[Memory], Tensor | None]:
         """Each layer's memory of the whole context, and the suffix after the last layer.
 
         `valid` (B, S) is false for padding, among the remembered tokens and then those of `context`.
         `suffix_sees` (T, T) says which tokens of the suffix each of them attends to.
+        Those that aren't `needed` (B, T) may come out wrong, so no other may see them.
         """
         context_spans = self._context_spans(valid, context)
-        suffix_spans = {} if suffix_sees is None else self._suffix_spans(valid, suffix_sees)
+        suffix_spans = {} if suffix_sees is None else self._suffix_spans(valid, suffix_sees, needed)
         extended = []
         for index, (layer, crosses) in enumerate(zip(self, self.crosses, strict=True)):
             memory = None if memories is None else memories[index]
@@ -113,12 +120,13 @@ class TwoStreams(nn.ModuleList):
             spans.append(make_span(self.shape, positions[:, start:end], valid[:, None, :end]))
         return spans
 
-    def _suffix_spans(self, valid: Tensor, sees: Tensor) -> dict[bool, Span]:
+    def _suffix_spans(self, valid: Tensor, sees: Tensor, needed: Tensor | None) -> dict[bool, Span]:
         """By whether the layer crosses. There, the suffix's positions start again from zero."""
         batch, length = len(valid), len(sees)
         offsets = torch.arange(length, device=valid.device)[None]
         visible = torch.cat([valid[:, None].expand(-1, length, -1), sees.expand(batch, -1, -1)], dim=2)
-        return {
+        spans = {
             False: make_span(self.shape, valid.sum(dim=1, keepdim=True) + offsets, visible),
             True: make_span(self.shape, offsets, valid[:, None]),
         }
+        return {crosses: span._replace(needed=needed) for crosses, span in spans.items()}

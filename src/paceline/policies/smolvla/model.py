@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from paceline.errors import UserError
-from paceline.features import Batch
+from paceline.features import ACTION, Batch, pad_key
 from paceline.policies.flow.blocks import BlockShape, Projection
 from paceline.policies.flow.policy import PROMPT, Flow, FlowPolicy, mix_time
 from paceline.policies.flow.pretrained import read_config, weight_files
@@ -105,6 +105,10 @@ class SmolVLA(FlowPolicy):
         length = self.config.chunk_size
         causal = torch.ones(length, length, dtype=torch.bool, device=actions.device).tril()
         return mix_time(actions, time, self.action_time_mlp_in, self.action_time_mlp_out), causal, None
+
+    def needed_tokens(self, batch: Batch) -> Tensor:
+        """Actions see only earlier ones, so those after the last real one reach nothing in the loss."""
+        return (~batch[pad_key(ACTION)]).flip(1).cumsum(1).flip(1) > 0
 
     @torch.no_grad()
     def load_backbones(self) -> None:
