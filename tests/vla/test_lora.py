@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from safetensors.torch import load_file
 
 from paceline.errors import UserError
 from tests.data.synthetic import make_dataset
-from tests.engine.support import around_steps, assert_identical, metrics, run, series, weights
+from tests.engine.support import ROOT, around_steps, assert_identical, metrics, run, series, weights
 from tests.engine.support import flags as act_flags
 from tests.vla.runs import BF16, flags, load, outputs_of
 from tests.vla.tiny import CAMERAS
@@ -80,6 +81,26 @@ def test_a_resume_is_bit_for_bit(extra, data, bases, tmp_path, capsys):
     assert ("val/loss" in metrics(whole)[-1]) == bool(extra)
     with pytest.raises(UserError, match="can't change --peft"):
         train("parts", "--steps=9", "--peft.r=4", "--allow_changes=true")
+
+
+def test_a_run_of_the_first_release_resumes_as_it_did_then(tmp_path, monkeypatch, capsys):
+    """The fixture is never regenerated. It names its data, its base and its VLM by relative paths."""
+    fixture = shutil.copytree(ROOT / "tests/fixtures/lora_format_1", tmp_path / "fixture", symlinks=True)
+    monkeypatch.chdir(fixture)
+    expected, base = json.loads((fixture / "expected.json").read_text()), adapter(fixture / "run")[0]
+    config = "run/checkpoints/last/pretrained_model/train_config.json"
+    folder = run(["--resume=true", f"--config_path={config}", "--steps=8"])
+    assert "Resuming from step 3," in capsys.readouterr().out
+    assert series(folder) == pytest.approx(expected["losses"], rel=1e-4)
+    for part, row in expected["merged"].items():
+        assert weights(folder, part=part)["model.action_out_proj.weight"][0].tolist() == pytest.approx(
+            row, abs=1e-5
+        )
+    settings, tensors = adapter(folder)
+    assert settings == base
+    assert {name: t.norm().item() for name, t in tensors.items()} == pytest.approx(
+        expected["adapter"], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(
