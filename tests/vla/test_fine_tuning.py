@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ from paceline.policies.flow.pretrained import read_config
 from paceline.policies.smolvla.config import SmolVLAConfig
 from tests.data.synthetic import make_dataset, make_episodes
 from tests.engine.support import complete, loss_gap, run, saved_steps, series
+from tests.engine.test_accelerate import accelerate
 from tests.mock_hub import serve_hub
 from tests.vla.runs import flags, load, outputs_of, write_base
 from tests.vla.tiny import CAMERAS, features, write_vlm
@@ -37,8 +37,10 @@ OTHER_CAMERAS = {f"observation.images.camera{n}": (3, 16, 16) for n in (1, 2, 3)
 
 
 @pytest.fixture
-def publish(tmp_path, data):
+def publish(tmp_path, data, monkeypatch):
     """Serves a tiny SmolVLM2 and the dataset, and gives a function that publishes a base with these cameras."""
+    # transformers keeps its client, which would go on asking the Hub of the test that first used it.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     with serve_hub(tmp_path) as hub:
         name = SmolVLAConfig.vlm_model_name
         hub.publish(name, write_vlm(tmp_path / "vlm", width=16, depth=1, image_size=512, tower_width=2))
@@ -90,12 +92,19 @@ def test_the_line_from_scratch_trains_and_warns(publish, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("line", "steps"), [(FINE_TUNE, [25, 50]), (FROM_SCRATCH, [50, 100])])
-def test_both_lines_as_commands_under_accelerate(line, steps, publish, tmp_path):
+@pytest.mark.parametrize(
+    ("line", "options", "layout", "steps"),
+    [
+        (FINE_TUNE, "--num_processes=2 --use_fsdp --fsdp_version=2", "FSDP on 2 ranks", [25, 50]),
+        (FROM_SCRATCH, "--num_processes=1", "one process", [50, 100]),
+    ],
+    ids=["fine_tune", "from_scratch"],
+)
+def test_both_lines_as_commands_under_accelerate(line, options, layout, steps, publish, tmp_path):
     publish(CAMERAS)
-    launcher = (sys.executable, "-m", "accelerate.commands.launch", "--num_processes=1")
+    launcher = accelerate(*options.split())
     code, output = complete(line.format(tmp_path).split(), launcher=launcher)
-    assert code == 0, output
+    assert code == 0 and layout in output, output
     assert saved_steps(next(tmp_path.glob("[ab]/"))) == steps
 
 
