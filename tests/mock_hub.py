@@ -10,6 +10,7 @@ import base64
 import hashlib
 import json
 import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -197,8 +198,16 @@ def serve_hub(home) -> Iterator[MockHub]:
         for name, value in settings.items():
             patch.setattr(constants, name, value)
         patch.setattr(hf_api.api, "endpoint", hub.url)
+        _forget_transformers_client()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
         finally:
             server.shutdown()
+            _forget_transformers_client()
+
+
+def _forget_transformers_client():
+    """Newer transformers keeps one client, with the endpoint of its first use."""
+    if module := sys.modules.get("transformers.utils.hub"):
+        module._hf_api = None
