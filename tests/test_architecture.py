@@ -9,7 +9,7 @@ import paceline
 
 SOURCE = Path(paceline.__file__).parent
 LAYERS = [
-    {"errors", "features", "draws", "graphs"},
+    {"errors", "features", "draws", "graphs", "cores"},
     {"config"},
     {"data", "policies"},
     {"compat"},

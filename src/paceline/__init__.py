@@ -7,32 +7,62 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from paceline.config.dataset import DatasetConfig
-    from paceline.config.train import TrainConfig
-    from paceline.engine.run import train
-    from paceline.errors import PacelineError, UserError
-    from paceline.policies.act.config import ACTConfig
-    from paceline.policies.diffusion.config import DiffusionConfig
-
-__all__ = [
-    "ACTConfig",
-    "DatasetConfig",
-    "DiffusionConfig",
-    "PacelineError",
-    "TrainConfig",
-    "UserError",
-    "train",
-]
+    from paceline.compat.pretrained import load_config as load_config
+    from paceline.config.dataset import DatasetConfig as DatasetConfig
+    from paceline.config.evaluation import EnvConfig as EnvConfig
+    from paceline.config.evaluation import EvalRunConfig as EvalRunConfig
+    from paceline.config.optimizer import OptimizerConfig as OptimizerConfig
+    from paceline.config.optimizer import SchedulerConfig as SchedulerConfig
+    from paceline.config.peft import PeftConfig as PeftConfig
+    from paceline.config.policy import PolicyConfig as PolicyConfig
+    from paceline.config.train import TrainConfig as TrainConfig
+    from paceline.draws import Draw as Draw
+    from paceline.engine.callbacks import Callback as Callback
+    from paceline.engine.callbacks import RunState as RunState
+    from paceline.engine.evaluate import evaluate as evaluate
+    from paceline.engine.loading import load_policy as load_policy
+    from paceline.engine.run import train as train
+    from paceline.errors import PacelineError as PacelineError
+    from paceline.errors import UserError as UserError
+    from paceline.eval.agent import Agent as Agent
+    from paceline.features import Windows as Windows
+    from paceline.policies.act.config import ACTConfig as ACTConfig
+    from paceline.policies.diffusion.config import DiffusionConfig as DiffusionConfig
+    from paceline.policies.interface import LossTerm as LossTerm
+    from paceline.policies.interface import Policy as Policy
+    from paceline.policies.pi0.config import Pi0Config as Pi0Config
+    from paceline.policies.pi0.config import Pi05Config as Pi05Config
+    from paceline.policies.smolvla.config import SmolVLAConfig as SmolVLAConfig
 
 _HOMES = {
     "ACTConfig": "policies.act.config",
+    "Agent": "eval.agent",
+    "Callback": "engine.callbacks",
     "DatasetConfig": "config.dataset",
     "DiffusionConfig": "policies.diffusion.config",
+    "Draw": "draws",
+    "EnvConfig": "config.evaluation",
+    "EvalRunConfig": "config.evaluation",
+    "LossTerm": "policies.interface",
+    "OptimizerConfig": "config.optimizer",
     "PacelineError": "errors",
+    "PeftConfig": "config.peft",
+    "Pi05Config": "policies.pi0.config",
+    "Pi0Config": "policies.pi0.config",
+    "Policy": "policies.interface",
+    "PolicyConfig": "config.policy",
+    "RunState": "engine.callbacks",
+    "SchedulerConfig": "config.optimizer",
+    "SmolVLAConfig": "policies.smolvla.config",
     "TrainConfig": "config.train",
     "UserError": "errors",
+    "Windows": "features",
+    "evaluate": "engine.evaluate",
+    "load_config": "compat.pretrained",
+    "load_policy": "engine.loading",
     "train": "engine.run",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

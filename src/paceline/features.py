@@ -12,6 +12,8 @@ ACTION = "action"
 STATE = "observation.state"
 ENV_STATE = "observation.environment_state"
 TASK = "task"
+LEAF, STRUCTURE = "item.leaf.", "item.structure"
+"""A batch of a plain module's own data travels flat: its leaves are numbered, beside how they nest."""
 
 Batch: TypeAlias = dict[str, Any]
 """Tensors by feature key, with the batch axis first, and `task`, a list of strings.

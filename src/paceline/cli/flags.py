@@ -10,6 +10,7 @@ from paceline.cli.output import parsing, show_help
 from paceline.compat import flags as lerobot_flags
 from paceline.compat import hydra
 from paceline.compat.config_files import read_config_file, saved_simulator
+from paceline.compat.trust import is_handwritten, refuse_code
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
 from paceline.config.dotted import Dotted
@@ -19,12 +20,12 @@ from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
 from paceline.engine.placement import find_placement
 from paceline.errors import UserError
-from paceline.policies.registry import config_class
+from paceline.policies.registry import config_class, import_config_class
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-_SOURCES = ("policy.type", "policy.path", "config_path")
+_SOURCES = ("policy.type", "policy.path", "config_path", "trust_remote_code")
 # Two ways to say one thing: a flag for either displaces what a file says of the other.
 _TWINS = [
     ("steps", "epochs"),
@@ -94,16 +95,15 @@ def _stray(word: str, before: Dotted) -> str:
 def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     known = settings(cls)
     flags = lerobot_flags.by_current_name(read_flags(hydra.modernize(command, argv)), known)
+    trusted = decode(bool, flags.pop("trust_remote_code", False), "trust_remote_code")
     _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
+    if not is_null(typed := flags.get("policy.type")):
+        flags["policy.type"] = import_config_class(str(typed)).type
     values = lerobot_flags.implied_by(flags) | flags
     if not is_null(config_path := values.pop("config_path", None)):
-        placement = find_placement()
-        from_file = read_config_file(
-            config_path, flags, known, launched=bool(placement.launcher) or placement.size > 1
-        )
-        values = dotted.override(_without_twins(from_file, flags), values)
+        values = dotted.override(_from_file(config_path, flags, known, trusted), values)
     if not is_null(policy_path := values.pop("policy.path", None)):
-        values = _over_pretrained(str(policy_path), values, known, with_simulator=command == "eval")
+        values = _over_pretrained(str(policy_path), values, known, trusted, with_simulator=command == "eval")
     if is_null(policy_type := values.get("policy.type")) or (
         command == "eval" and is_null(values.get("policy.pretrained_path"))
     ):
@@ -115,7 +115,23 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     _check_names({name: value for name, value in values.items() if name in flags}, names)
     _check_names(values, names, f" (in {config_path})")
     _check_given(values, known)
-    return decode(cls, dotted.nest(values))
+    config: Any = decode(cls, dotted.nest(values))
+    if config.policy.bridged:
+        config.policy.trusted = trusted
+    elif trusted and is_null(config_path) and is_null(policy_path):
+        logger.info("--trust_remote_code has no effect: it is for --policy.path and --config_path.")
+    return config
+
+
+def _from_file(path: str, flags: Dotted, known: Collection[str], trusted: bool) -> Dotted:
+    placement = find_placement()
+    saved = read_config_file(path, flags, known, launched=bool(placement.launcher) or placement.size > 1)
+    saved.pop("trust_remote_code", None)  # no file vouches for itself
+    if not (trusted or is_handwritten(path)):
+        refuse_code(dotted.without(saved, *flags), path)
+    elif "policy.type" not in flags and not is_null(named := saved.get("policy.type")):
+        saved["policy.type"] = import_config_class(str(named)).type
+    return _without_twins(saved, flags)
 
 
 def _no_policy(command: str, values: Dotted) -> str:
@@ -141,12 +157,14 @@ def _displaced_data(from_file: Dotted, flags: Dotted) -> tuple[str, ...]:
     return (*_DATA, "dataset.revision") if changed and not has_moved else ()
 
 
-def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_simulator: bool) -> Dotted:
+def _over_pretrained(
+    path: str, values: Dotted, known: Collection[str], trusted: bool, *, with_simulator: bool
+) -> Dotted:
     from paceline.compat.pretrained import read_pretrained
 
     revision = None if is_null(given := values.get("policy.pretrained_revision")) else str(given)
     try:
-        pretrained = read_pretrained(path, revision)
+        pretrained = read_pretrained(path, revision, trusted=trusted)
     except UserError as error:
         if (run_dir := values.get("output_dir")) and Path(
             str(run_dir), "checkpoints/last"
@@ -165,6 +183,8 @@ def _over_pretrained(path: str, values: Dotted, known: Collection[str], *, with_
         if taken := [f"--{name}={value}" for name, value in env.items() if value and name not in values]:
             logger.info("From the simulator that the policy was trained with: %s", " ".join(taken))
         saved |= env
+    if not trusted:
+        refuse_code(dotted.without(saved, *values), path)
     source = {"policy.pretrained_path": path, "policy.pretrained_revision": revision}
     return dotted.override(saved, values) | source
 

@@ -16,15 +16,16 @@ from paceline.config.policy import PolicyConfig
 from paceline.config.schema import Setting, settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
-from paceline.policies.registry import POLICY_TYPES, config_class
+from paceline.policies.registry import POLICY_TYPES, import_config_class
 
 WIDTH = 80
 CONFIGS: dict[str, type] = {"train": TrainConfig, "eval": EvalRunConfig}
 
 SOURCES = {
-    "policy.type": f"A new policy: {', '.join(POLICY_TYPES)}.",
+    "policy.type": f"A new policy: {', '.join(POLICY_TYPES)}; package.module:Class; or any of the installed LeRobot's.",
     "policy.path": "A checkpoint, run folder or Hub id, whose weights and settings the policy starts from.",
     "config_path": "A YAML or JSON file of settings, or a saved run's. Flags override it.",
+    "trust_remote_code": "Let a checkpoint, or the config saved with it, import the code that it names.",
 }
 """The flags that say where settings come from, and so are no field of a config."""
 
@@ -66,7 +67,7 @@ def command_help(command: str, argv: Sequence[str]) -> str:
     topic = following.get("--help") or following.get("-h") or ""
     topic = "" if topic.startswith("-") else topic.lower()
     policy_type = topic if topic in POLICY_TYPES else following.get("--policy.type")
-    flags = command_flags(command, config_class(policy_type) if policy_type else PolicyConfig)
+    flags = command_flags(command, import_config_class(policy_type) if policy_type else PolicyConfig)
     if not topic and not policy_type:
         return _overview(command, flags)
     topic = "policy." if topic in ("", *POLICY_TYPES) else topic
@@ -139,7 +140,10 @@ def _docs(cls: type) -> dict[str, str]:
     """Python keeps no record of the string under a field, so it is read from the source."""
     docs = {}
     for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
-        definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0]
+        except (OSError, TypeError):  # a bridged policy's class is generated
+            continue
         for statement, after in itertools.pairwise(definition.body):  # type: ignore[attr-defined]
             match statement, after:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(doc))):

@@ -41,7 +41,6 @@ NO_EFFECT = {
     "accelerator.ddp.broadcast_buffers": "each rank keeps its own buffers",
     "accelerator.compile.regional": "each block is always compiled by itself",
     "accelerator.compile.fallback_random": "noise is drawn outside the compiled blocks",
-    "trust_remote_code": "no code is ever imported from a checkpoint or from the Hub",
     "checkpoint_format": "weights are always saved whole as safetensors, beside a sharded training state",
     "checkpoint_path": "a run resumes from its newest checkpoint",
 }

@@ -83,10 +83,7 @@ def model_card(config: TrainConfig, notes: Sequence[str]) -> str:
     sections = [
         f"---\n{header.to_yaml()}\n---",
         f"# {policy.type} policy",
-        "Trained with Paceline, and saved in LeRobot's format. Either loads it:",
-        _verbatim(
-            [f"{command} --policy.path={policy.repo_id} …" for command in ("paceline eval", "lerobot-eval")]
-        ),
+        *_how_to_load(policy),
         "## Inputs and outputs",
         _verbatim(_feature_lines(policy)),
         *(["## Before you run it in LeRobot", _verbatim(notes)] if notes else []),
@@ -97,6 +94,15 @@ def model_card(config: TrainConfig, notes: Sequence[str]) -> str:
 
 def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
+
+
+def _how_to_load(policy: PolicyConfig) -> list[str]:
+    if policy.foreign and not policy.bridged:
+        return ["Trained with Paceline. `paceline.load_policy` needs its model's code, which is not in here."]
+    commands = [
+        f"{command} --policy.path={policy.repo_id} …" for command in ("paceline eval", "lerobot-eval")
+    ]
+    return ["Trained with Paceline, and saved in LeRobot's format. Either loads it:", _verbatim(commands)]
 
 
 def _feature_lines(policy: PolicyConfig) -> list[str]:

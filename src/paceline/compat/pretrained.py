@@ -4,17 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from paceline.compat.adapters.base import Json
 from paceline.compat.files import WEIGHTS_FILE, read_json, write_json
 from paceline.compat.hub import download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
-from paceline.config.codec import decode
+from paceline.compat.trust import refuse_code
+from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.registry import import_config_class
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,7 +46,7 @@ class Pretrained:
     def stats(self) -> Stats:
         from paceline.compat.weights import read_embedded_stats
 
-        self._fetch_tensors()
+        self.fetch_tensors()
         if self.processing is None:
             return read_embedded_stats(self.folder, self.config)
         return read_stats(self.config, self.processing)
@@ -53,10 +55,10 @@ class Pretrained:
         """With `restart_resized`, a tensor of another shape than the saved one gets fresh values."""
         from paceline.compat.weights import StoredWeights
 
-        self._fetch_tensors()
+        self.fetch_tensors()
         return StoredWeights(self.folder, self.config, policy, restart_resized)
 
-    def _fetch_tensors(self) -> None:
+    def fetch_tensors(self) -> None:
         needed = [self.folder / WEIGHTS_FILE, *(self.processing.stat_files if self.processing else ())]
         if self.repo_id is not None and not all(path.exists() for path in needed):
             download_policy(self.repo_id, self.folder.name, "*.safetensors")
@@ -85,14 +87,16 @@ def save_pretrained(
     write_processors(folder, config, stats, rename_map or {}, action_names)
 
 
-def read_pretrained(path: str | Path, revision: str | None = None) -> Pretrained:
-    """`path` is a pretrained_model folder, a checkpoint, a run's folder or a Hub id."""
+def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: bool = False) -> Pretrained:
+    """`path` is a pretrained_model folder, a checkpoint, a run or a Hub id. A `trusted` one may import its class."""
     local = Path(path).expanduser()
     repo_id = str(path) if is_hub_id(str(path)) and not local.exists() else None
     folder = _locate(local) if repo_id is None else download_policy(repo_id, revision, "*.json")
     fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in _RUN_FIELDS}
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
+        if trusted and fields.get("type"):
+            import_config_class(str(fields["type"]))
         config = decode(PolicyConfig, fields)
     except UserError as error:
         raise UserError(f"{folder / CONFIG} can't be used: {error}") from error
@@ -107,6 +111,24 @@ def read_pretrained(path: str | Path, revision: str | None = None) -> Pretrained
     if processing and processing.tokenizer_name and hasattr(config, "tokenizer_name"):
         changes["tokenizer_name"] = processing.tokenizer_name
     return Pretrained(folder, replace(config, **changes), processing, repo_id)
+
+
+def load_config(
+    path: str | Path, *, revision: str | None = None, trust_remote_code: bool = False, **settings: Any
+) -> PolicyConfig:
+    """What --policy.path gives: a checkpoint's settings, which start a policy from its weights.
+
+    `path` is a pretrained_model folder, a checkpoint, a run's folder or a Hub id. `settings` replace saved ones.
+    """
+    saved = encode(read_pretrained(path, revision, trusted=trust_remote_code).config)
+    if not trust_remote_code:
+        refuse_code({f"policy.{name}": value for name, value in saved.items()}, str(path))
+    if "device" in settings:
+        settings["device"] = settings["device"] and str(settings["device"])
+    config: Any = decode(PolicyConfig, saved | encode(settings))
+    if config.bridged:
+        config.trusted = trust_remote_code
+    return config
 
 
 def _locate(path: Path) -> Path:

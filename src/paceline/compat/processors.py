@@ -89,7 +89,7 @@ def read_processors(folder: Path, config: PolicyConfig) -> Processing:
         known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
         try:
             for each in read_json(path)["steps"]:
-                if (name := each.get("registry_name") or each["class"]) not in known:
+                if (name := each.get("registry_name") or each["class"]) not in known and not config.bridged:
                     raise UserError(
                         f"{path} has the step {name}, which Paceline can't apply. "
                         "If the policy works without it, remove it from that file."

@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -33,6 +34,22 @@ def write_weights(folder: Path, config: PolicyConfig, weights: Mapping[str, Tens
         stored[name] = tensor.clone().contiguous() if tensor.data_ptr() in seen else tensor.contiguous()
         seen.add(tensor.data_ptr())
     save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+
+
+def tied_names(policy: Policy) -> list[list[str]]:
+    """The names of each tensor that has several."""
+    names = defaultdict(list)
+    for name, tensor in policy.state_dict(keep_vars=True).items():
+        names[id(tensor)].append(name)
+    return [sorted(group) for group in names.values() if len(group) > 1]
+
+
+def is_sound(tensor: Tensor, is_buffer: bool) -> bool:
+    """Finite; but a buffer may hold infinities, as an attention mask does."""
+    if not tensor.numel() or not tensor.is_floating_point():
+        return True
+    extremes = torch.stack(tensor.aminmax())
+    return bool((~extremes.isnan() if is_buffer else extremes.isfinite()).all())
 
 
 def read_embedded_stats(folder: Path, config: PolicyConfig) -> Stats:
@@ -69,6 +86,10 @@ class StoredWeights(Mapping[str, Tensor]):
         }
         wanted = {name: adapter.source_name(name, *self._configs) for name in shapes}
         used = set(wanted.values())
+        for names in tied_names(policy):  # of which a file may hold only one
+            kept = [wanted[name] for name in names if wanted[name] in stored]
+            wanted |= {name: kept[0] for name in names if kept and wanted[name] not in stored}
+        self._buffers = dict(policy.named_buffers(remove_duplicate=False)).keys()
         self._refuse(
             "Use a whole checkpoint, and leave the policy's architecture as it was saved.",
             missing=[source for source in wanted.values() if source not in stored],
@@ -103,7 +124,7 @@ class StoredWeights(Mapping[str, Tensor]):
         if name in self.restarted:
             return self.restarted[name]
         tensor = self._file.get_tensor(self._sources[name])
-        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+        if not is_sound(tensor, is_buffer=name in self._buffers):
             raise UserError(
                 f"{self._sources[name]} in {self._path} has non-finite values. Use an earlier checkpoint."
             )

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from paceline.config.policy import PolicyConfig
-from paceline.config.schema import alternatives, own_settings, suggest
+from paceline.config.schema import alternatives, is_setting, own_settings, suggest
 from paceline.config.text import Text, is_null, load_yaml
 from paceline.errors import UserError
 
@@ -30,7 +30,8 @@ def encode(config: Any) -> Any:
     """`config` as JSON's types. A policy's settings carry its `type`."""
     if dataclasses.is_dataclass(config):
         tag = {"type": config.type} if isinstance(config, PolicyConfig) else {}
-        return tag | {f.name: encode(getattr(config, f.name)) for f in dataclasses.fields(config) if f.init}
+        fields = filter(is_setting, dataclasses.fields(config))
+        return tag | {f.name: encode(getattr(config, f.name)) for f in fields}
     if isinstance(config, Enum):
         return config.value
     if isinstance(config, Mapping):

@@ -27,7 +27,11 @@ NORMALIZATION_STATS = {
 @dataclass
 class PolicyConfig:
     type: ClassVar[str]
-    """The name after --policy.type."""
+    """The name after --policy.type. A user's class is named module:Class unless it says otherwise."""
+    foreign: ClassVar[bool] = True
+    """Whether the model is anything but one of Paceline's own, of which more may be assumed."""
+    bridged: ClassVar[bool] = False
+    """Whether the model, its processors and its files are LeRobot's."""
     large: ClassVar[bool] = False
     """Whether to skip allocating and initializing weights that a checkpoint is about to replace."""
     pads_vectors: ClassVar[bool] = False
@@ -43,7 +47,9 @@ class PolicyConfig:
     """What the policy reads; by default every observation in the dataset."""
     output_features: dict[str, Feature] = field(default_factory=dict)
     """What the policy predicts; taken from the dataset."""
-    normalization_mapping: dict[str, str] = field(default_factory=dict)
+    normalization_mapping: dict[str, str] = field(
+        default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
+    )
     """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."""
     device: str | None = None
     """cuda or cpu; by default cuda where there is one."""
@@ -63,6 +69,15 @@ class PolicyConfig:
     """Where the first weights come from. --policy.path sets this, and takes the settings from there too."""
     pretrained_revision: str | None = None
     """The Hub revision of pretrained_path."""
+
+    def __init_subclass__(cls) -> None:
+        adds_fields = cls.__annotations__.keys() - cls.__dataclass_fields__.keys()
+        if cls.__module__.startswith("paceline."):
+            cls.foreign = not cls.__module__.startswith("paceline.policies.")
+        # A class that only changes the defaults or presets of one of ours still describes that policy.
+        elif cls.foreign or adds_fields or vars(cls).keys() & {"type", "build", "build_processor", "windows"}:
+            cls.foreign = True
+            cls.type = vars(cls).get("type", f"{cls.__module__}:{cls.__qualname__}")
 
     def __post_init__(self) -> None:
         at_least(1, self, "policy.", "n_obs_steps", "n_action_steps")
@@ -96,8 +111,10 @@ class PolicyConfig:
         return False
 
     def windows(self) -> Windows:
-        """The features and frames that one training sample holds."""
-        raise NotImplementedError
+        """The features and frames that one training sample holds. A single frame has no time axis."""
+        history = tuple(range(1 - self.n_obs_steps, 1)) if self.n_obs_steps > 1 else None
+        chunk = tuple(range(self.n_action_steps)) if self.n_action_steps > 1 else None
+        return Windows({**dict.fromkeys(self.input_features, history), ACTION: chunk})
 
     def check_features(self) -> None:
         """Refuse input and output features that this policy can't work with."""
@@ -110,7 +127,7 @@ class PolicyConfig:
 
     def build(self) -> "Policy":
         """A randomly initialized policy, with no download of weights. The features must have been set."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} has no method build. Add one that returns its Policy.")
 
     def build_processor(self, stats: "Stats") -> "Processor":
         from paceline.policies.processor import Processor

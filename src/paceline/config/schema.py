@@ -16,6 +16,15 @@ class Setting:
     annotation: Any
 
 
+def hidden(default: Any) -> Any:
+    """A field that is neither a flag nor saved, but which `dataclasses.replace` keeps."""
+    return dataclasses.field(default=default, repr=False, compare=False, metadata={"hidden": True})
+
+
+def is_setting(field: dataclasses.Field[Any]) -> bool:
+    return field.init and not field.metadata.get("hidden")
+
+
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     """The members of a union; any other type alone."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
@@ -25,7 +34,7 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 @functools.cache
 def own_settings(cls: type) -> dict[str, Setting]:
     annotations = typing.get_type_hints(cls)
-    return {f.name: Setting(cls, f, annotations[f.name]) for f in dataclasses.fields(cls) if f.init}
+    return {f.name: Setting(cls, f, annotations[f.name]) for f in dataclasses.fields(cls) if is_setting(f)}
 
 
 def settings(cls: type, prefix: str = "") -> dict[str, Setting]:

@@ -29,7 +29,7 @@ class ValidationConfig:
 
 @dataclass
 class TrainConfig:
-    policy: PolicyConfig
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     rename_map: dict[str, str] = field(default_factory=dict)
     """Names in the dataset and simulator -> names that the policy uses."""

@@ -30,13 +30,17 @@ log = logging.getLogger(__name__)
 
 
 def open_dataset(
-    config: DatasetConfig, *, rename_map: Mapping[str, str] | None = None, tolerance_s: float = 1e-4
+    config: DatasetConfig,
+    *,
+    rename_map: Mapping[str, str] | None = None,
+    tolerance_s: float = 1e-4,
+    checks_renames: bool = True,
 ) -> "Dataset":
     """Read the metadata and the rows. Cameras are left alone until `Dataset.samples` asks for them."""
     if config.video_backend not in (None, "pyav"):
         log.info("Video is decoded with PyAV, not with %s.", config.video_backend)
     sources = [open_source(source, config, rename_map or {}) for source in config.each_source()]
-    check_flags_matched(config, rename_map or {}, sources)
+    check_flags_matched(config, (rename_map or {}) if checks_renames else {}, sources)
     _report(sources)
     features = shared_features(sources, config.image_size)
     check_limits(sources)
@@ -79,6 +83,11 @@ class Dataset:
         """In order of first appearance."""
         ids = (i for e in self._episodes for i in np.unique(self._table.task_ids[e.rows]).tolist())
         return [self._table.tasks[i] for i in dict.fromkeys(ids)]
+
+    @property
+    def known_names(self) -> set[str]:
+        """Every name that a feature had along the way."""
+        return {name for source in self._sources for name in source.known_names}
 
     def names(self, key: str) -> list[str]:
         """The names of a vector's joints."""

@@ -74,8 +74,12 @@ def check_flags_matched(config: DatasetConfig, rename_map: Mapping[str, str], so
             _require(
                 source.known_names, list(source.config.rename_map), f"rename_map of {source.findings.name}"
             )
-    # This map also renames what a simulator returns, so it may name more than the data has.
-    if unmatched := [name for name in rename_map if name not in everywhere]:
+    warn_of_unmatched(rename_map, everywhere)
+
+
+def warn_of_unmatched(rename_map: Mapping[str, str], known: set[str]) -> None:
+    """Only a warning, since the map may also be meant for a robot or a simulator."""
+    if unmatched := [name for name in rename_map if name not in known]:
         log.warning("--rename_map names %s, which the data doesn't have.", abridge(unmatched))
 
 

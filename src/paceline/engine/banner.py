@@ -1,30 +1,24 @@
 """What a run says about itself before its first step."""
 
-from pathlib import Path
-
 import torch
 from torch import nn
 
+from paceline.bridge.limits import CAVEATS
 from paceline.config.codec import encode
-from paceline.data.dataset import Dataset
-from paceline.data.samples import Samples
+from paceline.config.module import ModuleConfig
+from paceline.data.items import ItemDataset
+from paceline.engine.setup import Setup
 from paceline.engine.trainer import Trainer
+from paceline.policies.interface import Policy
 
 
-def banner(
-    trainer: Trainer, dataset: Dataset, samples: Samples, cache: str, folder: Path, mapped: str | None
-) -> str:
-    config, world, plan = trainer.config, trainer.world, trainer.plan
-    total = sum(parameter.numel() for parameter in trainer.policy.parameters())
-    trainable = sum(parameter.numel() for parameter in trainer.optimizer.parameters.values())
-    start = f"from {config.policy.pretrained_path}" if config.policy.pretrained_path else "new"
-    held_out = f", and {dataset.held_out.num_episodes} held out" if dataset.held_out else ""
-    epochs = (trainer.progress.samples + (plan.steps - trainer.progress.step) * plan.batching.total) / len(
-        samples
-    )
+def banner(setup: Setup, trainer: Trainer, cache: str) -> str:
+    config, world, plan, progress = trainer.config, trainer.world, trainer.plan, trainer.progress
+    samples, mapped = setup.samples, setup.launcher_note
+    epochs = (progress.samples + (plan.steps - progress.step) * plan.batching.total) / len(samples)
     rows = {
-        "policy": f"{config.policy.type} ({start}), {total:,} parameters, {trainable:,} trainable",
-        "data": f"{dataset.num_episodes} episodes{held_out}; {dataset.num_frames:,} frames at {dataset.fps:g} fps",
+        "policy": describe_policy(setup, trainer.policy),
+        "data": describe_data(setup),
         "cache": cache,
         "devices": f"{world.size} × {_device(world.device)}"
         + (f", started by {world.placement.launcher}" if world.placement.launcher else ""),
@@ -35,9 +29,32 @@ def banner(
         "optimizer": _settings(config.optimizer) + ("; EMA" if config.ema.enable else ""),
         "schedule": _settings(config.scheduler),
         "topology": _exceptions(trainer),
-        "output": str(folder),
+        **(CAVEATS if config.policy.bridged else {}),
+        "output": str(setup.folder),
     }
+    return table(rows)
+
+
+def table(rows: dict[str, str]) -> str:
     return "\n".join(f"{name:<10} {text}" for name, text in rows.items())
+
+
+def describe_policy(setup: Setup, policy: Policy) -> str:
+    config = setup.config.policy
+    name = type(config.module).__name__ if isinstance(config, ModuleConfig) else config.type
+    start = f"from {config.pretrained_path}" if config.pretrained_path else "new"
+    total = sum(parameter.numel() for parameter in policy.parameters())
+    trainable = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
+    return f"{name} ({start}), {total:,} parameters, {trainable:,} trainable"
+
+
+def describe_data(setup: Setup) -> str:
+    data = setup.dataset
+    if isinstance(data, ItemDataset):
+        held_out = "" if data.held_out is None else f", and {len(data.held_out):,} held out"
+        return f"{len(data):,} items{held_out}" + "; nothing is normalized" * data.opaque
+    held_out = f", and {data.held_out.num_episodes} held out" if data.held_out else ""
+    return f"{data.num_episodes} episodes{held_out}; {data.num_frames:,} frames at {data.fps:g} fps"
 
 
 def _device(device: torch.device) -> str:
@@ -58,6 +75,7 @@ def _exceptions(trainer: Trainer) -> str:
         isinstance(module, nn.Dropout) and module.p for module in trainer.policy.modules()
     )
     causes = {"dropout masks": drops, "live BatchNorm statistics": trainer.running_stats.live}
+    causes["any random numbers that the model draws itself"] = trainer.config.policy.foreign
     if found := " and ".join(cause for cause, applies in causes.items() if applies):
         return f"the same run on any number of ranks, but for {found}"
     return "the same run on any number of ranks"

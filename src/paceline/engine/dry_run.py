@@ -8,65 +8,77 @@ import numpy as np
 import torch
 
 from paceline.config.train import TrainConfig
-from paceline.engine.assemble import Run
+from paceline.engine.banner import describe_data, describe_policy, table
 from paceline.engine.footprint import estimate_footprint
+from paceline.engine.given import Given
 from paceline.engine.model import build_trainable
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.resume import find_resume
 from paceline.engine.run_folder import refuse_foreign
-from paceline.engine.starting_point import first_statistics, first_weights
-from paceline.engine.world import World, join_world
+from paceline.engine.setup import Setup, set_up
+from paceline.engine.starting_point import first_processor, first_weights
+from paceline.engine.world import join_world
+from paceline.features import Batch
 from paceline.policies.flow.processor import PromptProcessor
 
 logger = logging.getLogger(__name__)
 
 
-def dry_run(config: TrainConfig, folder: Path) -> None:
+def dry_run(config: TrainConfig, given: Given, folder: Path) -> None:
     """--nproc starts no ranks here. It is the number to plan for, on any number of machines."""
     # A cluster's login node, where the downloads happen, has no GPU.
     device = config.policy.device if torch.cuda.is_available() else "cpu"
     with join_world(device, config.parallelism.timeout_s) as world, contextlib.ExitStack() as stack:
-        run = Run(config, folder, world, stack, ranks=max(config.nproc, world.size))
+        setup = set_up(config, given, folder, world, stack, ranks=max(config.nproc, world.size))
         with world.patient():
-            logger.info(_examine(run, world))
+            logger.info(_examine(setup))
 
 
-def _examine(run: Run, world: World) -> str:
-    config, dataset = run.config, run.dataset
-    refuse_foreign(run.folder)
-    resume = find_resume(run.checkpoints, config, run.batching, dataset.fingerprint, dry=True)
+def _examine(setup: Setup) -> str:
+    config, dataset = setup.config, setup.dataset
+    refuse_foreign(setup.folder)
+    resume = find_resume(setup.checkpoints, config, setup.batching, dataset.fingerprint, dry=True)
     progress = Progress(resume.saved.step, resume.saved.samples) if resume else Progress()
-    plan = Plan(config, run.batching, len(run.samples), progress)
-    processor = config.policy.build_processor(first_statistics(config, dataset, resume))
+    plan = Plan(config, setup.batching, len(setup.samples), progress)
+    processor = first_processor(config, dataset, resume, setup.world)
     if isinstance(processor, PromptProcessor):
         processor.expect(dataset.tasks)
-    policy = build_trainable(config, run.precision, meta=config.policy.large)
+    policy = build_trainable(config, setup.precision, meta=config.policy.large)
     if (weights := first_weights(config, resume)) is None:
         policy.load_backbones()
     else:
         weights(policy)  # which checks names and shapes
 
-    batch = processor(processor.on_host(run.samples.gather(np.zeros(1, np.int64))))
-    footprint = estimate_footprint(config, batch, run.batching.size, run.layout, run.precision)
-    total = sum(weight.numel() for weight in policy.parameters())
-    trainable = sum(weight.numel() for weight in policy.parameters() if weight.requires_grad)
+    batch = processor(processor.on_host(setup.samples.gather(np.zeros(1, np.int64))))
     rows = {
-        "policy": f"{config.policy.type}, {total:,} parameters, {trainable:,} trainable",
-        "data": f"{dataset.num_episodes} episodes; {dataset.num_frames:,} frames at {dataset.fps:g} fps",
-        "layout": str(run.layout),
-        "precision": f"{run.precision}, judged on this machine's {world.device.type.upper()}",
-        "batch": str(run.batching),
+        "policy": describe_policy(setup, policy),
+        "data": describe_data(setup),
+        "layout": str(setup.layout),
+        "precision": f"{setup.precision}, judged on this machine's {setup.world.device.type.upper()}",
+        "batch": str(setup.batching),
         "length": f"{plan.steps:,} steps",
-        "output": f"{run.folder}, " + (f"resuming from step {progress.step}" if resume else "a new run"),
-        "memory": f"about {_gb(sum(footprint.on_device.values()))} on each rank, and what CUDA itself takes",
+        "output": f"{setup.folder}, " + (f"resuming from step {progress.step}" if resume else "a new run"),
+        "memory": _memory(setup, batch),
     }
-    lines = [f"{name:<10} {text}" for name, text in rows.items()]
+    return (
+        f"{table(rows)}\nThe run is ready, and what it downloads is now cached. Nothing was trained or saved."
+    )
+
+
+def _memory(setup: Setup, batch: Batch) -> str:
+    config = setup.config
+    try:
+        footprint = estimate_footprint(config, batch, setup.batching.size, setup.layout, setup.precision)
+    except Exception as error:
+        if not config.policy.foreign:
+            raise
+        return f"unknown, since the model doesn't run on tensors without values ({type(error).__name__})"
+    lines = [f"about {_gb(sum(footprint.on_device.values()))} on each rank, and what CUDA itself takes"]
     lines += [f"{_gb(size):>21}  {part}" for part, size in footprint.on_device.items() if size]
     if footprint.offloaded:
         lines.append(f"{_gb(footprint.offloaded):>21}  more in the host's memory")
     if config.save_checkpoint:
         lines.append(f"{_gb(footprint.checkpoint):>21}  more in the memory of rank 0's host, while it saves")
-    lines.append("The run is ready, and what it downloads is now cached. Nothing was trained or saved.")
     return "\n".join(lines)
 
 

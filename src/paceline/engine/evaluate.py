@@ -3,32 +3,45 @@
 import contextlib
 import json
 import logging
-import os
 import tempfile
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.config.evaluation import EvalRunConfig
+from paceline.config.module import with_module
+from paceline.config.policy import PolicyConfig
 from paceline.engine.accelerate import launcher_settings
 from paceline.engine.placement import find_placement
+from paceline.engine.start import output_folder, quiet_torch
 from paceline.engine.supervisor import run_on_ranks
 from paceline.errors import UserError
 from paceline.tracking.console import console, progress_bar
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from paceline.engine.world import World
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate(config: EvalRunConfig) -> dict[str, Any]:
-    """Score the checkpoint at `config.policy.pretrained_path`, and return what eval_info.json holds."""
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    name = config.job_name or f"{config.env.type}_{config.policy.type}"
-    folder = Path(config.output_dir or f"outputs/eval/{datetime.now():%Y-%m-%d/%H-%M-%S}_{name}").expanduser()
+def evaluate(config: EvalRunConfig, *, policy: "nn.Module | None" = None) -> dict[str, Any]:
+    """Score the checkpoint at `config.policy.pretrained_path`, and return what eval_info.json holds.
+
+    `policy` is for a checkpoint of a plain module: an instance of it, of which a copy gets the weights.
+    """
+    if not isinstance(config, EvalRunConfig) or not isinstance(config.policy, PolicyConfig):
+        raise UserError(
+            "evaluate takes EvalRunConfig(policy=load_config(CHECKPOINT), env=EnvConfig(type=…))."
+        )
+    if config.policy.pretrained_path is None:
+        raise UserError("No policy to evaluate. Take config.policy from load_config(CHECKPOINT).")
+    quiet_torch()
+    if policy is not None:
+        config = replace(config, policy=with_module(config.policy, policy))
+    folder = output_folder(config, "eval")
     info = run_on_ranks(partial(_evaluate_on_rank, config, folder), config.nproc)
     return info or json.loads((folder / "eval_info.json").read_bytes())
 
@@ -48,10 +61,7 @@ def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str,
     from paceline.engine.scores import Simulation
 
     policy = config.policy
-    if policy.pretrained_path is None:
-        raise UserError(
-            "No policy to evaluate. Add --policy.path with a checkpoint, a run folder or a Hub id."
-        )
+    assert policy.pretrained_path is not None
     flag = config.accelerator.mixed_precision
     precision = resolve_precision(flag, policy, launcher_settings().precision, world.device)
     with contextlib.ExitStack() as stack:

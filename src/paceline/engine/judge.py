@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.engine.loading import CANNOT_ACT
 from paceline.engine.lora import merged
-from paceline.engine.model import whole_copy
+from paceline.engine.model import build_policy, whole_copy
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.trainer import Trainer
 from paceline.engine.world import World
@@ -18,6 +20,7 @@ from paceline.policies.processor import Processor
 
 if TYPE_CHECKING:
     from paceline.data.dataset import Dataset
+    from paceline.data.items import ItemDataset
     from paceline.engine.scores import Simulation, Validation
 
 _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_reward")
@@ -25,15 +28,19 @@ _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_r
 
 class Judge:
     def __init__(
-        self, config: TrainConfig, dataset: "Dataset", world: World, stack: contextlib.ExitStack
+        self, config: TrainConfig, dataset: "Dataset | ItemDataset", world: World, stack: contextlib.ExitStack
     ) -> None:
         self._config = config
         self._simulation: Simulation | None = None
         self._validation: Validation | None = None
         self._metrics: list[str] = []
-        if config.env is not None and config.env_eval_freq:
+        simulates = config.env is not None and config.env_eval_freq > 0
+        predicts = (simulates or dataset.held_out is not None) and _predicts(config.policy)
+        if simulates:
             from paceline.engine import scores
 
+            if not (predicts or config.policy.bridged):
+                raise UserError(f"{CANNOT_ACT} Or train without a simulator.")
             self._simulation = scores.Simulation(config, world, config.policy, dataset.tasks)
             stack.callback(self._simulation.close)
             self._metrics += [f"eval/{name}" for name in _ROLLOUT_METRICS]
@@ -43,7 +50,7 @@ class Judge:
             self._validation = scores.Validation(config, world, config.policy, dataset.held_out)
             stack.callback(self._validation.close)
             joints = [f"val/action_error/{joint}" for joint in dataset.names(ACTION)]
-            self._metrics += ["val/action_error", "val/loss", *joints]
+            self._metrics += ["val/action_error", "val/loss", *joints] if predicts else ["val/loss"]
         self._check_flags()
         self.metric = config.validation.best_metric or next(iter(self._metrics), "")
         self.best: tuple[int, float] | None = None
@@ -54,6 +61,13 @@ class Judge:
     @property
     def out_of_patience(self) -> bool:
         return 0 < self._config.validation.patience <= self._since_best
+
+    @property
+    def simulated_names(self) -> set[str]:
+        """What --rename_map may name besides the data's features."""
+        if self._simulation is not None:
+            return set(self._simulation.simulators.description.features)
+        return set(self._config.rename_map) if self._config.env else set()  # it is for `paceline eval`
 
     def due(self, plan: Plan, at: Progress) -> "list[Simulation | Validation]":
         scorers = ((self._validation, plan.validates(at)), (self._simulation, plan.simulates(at)))
@@ -104,3 +118,8 @@ class Judge:
                 f"--validation.best_metric={settings.best_metric} is not among this run's scores. "
                 f"Use one of: {', '.join(self._metrics[:8])}."
             )
+
+
+def _predicts(config: PolicyConfig) -> bool:
+    """Whether the policy gives chunks of actions, whose error can be measured."""
+    return not config.bridged and (not config.foreign or build_policy(config, meta=config.large).predicts)

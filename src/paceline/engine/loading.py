@@ -1,25 +1,41 @@
 """From a checkpoint to a policy that is ready to act."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
-from paceline.compat.pretrained import Pretrained, read_pretrained
+from paceline.bridge.predictor import BridgedPredictor
+from paceline.bridge.processor import BridgedProcessor, read_pipelines
+from paceline.compat.files import WEIGHTS_FILE
+from paceline.compat.pretrained import Pretrained, load_config, read_pretrained
+from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
+from paceline.engine.devices import take_device
 from paceline.engine.model import build_policy
+from paceline.engine.placement import Placement
+from paceline.engine.precision import resolve_precision
+from paceline.engine.saved_run import AVERAGED_WEIGHTS, WEIGHTS
 from paceline.errors import UserError
-from paceline.eval.agent import Autocast, Predictor
+from paceline.eval.agent import Agent, Autocast, Predictor
+from paceline.policies.interface import Policy
+from paceline.policies.processor import Processor
 
-_PLAIN, _AVERAGED = "pretrained_model", "pretrained_model_ema"
+CANNOT_ACT = (
+    "This policy can't act: that takes a method predict and, for a plain module, a LeRobot dataset, "
+    "which says what it observes."
+)
 
 
 def choose_weights(path: str, revision: str | None = None, averaged: bool | None = None) -> Pretrained:
     """By default the weights that `path` names; of a run or a checkpoint, the average if it has one."""
     named = read_pretrained(path, revision)
     folder = named.folder
-    is_one_of_a_pair = folder.name in (_PLAIN, _AVERAGED)
-    has_average = is_one_of_a_pair and folder.with_name(_AVERAGED).is_dir()
+    is_one_of_a_pair = folder.name in (WEIGHTS, AVERAGED_WEIGHTS)
+    has_average = is_one_of_a_pair and folder.with_name(AVERAGED_WEIGHTS).is_dir()
     if averaged is None:
         if folder.resolve() == Path(path).expanduser().resolve():
             return named
@@ -29,7 +45,7 @@ def choose_weights(path: str, revision: str | None = None, averaged: bool | None
             f"{path} has no averaged weights, which training keeps with --ema.enable. "
             "Leave out --ema.use_for_eval."
         )
-    wanted = folder.with_name(_AVERAGED if averaged else _PLAIN) if is_one_of_a_pair else folder
+    wanted = folder.with_name(AVERAGED_WEIGHTS if averaged else WEIGHTS) if is_one_of_a_pair else folder
     return named if wanted == folder else read_pretrained(str(wanted))
 
 
@@ -37,11 +53,45 @@ def load_predictor(
     pretrained: Pretrained, config: PolicyConfig, device: torch.device, autocast: Autocast = nullcontext
 ) -> Predictor:
     """`config` is the checkpoint's, with any overrides."""
-    processor = config.build_processor(pretrained.stats).to(device)
+    if config.bridged:
+        config = replace(config, device=device.type)
+    pipelines = read_pipelines(pretrained, keep_stats=True) if config.bridged else None
+    stats = pretrained.stats
+    processor = BridgedProcessor(config, stats, pipelines) if pipelines else config.build_processor(stats)
     policy = build_policy(config, meta=config.large)
+    if not (policy.predicts or config.bridged):
+        raise UserError(f"{CANNOT_ACT} Its weights are in {pretrained.folder / WEIGHTS_FILE}.")
     stored = pretrained.weights(policy)
     weights = {
         name: stored[name].to(device, own.dtype, copy=True) for name, own in policy.state_dict().items()
     }
     policy.load_state_dict(weights, assign=True)
-    return Predictor(policy.to(device).eval(), processor, device, autocast)
+    return make_predictor(policy.to(device).eval(), processor.to(device), device, autocast)
+
+
+def make_predictor(
+    policy: Policy, processor: Processor, device: torch.device, autocast: Autocast
+) -> Predictor:
+    return (BridgedPredictor if policy.config.bridged else Predictor)(policy, processor, device, autocast)
+
+
+def load_policy(
+    path: str | Path,
+    *,
+    policy: nn.Module | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> Agent:
+    """An agent that takes raw observations and returns actions in the robot's units.
+
+    `path` and `settings`, such as `device`, are as for `load_config`. `policy` is for a checkpoint of a plain
+    module: an instance of it, of which a copy gets the weights.
+    """
+    config = load_config(path, revision=revision, trust_remote_code=trust_remote_code, **settings)
+    if policy is not None:
+        config = with_module(config, policy)
+    device = take_device(config.device, Placement())
+    precision = resolve_precision(None, config, None, device)
+    pretrained = choose_weights(str(path), revision)
+    return Agent(load_predictor(pretrained, config, device, precision.autocast), pretrained.rename_map)

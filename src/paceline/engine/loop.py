@@ -2,11 +2,13 @@
 
 import contextlib
 import signal
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
 from paceline.engine.feed import Feed
+from paceline.engine.hooks import Hooks
 from paceline.engine.judge import Judge
 from paceline.engine.profiler import profiling
 from paceline.engine.reporter import Reporter
@@ -26,22 +28,17 @@ class Loop:
     saver: Saver
     judge: Judge
     reporter: Reporter
+    hooks: Hooks
     folder: Path
     stop: StopRequest = field(default_factory=StopRequest)
+    _has_stepped: bool = field(default=False, init=False)
 
     def run(self) -> None:
         trainer, saver, judge = self.trainer, self.saver, self.judge
         world, plan, progress = trainer.world, trainer.plan, trainer.progress
-        first_step = progress.step
-        with (
-            progress_bar(progress.step, plan.steps, show=world.is_main) as advance_bar,
-            profiling(trainer.config.profiler, self.folder / "traces", world) as advance_profiler,
-        ):
-            trainer.meter.restart_clock()
+        with self._followed() as advance:
             while progress.step < plan.steps and not judge.out_of_patience:
-                compiles = trainer.layout.compile.enable and progress.step == first_step
-                with world.patient() if compiles else contextlib.nullcontext():
-                    trainer.step(self.feed)
+                self._step()
                 stop_signal, overdue = world.largest(self.stop.signal_number, saver.overdue)
                 # Saving comes first, so that it overlaps with evaluation and can't be lost to it.
                 if overdue or plan.saves(progress):
@@ -50,11 +47,7 @@ class Loop:
                     self.report()
                 if stop_signal and progress.step < plan.steps:
                     self._save_and_leave()
-                if world.device.type == "cpu":
-                    trainer.check_gradients()  # free here; a GPU is asked at logged and saved steps alone
-                saver.check()
-                advance_bar()
-                advance_profiler()
+                advance()
         saver.wait()
 
     def report(self) -> None:
@@ -70,11 +63,38 @@ class Loop:
             self._save_and_leave()
         metrics = self.reporter.measure() | scores
         self.reporter.publish(metrics)
+        self.hooks.reported(scores, metrics)
         if self.judge.observe(metrics):
             self.saver.save_as_best()
         elif self.judge.out_of_patience:
             self.saver.save()
         self.trainer.meter.restart_clock()
+
+    def _step(self) -> None:
+        compiles = self.trainer.layout.compile.enable and not self._has_stepped
+        with self.trainer.world.patient() if compiles else contextlib.nullcontext():
+            self.trainer.step(self.feed)
+        self._has_stepped = True
+        self.hooks.stepped()
+
+    @contextlib.contextmanager
+    def _followed(self) -> Iterator[Callable[[], None]]:
+        """Yields what ends each step: the checks that cost no wait, the progress bar and the profiler."""
+        trainer, world = self.trainer, self.trainer.world
+
+        def advance() -> None:
+            if world.device.type == "cpu":
+                trainer.check_gradients()  # a GPU is asked at logged and saved steps alone
+            self.saver.check()
+            advance_bar()
+            advance_profiler()
+
+        with (
+            progress_bar(trainer.progress.step, trainer.plan.steps, show=world.is_main) as advance_bar,
+            profiling(trainer.config.profiler, self.folder / "traces", world) as advance_profiler,
+        ):
+            trainer.meter.restart_clock()
+            yield advance
 
     def _save_and_leave(self) -> NoReturn:
         self.saver.save()

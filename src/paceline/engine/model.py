@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
+from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.layout import Layout
@@ -17,6 +18,7 @@ from paceline.engine.shards import fill, whole
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.policies.interface import Policy
+from paceline.policies.module import ModulePolicy, check_module
 
 WeightSource = Callable[[Policy], Mapping[str, Tensor]]
 """Gives the weights for a policy of that shape. Only rank 0 calls it, so only rank 0 needs the files."""
@@ -35,12 +37,25 @@ def parameters_on_meta() -> Iterator[None]:
 
 def build_policy(config: PolicyConfig, meta: bool) -> Policy:
     with parameters_on_meta() if meta else contextlib.nullcontext():
-        return config.build()
+        policy = config.build()
+    if not isinstance(policy, Policy):
+        raise UserError(f"{type(config).__name__}.build returns no paceline.Policy. Subclass that.")
+    policy.config = config
+    return policy
 
 
-def build_trainable(config: TrainConfig, precision: Precision, meta: bool) -> Policy:
-    """With its adapters, and with all that doesn't train frozen."""
-    policy = build_policy(config.policy, meta)
+def _adopted(model: nn.Module, config: PolicyConfig) -> Policy:
+    if isinstance(config, ModuleConfig) or not isinstance(model, Policy):
+        return ModulePolicy(model, config)
+    model.config = config
+    return model
+
+
+def build_trainable(
+    config: TrainConfig, precision: Precision, meta: bool, given: nn.Module | None = None
+) -> Policy:
+    """With its adapters, and with all that doesn't train frozen. A `given` model is used, and not built."""
+    policy = build_policy(config.policy, meta) if given is None else _adopted(given, config.policy)
     if config.peft is not None:
         add_adapters(policy, config.peft)
     _freeze(policy, config.optimizer.freeze)
@@ -53,17 +68,28 @@ def build_trainable(config: TrainConfig, precision: Precision, meta: bool) -> Po
 
 
 def build_model(
-    config: TrainConfig, weights: WeightSource | None, layout: Layout, precision: Precision, world: World
+    config: TrainConfig,
+    weights: WeightSource | None,
+    layout: Layout,
+    precision: Precision,
+    world: World,
+    given: nn.Module | None = None,
 ) -> tuple[Policy, nn.Module]:
     """The policy, with the same weights on all ranks, and the module to call in its place."""
     loaded_elsewhere = weights is not None or not world.is_main
     meta = layout.uses_fsdp or (config.policy.large and loaded_elsewhere)
     with world.patient():
         torch.manual_seed(config.seed)
-        policy = build_trainable(config, precision, meta)
+        policy = build_trainable(config, precision, meta, given)
+        if config.policy.foreign:
+            check_module(policy, layout.uses_fsdp)
         source = None
-        if world.is_main:
-            source = weights(policy) if weights else _fresh_weights(config, None if meta else policy)
+        if world.is_main and weights is not None:
+            source = weights(policy)
+        elif world.is_main:
+            source = (
+                policy.state_dict() if given is not None else _fresh_weights(config, None if meta else policy)
+            )
         model = parallelize(policy, layout, precision, world)
     # Ranks wait for rank 0's downloads here, where waiting costs the devices nothing.
     world.barrier()

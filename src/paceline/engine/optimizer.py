@@ -6,6 +6,7 @@ layout. Unscaling, clipping and the skipping of a step all happen inside the fus
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.engine.muon import muon_update
 from paceline.engine.names import matching
 from paceline.engine.shards import local, sum_over_shards
+from paceline.policies.interface import Policy
 
 _SLOTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",), "muon": ("momentum",)}
 
@@ -32,17 +34,23 @@ class Optimizer:
         embeddings = {id(module.weight) for module in policy.modules() if isinstance(module, nn.Embedding)}
 
         self.state: dict[str, Tensor] = {}
-        self._groups: dict[tuple[str, float], list[str]] = defaultdict(list)
+        grouped = policy.group_settings(config) if isinstance(policy, Policy) else {}
+        groups: dict[tuple[str, float, float | None], list[str]] = defaultdict(list)
         for name, parameter in self.parameters.items():
             is_matrix = parameter.ndim == 2 and id(parameter) not in embeddings
             rule = (
                 "sgd" if config.type == "sgd" else "muon" if config.type == "muon" and is_matrix else "adam"
             )
-            self._groups[rule, rates.get(name, config.lr or 0.0)].append(name)
+            rate, decay = grouped.get(name, (config.lr or 0.0, config.weight_decay))
+            groups[rule, rates.get(name, rate), decay].append(name)
             if rule != "sgd" or config.momentum:
                 self.state |= {f"{name}/{slot}": torch.zeros_like(parameter) for slot in _SLOTS[rule]}
             if rule == "adam":
                 self.state[f"{name}/step"] = torch.zeros((), device=self.device)
+        self._groups = [
+            (rule, replace(config, lr=rate, weight_decay=decay), names)
+            for (rule, rate, decay), names in groups.items()
+        ]
 
     @torch.no_grad()
     def gradient_norm(self, collective_device: torch.device) -> Tensor:
@@ -58,22 +66,23 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate_factor: float | Tensor, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
         """Update with the gradients divided by `divisor`, unless `skip` is 1. Then drop the gradients."""
-        for (rule, peak_rate), group in self._groups.items():
+        for rule, config, group in self._groups:
             names = [name for name in group if self.parameters[name].grad is not None]
-            rate = peak_rate * rate_factor
+            rate = (config.lr or 0.0) * rate_factor
             if rule == "adam":
-                self._adam(names, rate, divisor, skip)
+                self._adam(config, names, rate, divisor, skip)
             elif rule == "sgd":
-                self._sgd(names, rate, divisor, skip, is_first)
+                self._sgd(config, names, rate, divisor, skip, is_first)
             else:
                 for name in names:
                     momentum = self.state[f"{name}/momentum"]
-                    muon_update(self.parameters[name], momentum, self.config, rate, divisor, skip)
+                    muon_update(self.parameters[name], momentum, config, rate, divisor, skip)
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def _adam(self, names: list[str], rate: float | Tensor, divisor: Tensor, skip: Tensor) -> None:
-        config = self.config
+    def _adam(
+        self, config: OptimizerConfig, names: list[str], rate: float | Tensor, divisor: Tensor, skip: Tensor
+    ) -> None:
         assert config.betas is not None and config.eps is not None
         weights, gradients, means, squares, steps = self._lists(names, "exp_avg", "exp_avg_sq", "step")
         adam(
@@ -97,9 +106,14 @@ class Optimizer:
         )
 
     def _sgd(
-        self, names: list[str], rate: float | Tensor, divisor: Tensor, skip: Tensor, is_first: bool
+        self,
+        config: OptimizerConfig,
+        names: list[str],
+        rate: float | Tensor,
+        divisor: Tensor,
+        skip: Tensor,
+        is_first: bool,
     ) -> None:
-        config = self.config
         weights, gradients, *momenta = self._lists(names, *(["momentum"] if config.momentum else []))
         sgd(
             weights,

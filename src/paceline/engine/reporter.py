@@ -44,7 +44,8 @@ class Reporter:
         if not (means := trainer.meter.read()):
             return metrics
         rate = plan.batching.total / means["step_s"]
-        metrics |= means | {
+        # A policy's own metrics can't displace the run's.
+        metrics |= {name: mean for name, mean in means.items() if name not in metrics} | {
             "lr": trainer.lr,
             "samples_per_s": rate,
             "elapsed_s": self.elapsed_s,

@@ -1,42 +1,69 @@
 """`train`: start the ranks if nobody has, and run on each. The launcher's process never imports torch."""
 
 import contextlib
-import os
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from paceline.config.train import TrainConfig
+from paceline.engine.callbacks import Callback
+from paceline.engine.given import Given, accept
 from paceline.engine.placement import find_placement
 from paceline.engine.run_folder import choose_folder
+from paceline.engine.start import quiet_torch
 from paceline.engine.supervisor import run_on_ranks
 from paceline.tracking.console import console
 
+if TYPE_CHECKING:
+    from torch import nn
 
-def train(config: TrainConfig) -> Path:
-    """Train, or resume the run in `config.output_dir`. Returns the run's folder."""
-    # Without this, torch's C++ warnings come from every rank, past the console.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+def train(
+    config: TrainConfig,
+    *,
+    policy: "nn.Module | None" = None,
+    dataset: Any = None,
+    held_out: Any = None,
+    callbacks: Iterable[Callback] = (),
+) -> Path:
+    """Train, or resume the run in `config.output_dir`. Returns the run's folder.
+
+    `policy` is a model to train in place of one that `config.policy` builds; it ends with the final weights.
+    `dataset` is a map-style dataset in place of `config.dataset`, and `held_out` one to validate on.
+    """
+    quiet_torch()
+    given = Given(policy, dataset, held_out, tuple(callbacks))
+    config = accept(config, given)
     # Named here, so that restarted ranks find the same folder.
     folder = choose_folder(config)
     with console(find_placement().rank):
         if config.dry_run:
             from paceline.engine.dry_run import dry_run
 
-            dry_run(config, folder)
+            dry_run(config, given, folder)
             return folder
-        return run_on_ranks(partial(_train_rank, config, folder), config.nproc, config.max_restarts) or folder
+        ran_here = run_on_ranks(
+            partial(_train_rank, config, given, folder), config.nproc, config.max_restarts
+        )
+    if policy is not None and not ran_here:  # the ranks have trained copies
+        from paceline.engine.session import final_weights
+
+        policy.load_state_dict(final_weights(config, folder))
+    return ran_here or folder
 
 
-def _train_rank(config: TrainConfig, own_choice: Path) -> Path:
+def _train_rank(config: TrainConfig, given: Given, own_choice: Path) -> Path:
     with console(find_placement().rank) as log_file:
-        from paceline.engine.assemble import Run
+        from paceline.engine.session import run_session
+        from paceline.engine.setup import set_up
         from paceline.engine.world import join_world
 
         with join_world(config.policy.device, config.parallelism.timeout_s) as world:
             folder = world.from_main(lambda: own_choice)
             stack = contextlib.ExitStack()
             try:
-                Run(config, folder, world, stack).train(log_file)
+                run_session(set_up(config, given, folder, world, stack), log_file)
             finally:
                 # Trackers upload what they still hold, and a checkpoint may be half written.
                 with world.patient():

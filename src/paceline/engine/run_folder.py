@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from paceline.config.train import TrainConfig
 from paceline.engine.checkpoint_folder import CheckpointFolder, set_aside, sync
+from paceline.engine.start import output_folder
 from paceline.errors import UserError
 from paceline.tracking.metrics_file import rewind_metrics
 
@@ -27,16 +27,13 @@ _LOCK_WAIT_S = 3
 
 
 def choose_folder(config: TrainConfig) -> Path:
-    if config.output_dir:
-        return Path(config.output_dir).expanduser()
-    if config.resume:
+    if not config.output_dir and config.resume:
         raise UserError(
             "--resume=true needs a run. Add --output_dir=RUN or --config_path=…/train_config.json."
         )
-    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
+    if not config.output_dir and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise UserError("torchrun's restarts need a fixed folder to resume from. Add --output_dir.")
-    name = config.job_name or "_".join([*([config.env.type] if config.env else []), config.policy.type])
-    return Path("outputs", "train", time.strftime("%Y-%m-%d/%H-%M-%S_") + name.replace("/", "_"))
+    return output_folder(config, "train")
 
 
 @contextlib.contextmanager
@@ -77,11 +74,14 @@ def rewind(folder: Path, step: int | None) -> list[dict[str, Any]]:
     return rewind_metrics(folder / METRICS, step)
 
 
-def write_config(folder: Path, settings: dict[str, object]) -> None:
-    draft = folder / f".{CONFIG}"
-    draft.write_text(json.dumps(settings, indent=2) + "\n")
+def write_json(path: Path, content: object) -> None:
+    """Whole or not at all, with null for what isn't finite."""
+    finite = json.loads(json.dumps(content), parse_constant=lambda name: None)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(json.dumps(finite, indent=2) + "\n")
     sync(draft)
-    draft.replace(folder / CONFIG)
+    draft.replace(path)
 
 
 def refuse_foreign(folder: Path) -> None:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.weights import is_sound
 from paceline.engine import saved_run
 from paceline.engine.checkpoint_folder import CheckpointFolder, sync
 from paceline.engine.resume import Resume
@@ -37,13 +38,16 @@ class Saver:
         checkpoints: CheckpointFolder,
         describe: Callable[[], SavedRun],
         export: Export,
+        on_written: Callable[[int, Path], None],
         on_saved: Callable[[int, Path], None],
     ) -> None:
+        """`on_written` gets the scored weights, in the background; `on_saved` the checkpoint, in the loop."""
         self._trainer, self._world, self._config = trainer, trainer.world, trainer.config
         self._checkpoints, self._describe = checkpoints, describe
-        self._export, self._on_saved = export, on_saved
+        self._export, self._on_written, self._on_saved = export, on_written, on_saved
+        self._buffers = {name for name, _ in trainer.policy.named_buffers(remove_duplicate=False)}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._pending: list[Future[None]] = []
+        self._pending: list[Future[int | None]] = []
         self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
 
     @property
@@ -77,26 +81,30 @@ class Saver:
     def check(self) -> None:
         """Raise the error of a write that has failed."""
         while self._pending and self._pending[0].done():
-            self._pending.pop(0).result()
+            self._finish_oldest()
 
     def wait(self) -> None:
         def finish() -> None:
             while self._pending:
-                self._pending.pop(0).result()
+                self._finish_oldest()
 
         self._world.from_main(finish)
 
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _in_background(self, job: Callable[[], None]) -> None:
+    def _finish_oldest(self) -> None:
+        if (step := self._pending.pop(0).result()) is not None:
+            self._on_saved(step, self._checkpoints.path(step))
+
+    def _in_background(self, job: Callable[[], int | None]) -> None:
         previous = self._pending[-1:]
 
-        def after_previous() -> None:
+        def after_previous() -> int | None:
             # After a failed write, `best` must not move, nor anything be pruned.
             for future in previous:
                 future.result()
-            job()
+            return job()
 
         if self._world.is_main:
             self._pending.append(self._writer.submit(after_previous))
@@ -118,10 +126,10 @@ class Saver:
         averages: dict[str, Tensor] | None,
         state: dict[str, Tensor],
         copied: torch.cuda.Event | None,
-    ) -> None:
+    ) -> int:
         if copied is not None:
             copied.synchronize()
-        _refuse_non_finite(run.step, weights, averages or {})
+        _refuse_non_finite(run.step, self._buffers, weights, averages or {})
         final = self._checkpoints.path(run.step)
         try:
             self._sync_metrics()
@@ -133,8 +141,9 @@ class Saver:
         except (OSError, SafetensorError) as error:
             raise write_failure(final, error) from error
         logger.info("Saved %s", final)
-        self._on_saved(run.step, final / saved_run.scored_weights(self._config.ema))
+        self._on_written(run.step, final / saved_run.scored_weights(self._config.ema))
         self._checkpoints.prune(self._config.keep_last)
+        return run.step
 
 
 def write_failure(path: Path, error: Exception) -> PacelineError:
@@ -164,9 +173,9 @@ def restore(trainer: Trainer, resume: Resume) -> None:
         fill(world, trainer.ema.weights, averages)
 
 
-def _refuse_non_finite(step: int, *groups: dict[str, Tensor]) -> None:
+def _refuse_non_finite(step: int, buffers: set[str], *groups: dict[str, Tensor]) -> None:
     for name, tensor in (entry for group in groups for entry in group.items()):
-        if not tensor.isfinite().all():
+        if not is_sound(tensor, is_buffer=name in buffers):
             raise PacelineError(
                 f"{name} is not finite after step {step}, so that step was not saved and training stops.\n"
                 "Every earlier checkpoint is finite. Lower --optimizer.lr."

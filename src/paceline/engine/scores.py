@@ -1,27 +1,30 @@
 """Rollouts and validation, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
 
 import contextlib
-import json
 import logging
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.cores import usable_cores
+from paceline.engine.loading import make_predictor
 from paceline.engine.precision import Precision
+from paceline.engine.run_folder import write_json
+from paceline.engine.shared_work import Stopping, on_all_ranks
 from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.eval.agent import Predictor
 from paceline.eval.matching import without_unused_inputs
 from paceline.eval.player import Episode
-from paceline.eval.pool import Check
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
 from paceline.eval.validation import Tally, evenly_spaced, tally_batches
@@ -31,10 +34,9 @@ from paceline.policies.processor import Processor
 
 if TYPE_CHECKING:
     from paceline.data.dataset import Dataset
+    from paceline.data.items import ItemDataset
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
-Stopping = Callable[[], bool]
 
 _LOGGED = (
     "pc_success",
@@ -60,12 +62,13 @@ class Simulation:
         assert config.env is not None
         self._config, self._env, self._world = config, config.env, world
         self._own = range(world.rank, config.eval.n_episodes, world.size)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        processes = max(1, min(cores // world.placement.local_size, len(self._own)))
+        processes = max(1, min(len(usable_cores()) // world.placement.local_size, len(self._own)))
         if world.device.type == "cuda":
             # Otherwise every rank renders on the first GPU.
             os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", machine_gpu_number(world.device.index))
-        self.simulators = Simulators(config.env, config.eval, processes)
+        # LeRobot's policies keep the state of one episode in the model.
+        settings = replace(config.eval, batch_size=1) if policy_config.bridged else config.eval
+        self.simulators = Simulators(config.env, settings, processes)
         try:
             if isinstance(config, EvalRunConfig):
                 offered = self.simulators.description.features
@@ -87,7 +90,7 @@ class Simulation:
         run_dir: Path,
         stopping: Stopping = lambda: False,
     ) -> dict[str, float]:
-        predictor = Predictor(policy, processor, self._world.device, precision.autocast)
+        predictor = make_predictor(policy, processor, self._world.device, precision.autocast)
         overall = self.play(predictor, run_dir / "eval" / f"step_{step:06d}", stopping=stopping)["overall"]
         return {f"eval/{name}": overall[name] for name in _LOGGED}
 
@@ -99,6 +102,7 @@ class Simulation:
         stopping: Stopping = lambda: False,
     ) -> dict[str, Any]:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
+        predictor = replace(predictor, graphs=self._config.accelerator.cuda_graphs)
         started = time.monotonic()
         own = [
             Episode(
@@ -110,7 +114,7 @@ class Simulation:
         ]
         work = partial(self.simulators.play, predictor, own, self._config.rename_map, on_finish)
         try:
-            shares = _on_all_ranks(self._world, work, stopping)
+            shares = on_all_ranks(self._world, work, stopping)
         except ScoringAbandoned:
             self.close()  # first, since a simulator may still be filming
             for video in filter(None, (episode.video for episode in own)):
@@ -126,7 +130,7 @@ class Simulation:
             info = eval_info(
                 episodes, self._env.type, self.simulators.description.task, time.monotonic() - started
             )
-            _write_json(folder / "eval_info.json", info)
+            write_json(folder / "eval_info.json", info)
             for earlier in set(folder.glob("videos/eval_episode_*.mp4")) - {each.video for each in episodes}:
                 earlier.unlink()
             return info
@@ -163,7 +167,11 @@ class Simulation:
 
 class Validation:
     def __init__(
-        self, config: TrainConfig, world: World, policy_config: PolicyConfig, held_out: "Dataset"
+        self,
+        config: TrainConfig,
+        world: World,
+        policy_config: PolicyConfig,
+        held_out: "Dataset | ItemDataset",
     ) -> None:
         self._config, self._world = config, world
         self._joints = held_out.names(ACTION)
@@ -190,12 +198,15 @@ class Validation:
         def load(positions: range) -> tuple[range, Batch]:
             return positions, processor.on_host(self._samples.gather(self._indices[positions]))
 
-        predictor = Predictor(policy, processor, self._world.device, precision.autocast)
+        graphs = self._config.accelerator.cuda_graphs
+        predictor = Predictor(policy, processor, self._world.device, precision.autocast, graphs)
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
         batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
         with contextlib.closing(batches):
             work = partial(tally_batches, predictor, batches, self._config.seed, shown)
-            tally = sum(_on_all_ranks(self._world, work, stopping), Tally())
+            tally = sum(on_all_ranks(self._world, work, stopping), Tally())
+        if not policy.predicts:
+            return tally.metrics(policy.loss_terms(), self._joints)
         record = {
             "step": step,
             "n_samples": len(self._indices),
@@ -203,7 +214,7 @@ class Validation:
             "action_error": tally.joint_errors(self._joints),
             "examples": sorted(tally.examples, key=lambda example: example["index"]),
         }
-        self._world.from_main(lambda: _write_json(run_dir / "validation" / f"step_{step:06d}.json", record))
+        self._world.from_main(lambda: write_json(run_dir / "validation" / f"step_{step:06d}.json", record))
         return tally.metrics(policy.loss_terms(), self._joints)
 
     def close(self) -> None:
@@ -214,28 +225,3 @@ def machine_gpu_number(index: int) -> str:
     """EGL numbers all the machine's GPUs, and CUDA only the visible ones."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return visible[index] if all(name.isdigit() for name in visible) else str(index)
-
-
-def _on_all_ranks(world: World, work: Callable[[Check], T], stopping: Stopping) -> list[T]:
-    """Each rank's result, however long it takes. If any rank is asked to stop, all abandon the work."""
-
-    def check() -> None:
-        if stopping():
-            raise ScoringAbandoned
-
-    result = None
-    with world.patient(), contextlib.suppress(ScoringAbandoned):
-        result = work(check)
-    results = [each for each in world.gather(result) if each is not None]
-    if len(results) < world.size:
-        raise ScoringAbandoned
-    return results
-
-
-def _write_json(path: Path, content: object) -> None:
-    """Whole or not at all, with null for what isn't finite."""
-    finite = json.loads(json.dumps(content), parse_constant=lambda name: None)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps(finite, indent=2), encoding="utf-8")
-    draft.replace(path)

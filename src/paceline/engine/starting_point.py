@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from paceline.bridge.processor import BridgedProcessor, SavedPipelines, read_pipelines
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
@@ -13,9 +15,11 @@ from paceline.engine.model import WeightSource, build_policy
 from paceline.engine.relative_actions import check_saved_statistics, training_statistics
 from paceline.engine.resume import Resume
 from paceline.engine.saved_run import WEIGHTS
+from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.interface import Policy
+from paceline.policies.processor import Processor
 
 _CHOOSE_STATISTICS = {
     "dataset.use_imagenet_stats",
@@ -65,7 +69,25 @@ def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
         ) from error
 
 
-def first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:
+def first_processor(config: TrainConfig, dataset: Any, resume: Resume | None, world: World) -> Processor:
+    """Rank 0 alone reads the checkpoint."""
+    policy = config.policy
+    stats = world.from_main(partial(_first_statistics, config, dataset, resume))
+    pipelines = world.from_main(partial(_first_pipelines, config, resume)) if policy.bridged else None
+    with world.patient():
+        return BridgedProcessor(policy, stats, pipelines) if pipelines else policy.build_processor(stats)
+
+
+def _first_pipelines(config: TrainConfig, resume: Resume | None) -> SavedPipelines | None:
+    if resume is not None:
+        return read_pipelines(read_pretrained(resume.checkpoint / WEIGHTS), keep_stats=not resume.changed)
+    if (path := config.policy.pretrained_path) is None:
+        return None
+    base = read_pretrained(path, config.policy.pretrained_revision)
+    return read_pipelines(base, keep_stats=config.finetune.stats == "checkpoint")
+
+
+def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:
     path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
     features = config.policy.features
     if resume is not None and not resume.changed & _CHOOSE_STATISTICS:

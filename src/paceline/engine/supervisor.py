@@ -42,8 +42,21 @@ def run_on_ranks(job: Callable[[], T], nproc: int, max_restarts: int = 0) -> T |
         return job()
     if nproc == 1 and not max_restarts:
         return job()
-    _Supervisor(pickle.dumps(job), nproc).run(max_restarts)
+    _Supervisor(_pickled(job), nproc).run(max_restarts)
     return None
+
+
+def _pickled(job: Callable[[], object]) -> bytes:
+    """With the classes of `__main__`, so that no rank need run the caller's script again."""
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(job)
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise UserError(
+            f"nproc must copy the policy, the data and the callbacks to each rank, and can't: {error}. "
+            "Open files and connections on first use, or start the script with torchrun."
+        ) from error
 
 
 class _Supervisor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from paceline.draws import draw
 from paceline.eval.agent import Predictor, observed_keys
 from paceline.eval.pool import Check
+from paceline.eval.seeding import seed_generators
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.policies.interface import LossTerm
 
@@ -19,7 +20,7 @@ from paceline.policies.interface import LossTerm
 @dataclass
 class Tally:
     sums: dict[str, float] = field(default_factory=dict)
-    """Of each loss term."""
+    """Of each loss term, and of the policy's other metrics, weighted by samples."""
     counts: Counter[str] = field(default_factory=Counter)
     error_sums: np.ndarray | float = 0.0
     """Of each joint's absolute error."""
@@ -40,13 +41,16 @@ class Tally:
 
     def metrics(self, terms: dict[str, LossTerm], joints: Sequence[str]) -> dict[str, float]:
         means = {name: total / max(1, self.counts[name]) for name, total in self.sums.items()}
-        errors = self.joint_errors(joints)
-        return {
-            "val/loss": sum(terms[name].weight * mean for name, mean in means.items()),
-            **{f"val/loss/{name}": mean for name, mean in means.items()},
-            "val/action_error": float(np.mean(self.error_sums)) / self.error_count,
-            **{f"val/action_error/{joint}": error for joint, error in errors.items()},
+        scores = {
+            f"val/loss/{name}" if name in terms else f"val/{name}": mean for name, mean in means.items()
         }
+        scores["val/loss"] = sum(terms[name].weight * mean for name, mean in means.items() if name in terms)
+        if self.error_count:
+            scores["val/action_error"] = float(np.mean(self.error_sums)) / self.error_count
+            scores |= {
+                f"val/action_error/{joint}": error for joint, error in self.joint_errors(joints).items()
+            }
+        return scores
 
 
 def evenly_spaced(total: int, most: int) -> np.ndarray:
@@ -77,9 +81,20 @@ def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, show
     place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}
     raw_batch = predictor.to_device(batch)
     inputs = predictor.processor(raw_batch)
+    if policy.config.foreign:  # which may draw numbers of its own
+        seed_generators(f"{seed}/validation/{positions.start}")
     with predictor.autocast():
         sums = policy(inputs, predictor.to_device(draw(policy.loss_draws(), **place)))
     terms = {name: term for name, term in policy.loss_terms().items() if name in sums}
+    others = [name for name in sums if name not in terms] if policy.config.foreign else []
+    losses = Tally(
+        sums={name: float(sums[name]) for name in terms}
+        | {name: float(sums[name]) * len(positions) for name in others},
+        counts=Counter({name: _count(term, batch, len(positions)) for name, term in terms.items()})
+        + Counter(dict.fromkeys(others, len(positions))),
+    )
+    if not policy.predicts:
+        return losses
 
     unseen = {ACTION, *(pad_key(key) for key in (ACTION, *observed_keys(policy.config)))}
     observed = {key: value for key, value in raw_batch.items() if key not in unseen}
@@ -88,9 +103,7 @@ def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, show
     # The error counts the actions that a robot would carry out; the examples show the whole chunk.
     executed = valid & (torch.arange(valid.shape[1]) < policy.config.n_action_steps)
     predicted = predicted[:, : valid.shape[1]]
-    return Tally(
-        sums={name: float(sums[name]) for name in terms},
-        counts=Counter({name: _count(term, batch, len(positions)) for name, term in terms.items()}),
+    return losses + Tally(
         error_sums=(predicted - demonstrated)[executed].abs().sum(0).numpy(),
         error_count=int(executed.sum()),
         examples=[
@@ -107,7 +120,8 @@ def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, show
 
 
 def _count(term: LossTerm, batch: Batch, samples: int) -> int:
-    return term.elements * (int((~batch[pad_key(term.unpadded)]).sum()) if term.unpadded else samples)
+    padded = batch.get(pad_key(term.unpadded)) if term.unpadded else None
+    return term.elements * (samples if padded is None else int((~padded).sum()))
 
 
 def _actions_ahead(batch: Batch, offsets: tuple[int, ...] | None, most: int) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
+from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import PolicyConfig
 from paceline.draws import Draw
 from paceline.features import Batch
@@ -57,6 +58,10 @@ class Policy(nn.Module):
         """Normalized fp32 actions (B, T, A), from the present frame's on; T is at least n_action_steps."""
         raise NotImplementedError
 
+    @property
+    def predicts(self) -> bool:
+        return type(self).predict is not Policy.predict
+
     def units(self) -> list[nn.Module]:
         """The blocks to shard, compile and recompute: disjoint modules that are called through `forward`.
 
@@ -70,6 +75,10 @@ class Policy(nn.Module):
 
     def load_backbones(self) -> None:
         """Fetch and load the pretrained parts that a new run starts from. Not called for a checkpoint."""
+
+    def group_settings(self, optimizer: OptimizerConfig) -> dict[str, tuple[float, float]]:
+        """Peak rate and weight decay by parameter, where a preset of LeRobot's has groups."""
+        return {}
 
     def after_step(self) -> None:
         """Runs without gradients after each update. Under FSDP the parameters are sharded DTensors."""

@@ -1,0 +1,54 @@
+"""A control loop: observe, act, wait for the next tick.
+
+    python examples/deploy.py outputs/my_run --fps=30 --seconds=10
+
+Put your robot's driver in the place of `StandInRobot`.
+"""
+
+import argparse
+import time
+
+import numpy as np
+
+import paceline
+
+
+class StandInRobot:
+    """Has whatever sensors the policy reads, all at rest."""
+
+    def __init__(self, config):
+        self._config = config
+
+    def observe(self):
+        """Vectors in the dataset's units and uint8 (H, W, C) images, under the dataset's names."""
+        return {
+            key: np.zeros((*feature.shape[1:], 3), np.uint8)
+            if key in self._config.cameras
+            else np.zeros(feature.shape)
+            for key, feature in self._config.input_features.items()
+        }
+
+    def send(self, action):
+        print("action", *(f"{value:.3f}" for value in action))
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("checkpoint")
+    parser.add_argument("--task", default="", help="the instruction, for a policy that reads one")
+    parser.add_argument("--fps", type=float, default=30, help="the dataset's frame rate")
+    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--trust_remote_code", action="store_true", help="import a policy's own class")
+    flags = parser.parse_args()
+
+    agent = paceline.load_policy(flags.checkpoint, trust_remote_code=flags.trust_remote_code)
+    robot = StandInRobot(agent.config)
+    agent.reset()  # before every episode
+    for _ in range(round(flags.seconds * flags.fps)):
+        next_tick = time.monotonic() + 1 / flags.fps
+        robot.send(agent.act(robot.observe() | {"task": flags.task}))
+        time.sleep(max(0, next_tick - time.monotonic()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,189 @@
+"""A `PolicyConfig` class for each of LeRobot's policies, made from LeRobot's own, so that its flags are ours."""
+
+import contextlib
+import dataclasses
+import functools
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from paceline.config.codec import encode
+from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, SchedulerConfig
+from paceline.config.policy import PolicyConfig
+from paceline.config.schema import hidden, own_settings
+from paceline.errors import UserError
+from paceline.features import ACTION, FeatureType, Stats, Windows
+from paceline.policies.registry import POLICY_TYPES
+
+if TYPE_CHECKING:
+    from paceline.policies.interface import Policy
+    from paceline.policies.processor import Processor
+
+REWARD = "next.reward"
+REWARD_AS_OBSERVED = "observation.next_reward"
+"""The loader reads observations and actions alone, so rewards travel under this name."""
+
+_WITHOUT_LANGUAGE = ("vqbet", "tdmpc", "gaussian_actor")
+# These are their plain kind, with groups of parameters.
+_OPTIMIZER_KINDS = {"xvla-adamw": "adamw"}
+_OWN_PRESET = "Choose your own: --use_policy_training_preset=false, with --optimizer.* and --scheduler.*."
+
+
+@dataclass
+class BridgedConfig(PolicyConfig):
+    bridged: ClassVar[bool] = True
+    lerobot_class: ClassVar[Any]
+
+    trusted: bool = hidden(False)
+    """Whether a checkpoint's processors may import code."""
+    uses_groups: bool = hidden(True)
+
+    def __post_init__(self) -> None:
+        self.input_features = {k: v for k, v in self.input_features.items() if k != REWARD_AS_OBSERVED}
+        super().__post_init__()
+        unmapped = {each.type.value: "IDENTITY" for each in self.features.values()}
+        self.normalization_mapping = unmapped | self.normalization_mapping
+
+    def theirs(self) -> Any:
+        """The same settings, as LeRobot's config."""
+        import draccus
+        import torch
+
+        values = encode(self) | {"device": self.device or ("cuda" if torch.cuda.is_available() else "cpu")}
+        given = {each.name for each in dataclasses.fields(self.lerobot_class) if each.init}
+        with refusals(self.type):
+            return draccus.decode(self.lerobot_class, {k: v for k, v in values.items() if k in given})
+
+    def for_run(self, joints: list[str], device: str, uses_groups: bool) -> Self:
+        names: dict[str, Any] = (
+            {"action_feature_names": joints} if hasattr(self, "action_feature_names") else {}
+        )
+        return replace(self, device=device, uses_groups=uses_groups, **names)
+
+    def data_renames(self) -> dict[str, str]:
+        return {REWARD: REWARD_AS_OBSERVED} if REWARD_AS_OBSERVED in self.windows().offsets else {}
+
+    def windows(self) -> Windows:
+        theirs = self.theirs()
+        observed, actions, rewards = (
+            None if offsets is None else tuple(offsets)
+            for offsets in (
+                theirs.observation_delta_indices,
+                theirs.action_delta_indices,
+                theirs.reward_delta_indices,
+            )
+        )
+        # LeRobot's loader gives a single frame of video no time axis; its policies make up the empty cameras.
+        offsets = {
+            key: None if feature.type is FeatureType.VISUAL and observed == (0,) else observed
+            for key, feature in self.input_features.items()
+            if "empty_camera" not in key
+        }
+        offsets |= {ACTION: actions} | ({REWARD_AS_OBSERVED: rewards} if rewards else {})
+        return Windows(offsets, getattr(theirs, "drop_n_last_frames", 0))
+
+    def check_features(self) -> None:
+        with refusals(self.type):
+            self.theirs().validate_features()
+
+    def optimizer_preset(self) -> OptimizerConfig:
+        preset = self.theirs().get_optimizer_preset()
+        if (kind := _OPTIMIZER_KINDS.get(preset.type, preset.type)) not in OPTIMIZERS:
+            raise UserError(
+                f"The preset of {self.type} has the optimizer {kind}, which Paceline lacks. {_OWN_PRESET}"
+            )
+        return OptimizerConfig(type=kind, **_shared_fields(preset, OptimizerConfig))
+
+    def scheduler_preset(self) -> SchedulerConfig:
+        if (preset := self.theirs().get_scheduler_preset()) is None:
+            return SchedulerConfig(type="constant")
+        if preset.type not in SCHEDULERS:
+            raise UserError(
+                f"The preset of {self.type} has the schedule {preset.type}, which Paceline lacks. {_OWN_PRESET}"
+            )
+        return SchedulerConfig(type=preset.type, **_shared_fields(preset, SchedulerConfig))
+
+    def build(self) -> "Policy":
+        from paceline.bridge.policy import BridgedPolicy
+
+        return BridgedPolicy(self)
+
+    def build_processor(self, stats: Stats) -> "Processor":
+        from paceline.bridge.processor import BridgedProcessor
+
+        return BridgedProcessor(self, stats)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each rank makes the class again."""
+        return _blank, (self.type,), vars(self)
+
+
+@functools.cache
+def bridged_class(name: str) -> type[BridgedConfig]:
+    known = _lerobot_configs(name)
+    if name not in known:
+        others = ", ".join(sorted(known.keys() - POLICY_TYPES.keys()))
+        raise UserError(f"{_unknown(name)} The installed LeRobot adds: {others}.")
+    theirs = known[name]
+    # Of the settings that all policies have, only these take LeRobot's default: it would upload, for one.
+    ours = own_settings(PolicyConfig).keys() - {"n_obs_steps", "n_action_steps", "normalization_mapping"}
+    annotations = typing.get_type_hints(theirs) | {"normalization_mapping": dict[str, str]}
+    fields = {"n_action_steps": (int, hidden(1))} | {
+        each.name: (annotations[each.name], _default(each))
+        for each in dataclasses.fields(theirs)
+        if each.name not in {*ours, "use_peft"}
+    }
+    return dataclasses.make_dataclass(
+        theirs.__name__,
+        [(field, *definition) for field, definition in fields.items()],
+        bases=(BridgedConfig,),
+        namespace={"type": name, "lerobot_class": theirs, "reads_task": name not in _WITHOUT_LANGUAGE},
+        kw_only=True,
+    )
+
+
+@contextlib.contextmanager
+def refusals(policy_type: str) -> Iterator[None]:
+    """LeRobot refuses settings and missing libraries with ordinary exceptions."""
+    from draccus.utils import DraccusException
+
+    try:
+        yield
+    except (ValueError, ImportError, NotImplementedError, DraccusException) as error:
+        cause = error.__cause__ if isinstance(error, DraccusException) and error.__cause__ else error
+        raise UserError(f"LeRobot's {policy_type} refuses: {' '.join(str(cause).split())}") from error
+
+
+def _lerobot_configs(wanted: str) -> dict[str, Any]:
+    if find_spec("lerobot") is None:
+        raise UserError(
+            f"{_unknown(wanted)} LeRobot's other policies, such as vqbet, train here too, "
+            "on Python 3.12 or later: pip install 'paceline[lerobot]'"
+        )
+    import lerobot.policies  # noqa: F401 (which registers them)
+    from lerobot.configs import PreTrainedConfig
+    from lerobot.utils.import_utils import register_third_party_plugins
+
+    register_third_party_plugins()
+    return PreTrainedConfig.get_known_choices()
+
+
+def _unknown(name: str) -> str:
+    return f"The policy type {name!r} is unknown. Use one of: {', '.join(POLICY_TYPES)}; or package.module:Class."
+
+
+def _default(theirs: dataclasses.Field[Any]) -> Any:
+    make = theirs.default_factory
+    if theirs.name == "normalization_mapping" and callable(make):
+        return dataclasses.field(default_factory=lambda: encode(make()))
+    return dataclasses.field(default=theirs.default, default_factory=make)  # type: ignore[call-overload]
+
+
+def _shared_fields(preset: Any, ours: type) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(preset).items() if name in own_settings(ours)}
+
+
+def _blank(policy_type: str) -> BridgedConfig:
+    return object.__new__(bridged_class(policy_type))

@@ -1,0 +1,67 @@
+"""One of LeRobot's models, as a policy."""
+
+import dataclasses
+import math
+from typing import Any
+
+from paceline.bridge.config import BridgedConfig, refusals
+from paceline.config.optimizer import OptimizerConfig
+from paceline.errors import UserError
+from paceline.features import Batch
+from paceline.policies.module import ModulePolicy
+
+
+class BridgedPolicy(ModulePolicy):
+    config: BridgedConfig
+
+    def __init__(self, config: BridgedConfig) -> None:
+        from lerobot.policies import get_policy_class
+
+        with refusals(config.type):
+            super().__init__(get_policy_class(config.type)(config.theirs()), config)
+        self._count_vqbet_passes(-math.inf)  # a copy for validation must stay in the phase of its weights
+
+    def start_at(self, step: int, accumulation: int) -> None:
+        """VQ-BeT ends its first phase by a count of forward passes that no checkpoint holds.
+
+        Set from the step, it ends after n_vqvae_training_steps updates, whatever the resumes and accumulation.
+        """
+        length = getattr(self.config, "n_vqvae_training_steps", 0)
+        self._count_vqbet_passes(length - (length - step) * accumulation)
+
+    @property
+    def predicts(self) -> bool:
+        """It acts through `BridgedPredictor`, one frame at a time."""
+        return False
+
+    def after_step(self) -> None:
+        self._optional("update")
+
+    def group_settings(self, optimizer: OptimizerConfig) -> dict[str, tuple[float, float]]:
+        """Read off the optimizer that LeRobot would build, at the run's rate and decay."""
+        if not self.config.uses_groups:
+            return {}
+        preset = self.module.config.get_optimizer_preset()
+        preset = dataclasses.replace(preset, lr=optimizer.lr, weight_decay=optimizer.weight_decay)
+        theirs = preset.build(self.module.get_optim_params())
+        settings = {}
+        for group in theirs.param_groups:
+            if any(group.get(name) != theirs.defaults.get(name) for name in ("betas", "eps", "momentum")):
+                raise UserError(
+                    f"The groups of {self.config.type} differ in more than rate and decay, which Paceline's "
+                    "optimizer can't do. Add --use_policy_training_preset=false."
+                )
+            settings |= {id(each): (group["lr"], group["weight_decay"]) for each in group["params"]}
+        return {name: settings.get(id(each), (0.0, 0.0)) for name, each in self.named_parameters()}
+
+    def _call(self, batch: Batch) -> Any:
+        # LeRobot's loop calls train() before every step, which undoes an eval() inside forward.
+        modes = [(module, module.training) for module in self.modules()]
+        result = self.module(dict(batch))
+        for module, training in modes:
+            module.training = training
+        return result
+
+    def _count_vqbet_passes(self, passes: float) -> None:
+        if self.config.type == "vqbet":
+            self.module.vqbet.action_head.vqvae_model.optimized_steps = passes

@@ -1,0 +1,31 @@
+"""Acting through LeRobot's `select_action`, which keeps the state of one episode in the model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from paceline.eval.agent import Predictor, Situation
+from paceline.eval.seeding import seed_generators
+from paceline.features import TASK, Batch
+
+
+class BridgedPredictor(Predictor):
+    def chunks(self, situations: Sequence[Situation], width: int = 1) -> list[np.ndarray]:
+        """One action, for the one episode under way. So this is called at every frame, in order."""
+        (situation,) = situations
+        policy: Any = self.policy
+        processor: Any = self.processor
+        if situation.step == 0:
+            for part in (policy.module, processor.before, processor.after):
+                part.reset()
+        batch: Batch = {TASK: [situation.prompt]}
+        for key, values in situation.history[-1].items():
+            frame = torch.tensor(np.ascontiguousarray(values))[None]
+            batch[key] = frame.movedim(-1, -3) if key in policy.config.cameras else frame.float()
+        seed_generators(f"{situation.seed}/{situation.step}")
+        inputs = processor(self.to_device(batch))
+        with self.autocast():
+            action = policy.module.select_action(inputs)
+        return [processor.after(action.float()).cpu().numpy()]

@@ -1,0 +1,52 @@
+"""A checkpoint's pretrained_model folder: the part of it that leaves the run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import Tensor
+
+from paceline.bridge.processor import BridgedProcessor
+from paceline.bridge.saving import save_bridged
+from paceline.compat.lora import Base
+from paceline.compat.pretrained import save_pretrained
+from paceline.compat.train_config import write_train_config
+from paceline.engine.lora import ADAPTER, export_adapter, merged
+from paceline.engine.saved_run import WEIGHTS
+from paceline.engine.setup import Setup
+from paceline.engine.trainer import Trainer
+from paceline.features import ACTION
+from paceline.policies.processor import Processor
+
+
+@dataclass(frozen=True)
+class Exporter:
+    setup: Setup
+    trainer: Trainer
+    processor: Processor
+    base: Base | None
+    """The checkpoint that a LoRA run adapts."""
+
+    def __call__(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        setup, config, processor = self.setup, self.setup.config, self.processor
+        if self.base is not None and folder.name == WEIGHTS:
+            trainable = set(self.trainer.optimizer.parameters)
+            export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
+        if isinstance(processor, BridgedProcessor):
+            save_bridged(folder, self.trainer.policy, weights, processor, config.rename_map)
+        else:
+            save_pretrained(
+                folder,
+                config.policy,
+                merged(weights, config.peft),
+                processor.stats,
+                rename_map=config.rename_map,
+                action_names=setup.dataset.names(ACTION),
+            )
+        write_train_config(
+            folder,
+            replace(setup.asked, policy=config.policy, output_dir=str(setup.folder)),
+            steps=self.trainer.plan.steps,
+            batch_size=setup.batching.size * setup.batching.accumulation,
+            optimizer=config.optimizer,
+            scheduler=config.scheduler,
+        )

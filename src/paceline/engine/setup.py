@@ -1,0 +1,171 @@
+"""Settings and data, resolved and checked on one rank. What can be refused is, before anything costly."""
+
+import contextlib
+import copy
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paceline.bridge.config import REWARD, REWARD_AS_OBSERVED, BridgedConfig
+from paceline.bridge.limits import bridged_layout
+from paceline.compat.hub import check_upload
+from paceline.config.module import ModuleConfig
+from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
+from paceline.data.dataset import Dataset, open_dataset
+from paceline.data.items import ItemDataset, ItemSamples, open_items
+from paceline.data.mixing import warn_of_unmatched
+from paceline.data.samples import Samples
+from paceline.engine.accelerate import launcher_settings
+from paceline.engine.checkpoint_folder import CheckpointFolder
+from paceline.engine.given import Given
+from paceline.engine.judge import Judge
+from paceline.engine.layout import Layout, resolve_layout
+from paceline.engine.plan import Batching, resolve_batching
+from paceline.engine.precision import Precision, resolve_precision
+from paceline.engine.presets import resolve_optimization
+from paceline.engine.relative_actions import with_joint_names
+from paceline.engine.run_folder import CHECKPOINTS
+from paceline.engine.starting_point import saved_rename_map
+from paceline.engine.world import World
+from paceline.errors import UserError
+from paceline.features import ACTION
+from paceline.policies.features import bind_features
+from paceline.policies.module import check_module
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    asked: TrainConfig
+    config: TrainConfig
+    """With presets, precision, features and the global batch filled in."""
+    given: Given
+    folder: Path
+    world: World
+    stack: contextlib.ExitStack
+    """Closes what the run opens."""
+    launcher_note: str | None
+    layout: Layout
+    batching: Batching
+    precision: Precision
+    dataset: Dataset | ItemDataset
+    samples: Samples | ItemSamples
+    judge: Judge
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.folder / CHECKPOINTS)
+
+    @property
+    def export_notes(self) -> list[str]:
+        """What whoever runs the policy in LeRobot must do by hand."""
+        policy = self.config.policy
+        notes = self.dataset.export_notes() if policy.bridged or not policy.foreign else []
+        return [note for note in notes if REWARD_AS_OBSERVED not in note]
+
+
+def set_up(
+    asked: TrainConfig,
+    given: Given,
+    folder: Path,
+    world: World,
+    stack: contextlib.ExitStack,
+    ranks: int | None = None,
+) -> Setup:
+    """Nothing is written yet. A dry run plans for `ranks` that it hasn't started."""
+    check_upload(asked)
+    _warn_of_idle_settings(asked)
+    launcher = launcher_settings(world.placement.local_size)
+    layout = resolve_layout(asked, launcher, ranks or world.size)
+    if asked.policy.bridged:
+        layout = replace(layout, **bridged_layout(asked, layout.uses_fsdp, launcher.activation_checkpointing))
+    if given.policy is not None:
+        check_module(given.policy, layout.uses_fsdp)  # before it is copied
+    batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
+    flag = asked.accelerator.mixed_precision
+    precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
+    optimizer, scheduler = resolve_optimization(asked, launcher.grad_clip_norm)
+    with world.patient():
+        dataset = _open_data(asked, given, world, stack)
+        policy = _fit_to_data(asked, dataset, world)
+        samples = dataset.samples(policy.windows())
+        stack.callback(samples.close)
+        config = replace(
+            asked,
+            policy=policy,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            global_batch_size=batching.total,
+            accelerator=replace(asked.accelerator, mixed_precision=precision.name),
+        )
+        judge = Judge(config, dataset, world, stack)
+    warn_of_unmatched(asked.rename_map, dataset.known_names | judge.simulated_names)
+    return Setup(
+        asked,
+        config,
+        given,
+        folder,
+        world,
+        stack,
+        launcher.note,
+        layout,
+        batching,
+        precision,
+        dataset,
+        samples,
+        judge,
+    )
+
+
+def _open_data(
+    asked: TrainConfig, given: Given, world: World, stack: contextlib.ExitStack
+) -> Dataset | ItemDataset:
+    if given.dataset is None:
+        renames = asked.policy.data_renames() if isinstance(asked.policy, BridgedConfig) else {}
+        return open_dataset(
+            asked.dataset,
+            rename_map=asked.rename_map | renames,
+            tolerance_s=asked.tolerance_s,
+            checks_renames=False,
+        )
+    dataset = open_items(asked, given.dataset, given.held_out, opaque=isinstance(asked.policy, ModuleConfig))
+    stack.callback(dataset.close)
+    if len(set(world.gather(dataset.fingerprint))) > 1:
+        raise UserError(
+            "The ranks were given different datasets. Give each the whole of it, and seed any random split."
+        )
+    return dataset
+
+
+def _fit_to_data(asked: TrainConfig, dataset: Any, world: World) -> PolicyConfig:
+    policy = asked.policy
+    if isinstance(policy, BridgedConfig) and policy.data_renames().keys() - dataset.known_names:
+        raise UserError(
+            f"{policy.type} learns from rewards, and the data has no {REWARD}. Use data that has."
+        )
+    if dataset.features:
+        policy = bind_features(
+            policy,
+            dataset.features,
+            rename_map=asked.rename_map,
+            saved_rename_map=partial(saved_rename_map, asked),
+            allow_new_sizes=asked.finetune.restart_resized,
+        )
+    if isinstance(policy, ModuleConfig):
+        # Training may shard or compile the module itself, so whole copies are made from this one.
+        return replace(policy, module=None if policy.module is None else copy.deepcopy(policy.module).cpu())
+    if isinstance(policy, BridgedConfig):
+        return policy.for_run(dataset.names(ACTION), world.device.type, asked.use_policy_training_preset)
+    return with_joint_names(policy, dataset)
+
+
+def _warn_of_idle_settings(config: TrainConfig) -> None:
+    # These two work without the trace.
+    traced = replace(config.profiler, nvtx=False, peak_tflops=None)
+    for name, section in (("ema", config.ema), ("profiler", traced)):
+        if not section.enable and section != type(section)():
+            logger.warning("The settings --%s.* have no effect without --%s.enable=true.", name, name)
