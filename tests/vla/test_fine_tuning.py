@@ -37,10 +37,8 @@ OTHER_CAMERAS = {f"observation.images.camera{n}": (3, 16, 16) for n in (1, 2, 3)
 
 
 @pytest.fixture
-def publish(tmp_path, data, monkeypatch):
+def publish(tmp_path, data):
     """Serves a tiny SmolVLM2 and the dataset, and gives a function that publishes a base with these cameras."""
-    # transformers keeps its client, which would go on asking the Hub of the test that first used it.
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
     with serve_hub(tmp_path) as hub:
         name = SmolVLAConfig.vlm_model_name
         hub.publish(name, write_vlm(tmp_path / "vlm", width=16, depth=1, image_size=512, tower_width=2))
