@@ -21,6 +21,12 @@ def refusal(cause: str) -> UserError:
     return UserError(f"{FLAG} {cause}. Leave it out.")
 
 
+def refuse_if_foreign(foreign: bool) -> None:
+    """A replay skips a policy's Python, and would silently freeze whatever that decides."""
+    if foreign:
+        raise refusal("is for the built-in policies, whose steps are known to run the same kernels each time")
+
+
 @dataclass
 class _Variant:
     signature: tuple[Any, ...]
@@ -91,7 +97,7 @@ class CudaRecorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, call: Callable[[], Any]) -> Any:
-        """On the stream that will record: libraries set up workspaces for each stream when it first calls."""
+        """On the stream that will record: libraries set themselves up for a stream when it first calls."""
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = call()
@@ -102,6 +108,9 @@ class CudaRecorder:
         """The function that replays `call`, and the tensors that it fills. Recording runs no kernel."""
         gc.collect()  # an earlier graph mustn't be destroyed in the middle of this
         graph = torch.cuda.CUDAGraph()
+        # So that cuBLAS takes its workspace from this graph's memory. The stream's own is freed with any graph
+        # of that stream, and PyTorch hands out the same few streams in turn.
+        torch._C._cuda_clearCublasWorkspaces()
         try:
             # The loader, the checkpoint writer and NCCL's watchdog go on calling CUDA from their threads.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -112,4 +121,5 @@ class CudaRecorder:
             # Ending a failed recording raises too, with less to say than the first error.
             first = error.__context__ or error
             raise refusal(f"failed to record: {textwrap.shorten(str(first), 300)}") from error
+        torch._C._cuda_clearCublasWorkspaces()
         return graph.replay, result

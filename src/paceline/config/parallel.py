@@ -89,7 +89,7 @@ class AcceleratorConfig:
     cuda_graphs: bool = False
     """Replay each step, and each prediction in evaluation, as one CUDA graph. Unmeasured."""
     resident_gb: float | None = None
-    """The most cached frames to keep on each GPU; by default half the memory that steps leave free."""
+    """The most cached frames to keep on each GPU; by default half the memory that the run leaves free."""
 
     def __post_init__(self) -> None:
         one_of(PRECISIONS, self, "accelerator.", "mixed_precision")

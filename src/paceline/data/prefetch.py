@@ -1,11 +1,12 @@
 """Loads ahead of the training loop, on threads: decoding and copying release the GIL."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from paceline.cores import usable_cores
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -36,6 +37,5 @@ def prefetch(
 
 
 def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = min(cores or 1, _MOST_THREADS)
+    workers = min(len(usable_cores()), _MOST_THREADS)
     return prefetch(work, jobs, workers=workers, depth=4 * workers)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from paceline.cores import usable_cores
 from paceline.engine.placement import Placement
 from paceline.errors import UserError
 
@@ -41,8 +42,7 @@ def take_device(requested: str | None, placement: Placement) -> torch.device:
 
 def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
     """Keep local ranks from each starting a thread on every core. With `pin`, bind this one to its cores."""
-    can_bind = hasattr(os, "sched_getaffinity")
-    cores = sorted(os.sched_getaffinity(0) if can_bind else range(os.cpu_count() or 1))
+    cores = usable_cores()
     share = max(1, len(cores) // placement.local_size)
     if "OMP_NUM_THREADS" not in os.environ and placement.local_size > 1:
         torch.set_num_threads(share)
@@ -50,7 +50,7 @@ def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
         # With every core busy, gloo's poller preempts the thread whose lock it needs, and then spins on it.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if pin and can_bind:
+    if pin and hasattr(os, "sched_setaffinity"):
         first = placement.local_rank * share % len(cores)
         near = _cores_near(device).intersection(cores) if device.type == "cuda" else None
         os.sched_setaffinity(0, near or cores[first : first + share])

@@ -12,6 +12,7 @@ from paceline.config.train import TrainConfig
 from paceline.data.augment import Augmenter
 from paceline.data.prefetch import prefetch
 from paceline.data.sampler import SampleStream
+from paceline.data.samples import Samples
 from paceline.draws import draw
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.resident import ResidentFrames, spare_bytes
@@ -19,12 +20,11 @@ from paceline.engine.transfer import on_gpu, pinned
 from paceline.engine.world import World
 from paceline.features import Batch
 from paceline.graphs import WARM_UP_CALLS, refusal
-from paceline.policies.built_in import is_built_in
 from paceline.policies.interface import LossTerm, Policy
 from paceline.policies.processor import Processor
 
 if TYPE_CHECKING:
-    from paceline.data.samples import Samples
+    from paceline.data.items import ItemSamples
     from paceline.engine.frozen_cache import FrozenCache
 
 _SETTLING_STEPS = WARM_UP_CALLS + 3
@@ -46,7 +46,7 @@ class Feed:
     def __init__(
         self,
         config: TrainConfig,
-        samples: "Samples",
+        samples: "Samples | ItemSamples",
         policy: Policy,
         processor: Processor,
         plan: Plan,
@@ -68,11 +68,12 @@ class Feed:
 
         self._resident = ResidentFrames(world.device)
         self._resident_gb, self._taken = config.accelerator.resident_gb, 0
+        self._weights = sum(parameter.numel() for parameter in policy.parameters())
         # Uploading costs as much as feeding this rank one epoch.
         pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
         wanted = pays if self._resident_gb is None else self._resident_gb > 0
         # Another policy's processor may read images on the host.
-        self._may_reside = wanted and frozen is None and is_built_in(policy)
+        self._may_reside = wanted and frozen is None and not config.policy.foreign
 
         depth = config.num_workers * config.prefetch_factor
         self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)
@@ -103,11 +104,10 @@ class Feed:
 
     def _upload_frames(self) -> None:
         asked = self._resident_gb
-        if cached_frames := getattr(self._samples, "cached_frames", None):
+        budget = asked * 1e9 if asked else spare_bytes(self._world.device, self._weights)
+        if isinstance(self._samples, Samples):
             with self._world.patient():
-                self._resident.upload(
-                    cached_frames(), asked * 1e9 if asked else spare_bytes(self._world.device)
-                )
+                self._resident.upload(self._samples.cached_frames(), budget)
 
     def _jobs(self, plan: Plan) -> Iterator[tuple[int, int]]:
         for step in range(self._start.step + 1, plan.steps + 1):
@@ -117,21 +117,24 @@ class Feed:
     def _load(self, job: tuple[int, int], as_example: bool = False) -> MicroBatch:
         step, part = job
         size, total = self._batching.size, self._batching.total
-        indices = self._stream.take(self._start.samples + (step - self._start.step - 1) * total, total)
+        position = self._start.samples + (step - self._start.step - 1) * total
+        indices = self._stream.take(position, total)
         first = (part * self._world.size + self._world.rank) * size
         loaded = MicroBatch(
-            self._processor.on_host(self._gather(indices[first : first + size], as_example)),
+            self._processor.on_host(
+                self._gather(indices[first : first + size], position + first, as_example)
+            ),
             draw(self._specs, seed=self._seed, step=step, first=first, count=size),
             {name: total // size / self._count(term, indices) for name, term in self._terms.items()},
         )
         return pinned(loaded, self._world.device) if self._world.device.type == "cuda" else loaded
 
-    def _gather(self, indices: np.ndarray, as_example: bool) -> Batch:
+    def _gather(self, indices: np.ndarray, position: int, as_example: bool) -> Batch:
         if self._frozen is not None:
             return (self._frozen.blank if as_example else self._frozen.gather)(indices)
-        if resident := self._resident.cameras:
-            return self._samples.gather(indices, as_slots=resident)
-        return self._samples.gather(indices)
+        if isinstance(self._samples, Samples):
+            return self._samples.gather(indices, as_slots=self._resident.cameras)
+        return self._samples.gather(indices, position)
 
     def _count(self, term: LossTerm, indices: np.ndarray) -> int:
         entries = len(indices) if term.unpadded is None else self._samples.unpadded(term.unpadded, indices)

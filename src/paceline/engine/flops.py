@@ -33,9 +33,10 @@ _PEAK_TFLOPS = {
 def arithmetic(trainer: Trainer, feed: Feed) -> tuple[float, float] | None:
     """The FLOPs of a sample and one rank's peak TFLOP/s, where both can be known."""
     peak = _peak_tflops(trainer.config, trainer.world.device, trainer.precision)
+    expected = Exception if trainer.config.policy.foreign else RuntimeError
     try:
         return (_flops_per_sample(trainer, feed), peak) if peak else None
-    except RuntimeError as error:
+    except expected as error:
         logger.warning("MFU is left out, since the policy doesn't run on meta tensors: %s", error)
         return None
 

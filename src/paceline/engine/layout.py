@@ -7,7 +7,7 @@ from paceline.config.parallel import CompileConfig, DdpConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.accelerate import LauncherSettings
 from paceline.errors import UserError
-from paceline.graphs import FLAG, refusal
+from paceline.graphs import FLAG, refusal, refuse_if_foreign
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +70,10 @@ def resolve_layout(config: TrainConfig, launcher: LauncherSettings, ranks: int) 
         ddp=config.accelerator.ddp,
         graphs=config.accelerator.cuda_graphs,
     )
-    if layout.graphs and layout.uses_fsdp:
-        raise refusal("doesn't go with sharding or CPU offload, which move the weights in every step")
+    if layout.graphs:
+        refuse_if_foreign(config.policy.foreign)
+        if layout.uses_fsdp:
+            raise refusal("doesn't go with sharding or CPU offload, which move the weights in every step")
     return layout
 
 

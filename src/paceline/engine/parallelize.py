@@ -35,7 +35,7 @@ def parallelize(policy: Policy, layout: Layout, precision: Precision, world: Wor
     materialize(policy, torch.device("cpu") if layout.cpu_offload else world.device, world.device)
     for module in policy.skippable():
         module.to(world.device)  # FSDP offloads only what it shards
-    if world.device.type == "cuda" and not layout.uses_fsdp:
+    if world.device.type == "cuda" and not (layout.uses_fsdp or policy.config.foreign):
         store_channels_last(policy)
     if layout.uses_fsdp or layout.graphs or world.size == 1:
         return policy
@@ -43,6 +43,7 @@ def parallelize(policy: Policy, layout: Layout, precision: Precision, world: Wor
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         return nn.parallel.DistributedDataParallel(
             policy,
+            process_group=world.gradient_group(),
             init_sync=False,
             broadcast_buffers=False,
             find_unused_parameters=layout.ddp.find_unused_parameters,
@@ -132,7 +133,8 @@ def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -
     for unit in units:
         shard(unit, mp_policy=dtypes, reshard_after_forward=layout.reshard_after_forward)
     # FSDP prefetches in the backward pass by itself, but in the forward pass only as far as the host runs ahead.
-    for unit, following in pairwise(units):
+    # Only our own policies are known to run their units in this order.
+    for unit, following in pairwise([] if policy.config.foreign else units):
         unit.set_modules_to_forward_prefetch([following])
     # The root holds the action heads, which stay in fp32, and is needed again as soon as backward starts.
     ignored = {parameter for module in policy.skippable() for parameter in module.parameters()}

@@ -14,9 +14,12 @@ logger = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**26
 
 
-def spare_bytes(device: torch.device) -> float:
-    """Half of what is free, which leaves room for evaluation. PyTorch holds on to all that steps have used."""
-    return torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else 0
+def spare_bytes(device: torch.device, weights: int) -> float:
+    """Half of what is free, beside the whole copy of the weights that evaluation may make.
+
+    After a few steps this leaves out all that steps need, since PyTorch holds on to what they have used.
+    """
+    return (torch.cuda.mem_get_info(device)[0] - 4 * weights) / 2 if device.type == "cuda" else 0
 
 
 class ResidentFrames:

@@ -27,7 +27,6 @@ from paceline.engine.world import World
 from paceline.errors import PacelineError
 from paceline.features import TASK
 from paceline.graphs import Graphed
-from paceline.policies.built_in import check_replayable
 from paceline.policies.interface import Policy
 
 Metrics = dict[str, Tensor]
@@ -62,10 +61,7 @@ class Trainer:
         self.running_stats = RunningStats(policy, world)
         self.meter = Meter(world, config.profiler)
         self._terms = policy.loss_terms()
-        self._graphed = None
-        if layout.graphs:
-            check_replayable(policy)
-            self._graphed = Graphed(self._without_collectives, world.device)
+        self._graphed = Graphed(self._without_collectives, world.device) if layout.graphs else None
 
     def step(self, feed: Feed) -> None:
         """Nothing in here waits for the device."""

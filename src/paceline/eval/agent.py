@@ -17,8 +17,7 @@ from paceline.draws import draw
 from paceline.errors import UserError
 from paceline.eval.simulators.interface import Observation
 from paceline.features import TASK, Batch
-from paceline.graphs import Graphed
-from paceline.policies.built_in import check_replayable
+from paceline.graphs import Graphed, refuse_if_foreign
 from paceline.policies.interface import Draws, Policy
 from paceline.policies.processor import Processor
 
@@ -57,6 +56,10 @@ class Predictor:
     graphs: bool = False
     """Replay each prediction as one CUDA graph. The policy's weights must then stay where they are."""
 
+    def __post_init__(self) -> None:
+        if self.graphs:
+            refuse_if_foreign(self.policy.config.foreign)
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Evaluation mode. Afterwards each module's mode and torch's generators are as they were."""
@@ -88,7 +91,6 @@ class Predictor:
 
     @cached_property
     def _graphed(self) -> Graphed:
-        check_replayable(self.policy)
         # Not a method, which would keep the graph's memory until the next garbage collection.
         return Graphed(partial(_predict, self.policy, self.processor, self.autocast), self.device)
 

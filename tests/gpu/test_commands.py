@@ -1,0 +1,118 @@
+"""`make test-gpu` and the benchmark, on a CPU, with no library but those that they promise to need."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from benchmarks.gpu.cases import CASES
+from paceline.draws import draw
+
+ROOT = Path(__file__).parents[2]
+BENCHMARK = ("-m", "benchmarks.gpu")
+TINY = (*BENCHMARK, "--device=cpu", "--tiny")
+
+
+def python(*arguments, bare=True):
+    """Without a GPU, and with Paceline from the source tree."""
+    paths = [ROOT / "src", ROOT, *[Path(__file__).with_name("bare")] * bare]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True)
+
+
+def rows(output):
+    """The cells of the tables' rows, by policy, path and precision."""
+    found = {}
+    for line in output.splitlines():
+        words = line.replace(",", "").split()
+        if words[:1] == ["tiny"]:
+            kind = words[1]
+        elif len(words) > 2 and words[1] in ("fp32", "bf16", "fp16"):
+            found[kind, words[0], words[1]] = words[2:]
+    return found
+
+
+@pytest.mark.parametrize("module", ["paceline.engine.run_folder", "paceline.data.video", "yaml"])
+def test_the_bare_machine_lacks_other_libraries(module):
+    assert "which a bare machine lacks" in python("-c", f"import {module}").stderr
+
+
+@pytest.mark.slow
+def test_without_a_gpu_the_tests_say_so():
+    finished = python("-m", "pytest", "-q", "-rs", "-m", "gpu", "tests/gpu")
+    assert finished.returncode == 0, finished.stdout
+    assert "PyTorch sees no GPU" in finished.stdout
+    assert "passed" not in finished.stdout
+
+
+def test_without_a_gpu_the_benchmark_says_so():
+    finished = python(*BENCHMARK)
+    assert (finished.returncode, finished.stdout) == (1, "")
+    assert finished.stderr.startswith("PyTorch sees no GPU")
+
+
+@pytest.mark.slow
+def test_the_tests_run_on_a_bare_machine():
+    files = [f"tests/gpu/test_{name}.py" for name in ("feeding", "graphs", "steps")]
+    finished = python("-m", "pytest", "-q", *files)
+    assert finished.returncode == 0, finished.stdout
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_on_a_bare_machine():
+    finished = python(
+        *TINY, "--cases", "smolvla", "pi0", "--backend=eager", "--peak-tflops=1e-3", "--minutes=60"
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("against Paceline's plain eager path") == 2
+    found = rows(finished.stdout)
+    assert len(found) == 11 + 7
+    assert any(cell.endswith("%") for cell in found["pi0", "default", "bf16"])
+    for precision in ("fp32", "bf16", "fp16"):
+        default, graphed = (found["smolvla", path, precision] for path in ("default", "graphed"))
+        assert len(default) == len(graphed) == 9
+        assert graphed[-1] == default[-1]  # the gap of the actions
+        assert (float(default[-1]) == 0) == (precision == "fp32")
+
+
+@pytest.mark.slow
+def test_a_failing_variant_loses_no_other_figure():
+    variants = ("--paths", "compiled", "compiled+graphed", "default", "--precisions=no", "--backend=missing")
+    finished = python(*TINY, "--cases=act", *variants, "--minutes=60")
+    assert finished.returncode == 1
+    assert finished.stderr.count("torch.compile has no backend missing") == 2
+    found = rows(finished.stdout)
+    assert found["act", "compiled", "fp32"] == found["act", "compiled+graphed", "fp32"] == ["FAILED"]
+    assert float(found["act", "default", "fp32"][0]) > 0
+
+
+@pytest.mark.slow
+def test_what_is_left_when_the_time_is_up_is_skipped():
+    finished = python(*TINY, "--cases=act", "--paths=default", "--precisions=no", "--minutes=0.001")
+    assert rows(finished.stdout) == {("act", "default", "fp32"): ["out", "of", "time"]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "millions"), {"act": 52, "diffusion": 263, "smolvla": 403, "pi0": 3238}.items()
+)
+def test_the_full_size_cases_are_the_published_models_and_take_their_batches(kind, millions, tmp_path):
+    dataset = CASES[kind].dataset()
+    config = CASES[kind].policy(dataset, tmp_path)
+    processor = config.build_processor(dataset.stats)
+    with torch.device("meta"):
+        policy = config.build()
+    assert round(sum(each.numel() for each in policy.parameters()) / 1e6) == millions
+    batch = processor(processor.on_host(dataset.samples(config.windows()).gather(np.arange(2))))
+    draws = draw(policy.loss_draws(), seed=0, step=1, first=0, count=2)
+    sums = policy(*tree_map_only(torch.Tensor, lambda each: each.to("meta"), (batch, draws)))
+    assert sums.keys() == policy.loss_terms().keys()

@@ -1,0 +1,108 @@
+"""Resident frames and double buffering give the batches that the host has."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.engine.resident import ResidentFrames
+from paceline.engine.transfer import on_gpu, pinned
+from tests.gpu.support import tiny_rig
+
+
+def taken(kind, world, steps=100, **accelerator):
+    """Twelve batches, and how many frames the host read for them."""
+    with tiny_rig(kind, world, settings={"steps": steps}, **accelerator) as rig:
+        (frames,) = rig.samples._frames.values()
+        with mock.patch.object(frames, "read", wraps=frames.read) as read:
+            return [rig.feed.take().batch for _ in range(12)], read.call_count
+
+
+@pytest.mark.parametrize("kind", ["act", "diffusion"])
+def test_resident_frames_are_the_hosts(world, kind):
+    (theirs, all_reads), (ours, reads) = (taken(kind, world, resident_gb=budget) for budget in (0, 1))
+    assert all_reads >= 12 > 8 > reads
+    for batch, reference in zip(ours, theirs, strict=True):
+        assert list(batch) == list(reference)
+        assert batch.pop("task") == reference.pop("task")
+        torch.testing.assert_close(batch, reference, rtol=0, atol=0)
+        assert [each.squeeze().stride() for each in batch.values()] == [
+            each.squeeze().stride() for each in reference.values()
+        ]
+
+
+def test_by_default_frames_take_the_spare_memory_of_a_gpu(world):
+    assert (taken("act", world)[1] < 12) == (world.device.type == "cuda")
+    size = 8 * 40 * 40 * 3
+    for spare, resides in ((size, True), (size - 1, False)):
+        with mock.patch("paceline.engine.feed.spare_bytes", return_value=spare):
+            assert (taken("act", world)[1] < 12) == resides
+
+
+def test_cameras_that_do_not_fit_stay_on_the_host(world, caplog):
+    cached = {
+        key: np.full((count, 2, 2, 3), count, np.uint8) for key, count in {"a": 5, "b": 6, "c": 4}.items()
+    }
+    resident = ResidentFrames(world.device)
+    with mock.patch("paceline.engine.resident._CHUNK_BYTES", 24):
+        resident.upload(cached, budget_bytes=10 * 12)
+    assert {key: frames.unique().tolist() for key, frames in resident.cameras.items()} == {"a": [5], "c": [4]}
+    with mock.patch("torch.empty", side_effect=torch.OutOfMemoryError):
+        resident.upload({"b": cached["b"]}, budget_bytes=1e9)
+    assert list(resident.cameras) == ["a", "c"]
+    assert "b stays on the host" in caplog.text
+
+
+def test_the_next_copy_starts_before_a_step_and_the_host_stays_near():
+    """The order of the calls to CUDA, whose streams are stand-ins here."""
+    log, current = [], ["compute"]
+
+    def stream(name):
+        def record_event():
+            label = f"{name} {sum(entry == f'record on {name}' for entry in log)}"
+            log.append(f"record on {name}")
+            return mock.Mock(label=label, synchronize=lambda: log.append(f"host waits for {label}"))
+
+        return mock.Mock(
+            record_event=record_event, wait_event=lambda event: log.append(f"{name} waits for {event.label}")
+        )
+
+    @contextlib.contextmanager
+    def switch(_):
+        current.append("copies")
+        yield
+        current.pop()
+
+    compute = stream("compute")
+
+    def record_stream(tensor, user):
+        assert user is compute
+        log.append(f"copy {int(tensor)} on {current[-1]}")
+
+    streams = {"Stream": lambda _: stream("copies"), "current_stream": lambda _: compute, "stream": switch}
+    with (
+        mock.patch.multiple(torch.cuda, **streams),
+        mock.patch.object(torch.Tensor, "record_stream", record_stream),
+    ):
+        for batch in on_gpu(({"x": torch.tensor(n)} for n in range(3)), torch.device("cpu"), lead=2):
+            log.append(f"step {int(batch['x'])}")
+    assert [entry for entry in log if not entry.startswith("record")] == [
+        "copy 0 on copies",
+        *("compute waits for copies 0", "copy 1 on copies", "step 0"),
+        *("compute waits for copies 1", "copy 2 on copies", "step 1"),
+        *("compute waits for copies 2", "host waits for compute 0", "step 2"),
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("busy_cycles", [0, 10**7])
+def test_no_batch_is_read_early_or_overwritten(busy_cycles):
+    device = torch.device("cuda", 0)
+    batches = (pinned({"x": torch.full((2**25,), number, dtype=torch.uint8)}, device) for number in range(40))
+    ranges = []
+    for batch in on_gpu(batches, device, lead=2):
+        torch.cuda._sleep(busy_cycles)
+        ranges.append(torch.stack(batch["x"].aminmax()))
+    assert torch.stack(ranges).tolist() == [[number, number] for number in range(40)]

@@ -1,0 +1,99 @@
+"""The default path on a GPU, and compilation."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from benchmarks.gpu.tape import WithoutHost
+from paceline.config.optimizer import OptimizerConfig
+from paceline.config.parallel import CompileConfig
+from paceline.engine.placement import Placement
+from paceline.engine.shards import copy_to_main, fill
+from paceline.engine.world import World
+from tests.gpu.support import as_on_a_gpu, each_policy, gap, kernels, tiny_rig, train, trained
+
+
+@contextlib.contextmanager
+def never_waiting(device):
+    if device.type == "cpu":
+        with WithoutHost():
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@each_policy(("diffusion", "no"), ("smolvla", "bf16"))
+def test_a_step_never_waits_for_the_device(world, kind, precision):
+    with tiny_rig(kind, world, precision) as rig:
+        rig.step()  # cuDNN's autotuner waits, once
+        micro = rig.feed.take()
+        with never_waiting(world.device), mock.patch.object(rig.feed, "take", return_value=micro):
+            rig.step()
+            rig.trainer.policy.register_forward_hook(
+                lambda _, __, sums: [each.item() for each in sums.values()]
+            )
+            with pytest.raises(RuntimeError, match=r"needs the host|synchronizing CUDA operation"):
+                rig.step()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@each_policy()
+def test_a_gpus_kernels_train_as_the_cpus_do(device, kind, precision):
+    """Without dropout and augmentation, whose masks and nearest pixels may differ. The reference is in fp32."""
+
+    def outcome(device, precision):
+        with tiny_rig(kind, World(Placement(), torch.device(device)), precision, augment=False) as rig:
+            for module in rig.trainer.policy.modules():
+                if isinstance(module, torch.nn.Dropout):
+                    module.p = 0.0
+            return train(rig)
+
+    with as_on_a_gpu(torch.device(device)):
+        ours = outcome(device, precision)
+    reference, exact = outcome("cpu", "no"), precision == "no"
+    torch.testing.assert_close(ours.losses, reference.losses, rtol=1e-3 if exact else 0.05, atol=0)
+    assert (ours.update - reference.update).norm() / reference.update.norm() < (0.02 if exact else 0.3)
+
+
+@pytest.mark.parametrize("kind", ["act", pytest.param("diffusion", marks=pytest.mark.slow)])
+def test_channels_last_kernels_change_neither_the_run_nor_what_is_saved(world, kind):
+    """Each layout trains for two steps, and then takes the other's place for two more."""
+    settings = {"optimizer": OptimizerConfig(type="adamw", lr=1e-3, eps=1e-2)}
+    with contextlib.ExitStack() as stack:
+        rigs = []
+        for channels_last in (False, True):
+            with kernels(channels_last):
+                rigs.append(stack.enter_context(tiny_rig(kind, world, settings=settings)))
+        plain, reordered = (train(rig, 2) for rig in rigs)
+        assert gap(reordered, plain) <= 1e-3
+        held = [rig.trainer.weights() | rig.trainer.state() for rig in rigs]
+        assert [all(each.is_contiguous() for each in tensors.values()) for tensors in held] == [True, False]
+        saved = [copy_to_main(world, tensors, pinned=False) for tensors in held]
+        assert all(each.is_contiguous() for each in saved[1].values())
+        for tensors, others in zip(held, reversed(saved), strict=True):
+            fill(world, tensors, others)
+            torch.testing.assert_close(tensors, others, rtol=0, atol=0, check_device=False)
+        plain, reordered = (train(rig, 2) for rig in rigs)
+        assert gap(reordered, plain) <= 1e-3
+
+
+def test_a_gpu_stores_kernels_channels_last(world):
+    with tiny_rig("act", world) as rig:
+        assert rig.trainer.policy.backbone.stem.conv.weight.is_contiguous() == (world.device.type == "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "graphs"), [("diffusion", False), ("diffusion", True), ("pi0", True)])
+def test_inductor_trains_as_eager_does(kind, graphs):
+    world = World(Placement(), torch.device("cuda", 0))
+    with as_on_a_gpu(world.device):
+        compiled = trained(
+            kind, world, compile=CompileConfig(enable=True, fullgraph=True), cuda_graphs=graphs
+        )
+        assert gap(compiled, trained(kind, world)) <= 1e-2
