@@ -104,8 +104,8 @@ class WholeDict(Net):
 
 
 class WholeTuple(Net):
-    def forward(self, batch):
-        return super().forward(*batch)[None], {"size": len(batch[0])}
+    def forward(self, pair, reduction="mean"):
+        return super().forward(*pair)[None], {"size": len(pair[0])}
 
 
 @pytest.mark.parametrize(
@@ -179,6 +179,30 @@ class Detached(Net):
         return super().forward(x, y).detach()
 
 
+class Summed(paceline.Policy):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def loss_draws(self):
+        return {"noise": paceline.Draw("normal", (4,))}
+
+    def forward(self, batch, draws):
+        x, y = batch
+        return {"loss": self.net(x + draws["noise"], y) * len(x)}
+
+
+class Averaged(Summed):
+    def forward(self, batch, draws):
+        return self.net(*batch)
+
+
+def test_a_policy_without_a_config_gets_its_draws_in_any_split(tmp_path):
+    for size in (8, 2):
+        paceline.train(settings(tmp_path / f"{size}", batch_size=size), policy=Summed(Net()), dataset=Pairs())
+    assert loss_gap(tmp_path / "2", tmp_path / "8") < 1e-5
+
+
 def _locked():
     data = Pairs()
     data.lock = threading.Lock()
@@ -196,8 +220,14 @@ def _locked():
         (
             {"policy": nn.Sequential(nn.Linear(4, 2))},
             {},
-            r"Sequential.forward takes 1 argument, and an item has 2",
+            "Sequential.forward doesn't fit",
         ),
+        (
+            {"dataset": [{"x": torch.ones(4), "target": torch.ones(2)}]},
+            {},
+            "missing a required argument: 'y'",
+        ),
+        ({"policy": Averaged(Net())}, {}, "For a mean loss, subclass nn.Module"),
         ({"policy": Detached()}, {}, "depends on no trainable parameter"),
         ({"policy": nn.LazyLinear(2)}, {}, "is lazy"),
         ({"policy": nn.ReLU()}, {}, "nothing would train"),

@@ -138,6 +138,14 @@ def test_a_subclass_is_another_policy_unless_it_only_changes_defaults():
     assert FlowMLPConfig.type == FLOW
 
 
+def test_mistakes_in_writing_a_policy_are_named(trained, monkeypatch):
+    with pytest.raises(UserError, match="has no features yet"):
+        FlowMLP(FlowMLPConfig())
+    monkeypatch.setattr(FlowMLP, "predict", lambda self, batch, draws: draws["noise"][:, 0])
+    with pytest.raises(UserError, match=r"predict returns the shape \(1, 3\). Return \(batch, T, 3\)"):
+        paceline.load_policy(trained).act({STATE: np.zeros(4)})
+
+
 def test_settings_that_no_checkpoint_could_hold_are_refused(data, tmp_path):
     @dataclass
     class WithCode(FlowMLPConfig):

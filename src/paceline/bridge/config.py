@@ -53,6 +53,7 @@ class BridgedConfig(PolicyConfig):
 
         values = encode(self) | {"device": self.device or ("cuda" if torch.cuda.is_available() else "cpu")}
         given = {each.name for each in dataclasses.fields(self.lerobot_class) if each.init}
+        given -= {name for name in ("input_features", "output_features") if not values[name]}
         with refusals(self.type):
             return draccus.decode(self.lerobot_class, {k: v for k, v in values.items() if k in given})
 
@@ -128,30 +129,37 @@ def bridged_class(name: str) -> type[BridgedConfig]:
         raise UserError(f"{_unknown(name)} The installed LeRobot adds: {others}.")
     theirs = known[name]
     # Of the settings that all policies have, only these take LeRobot's default: it would upload, for one.
-    ours = own_settings(PolicyConfig).keys() - {"n_obs_steps", "n_action_steps", "normalization_mapping"}
+    ours = own_settings(PolicyConfig).keys() - {
+        "n_obs_steps",
+        "n_action_steps",
+        "normalization_mapping",
+        "use_amp",
+    }
     annotations = typing.get_type_hints(theirs) | {"normalization_mapping": dict[str, str]}
     fields = {"n_action_steps": (int, hidden(1))} | {
         each.name: (annotations[each.name], _default(each))
         for each in dataclasses.fields(theirs)
         if each.name not in {*ours, "use_peft"}
     }
+    # Where a size does matter, the check of the weights' shapes finds it.
+    is_vla = name not in _WITHOUT_LANGUAGE
     return dataclasses.make_dataclass(
         theirs.__name__,
         [(field, *definition) for field, definition in fields.items()],
         bases=(BridgedConfig,),
-        namespace={"type": name, "lerobot_class": theirs, "reads_task": name not in _WITHOUT_LANGUAGE},
+        namespace={"type": name, "lerobot_class": theirs, "reads_task": is_vla, "pads_vectors": is_vla},
         kw_only=True,
     )
 
 
 @contextlib.contextmanager
 def refusals(policy_type: str) -> Iterator[None]:
-    """LeRobot refuses settings and missing libraries with ordinary exceptions."""
+    """LeRobot refuses settings, and missing libraries and downloads, with ordinary exceptions."""
     from draccus.utils import DraccusException
 
     try:
         yield
-    except (ValueError, ImportError, NotImplementedError, DraccusException) as error:
+    except (ValueError, OSError, ImportError, NotImplementedError, DraccusException) as error:
         cause = error.__cause__ if isinstance(error, DraccusException) and error.__cause__ else error
         raise UserError(f"LeRobot's {policy_type} refuses: {' '.join(str(cause).split())}") from error
 

@@ -99,6 +99,11 @@ class PolicyConfig:
 
     @property
     def action_dim(self) -> int:
+        if ACTION not in self.output_features:
+            raise UserError(
+                f"This {type(self).__name__} has no features yet: they come from the data. "
+                "Pass it as TrainConfig(policy=…), and training builds the model."
+            )
         return self.output_features[ACTION].shape[0]
 
     @property

@@ -199,6 +199,8 @@ class ItemSamples:
         return batch | {TASK: list(items.get(TASK, [""] * len(indices)))}
 
     def unpadded(self, key: str, indices: np.ndarray) -> int:
+        if self._dataset.opaque:
+            raise UserError(f"LossTerm(unpadded={key!r}) needs windows. Give the Policy a PolicyConfig.")
         if key not in self._unpadded:
             return len(indices) * len(self._offsets.get(key) or (0,))
         if len(unread := indices[self._unpadded[key][indices] < 0]):

@@ -10,6 +10,7 @@ from torch import nn
 
 from paceline.bridge.predictor import BridgedPredictor
 from paceline.bridge.processor import BridgedProcessor, read_pipelines
+from paceline.bridge.weights import checked_weights
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.pretrained import Pretrained, load_config, read_pretrained
 from paceline.config.module import with_module
@@ -61,7 +62,7 @@ def load_predictor(
     policy = build_policy(config, meta=config.large)
     if not (policy.predicts or config.bridged):
         raise UserError(f"{CANNOT_ACT} Its weights are in {pretrained.folder / WEIGHTS_FILE}.")
-    stored = pretrained.weights(policy)
+    stored = checked_weights(pretrained, policy)
     weights = {
         name: stored[name].to(device, own.dtype, copy=True) for name, own in policy.state_dict().items()
     }

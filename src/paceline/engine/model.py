@@ -18,7 +18,7 @@ from paceline.engine.shards import fill, whole
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.policies.interface import Policy
-from paceline.policies.module import ModulePolicy, check_module
+from paceline.policies.module import ModulePolicy, check_module, check_result
 
 WeightSource = Callable[[Policy], Mapping[str, Tensor]]
 """Gives the weights for a policy of that shape. Only rank 0 calls it, so only rank 0 needs the files."""
@@ -83,6 +83,7 @@ def build_model(
         policy = build_trainable(config, precision, meta, given)
         if config.policy.foreign:
             check_module(policy, layout.uses_fsdp)
+            policy.register_forward_hook(check_result)
         source = None
         if world.is_main and weights is not None:
             source = weights(policy)

@@ -143,10 +143,12 @@ def _open_data(
 
 def _fit_to_data(asked: TrainConfig, dataset: Any, world: World) -> PolicyConfig:
     policy = asked.policy
-    if isinstance(policy, BridgedConfig) and policy.data_renames().keys() - dataset.known_names:
+    if isinstance(policy, BridgedConfig) and {*policy.data_renames().values()} - dataset.features.keys():
         raise UserError(
             f"{policy.type} learns from rewards, and the data has no {REWARD}. Use data that has."
         )
+    if policy.reads_task and not dataset.tasks:
+        raise UserError(f'{policy.type} reads an instruction. Add it to each item, as "task".')
     if dataset.features:
         policy = bind_features(
             policy,

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.bridge.processor import BridgedProcessor, SavedPipelines, read_pipelines
+from paceline.bridge.weights import checked_weights
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
@@ -53,7 +54,7 @@ def _plain_weights(config: TrainConfig, resume: Resume | None) -> WeightSource |
         return partial(_resumed_weights, resume)
     if path is not None:
         restart = config.finetune.restart_resized
-        return lambda policy: read_pretrained(path, revision).weights(policy, restart_resized=restart)
+        return lambda policy: checked_weights(read_pretrained(path, revision), policy, restart)
     return None
 
 

@@ -1,7 +1,8 @@
 """Someone else's `nn.Module`, as a policy."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
 from numbers import Real
 from typing import Any, Self
 
@@ -28,8 +29,8 @@ class ModulePolicy(Policy):
         members = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self).update({name: vars(module)[name] for name in members}, module=module)
         self._is_plain = not isinstance(module, Policy)
-        self._parameters_of_forward = inspect.signature(module.forward).parameters
-        if isinstance(module, Policy) and not hasattr(module, "config"):
+        self._signature = inspect.signature(module.forward)
+        if isinstance(module, Policy) and isinstance(getattr(module, "config", config), type(config)):
             module.config = config
 
     def train(self, mode: bool = True) -> Self:
@@ -78,28 +79,15 @@ class ModulePolicy(Policy):
         return found() if inspect.ismethod(found) else None
 
     def _call(self, batch: Batch) -> Any:
-        """A tuple is spread over several arguments, and a dict over those that are named after its keys."""
-        item, parameters = _unpacked(batch), self._parameters_of_forward
-        if isinstance(item, Mapping):
-            if any(name in item for name in parameters) or next(iter(parameters), "kwargs") == "kwargs":
-                takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-                return self.module(**{key: item[key] for key in item if takes_all or key in parameters})
-        elif isinstance(item, list | tuple) and self._takes_several(len(item)):
-            return self.module(*item)
-        elif isinstance(item, list | tuple) and (len(parameters) != 1 or self._is_torchs_own):
+        arguments, keywords = _arguments(self._signature, _unpacked(batch))
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError as error:
             raise UserError(
-                f"{type(self.module).__name__}.forward takes {len(parameters)} argument{'s' * (len(parameters) != 1)}, "
-                f"and an item has {len(item)} parts. Write a forward that takes them all and returns the loss."
-            )
-        return self.module(item)
-
-    @property
-    def _is_torchs_own(self) -> bool:
-        return self.module.forward.__module__.startswith("torch.nn.")
-
-    def _takes_several(self, count: int) -> bool:
-        parameters = self._parameters_of_forward.values()
-        return len(parameters) >= count or any(each.kind is each.VAR_POSITIONAL for each in parameters)
+                f"{type(self.module).__name__}.forward doesn't fit the items ({error}). Give it an argument for "
+                "each part of a tuple or key of a dict, or one named batch for all, and return the loss."
+            ) from None
+        return self.module(*arguments, **keywords)
 
     def _split(self, result: Any) -> tuple[Tensor, Mapping[str, Any]]:
         loss, metrics = result, {}
@@ -121,6 +109,17 @@ class ModulePolicy(Policy):
         return loss.float().reshape(()), metrics
 
 
+def check_result(policy: Policy, _inputs: Any, result: Any) -> None:
+    """A forward hook, for the mistakes that the interface invites."""
+    terms = policy.loss_terms()
+    is_dict = isinstance(result, Mapping) and (terms.keys() <= result.keys() or not policy.training)
+    if not is_dict or not all(isinstance(each, Tensor) and each.numel() == 1 for each in result.values()):
+        raise UserError(
+            f"A Policy's forward must return a dict of scalar tensors, with the sum over the batch of "
+            f"{', '.join(map(repr, terms))}. For a mean loss, subclass nn.Module instead."
+        )
+
+
 def check_module(module: nn.Module, shards: bool) -> None:
     """Refuse what couldn't be saved or sharded."""
     for name, value in module.state_dict(keep_vars=True).items():
@@ -132,6 +131,24 @@ def check_module(module: nn.Module, shards: bool) -> None:
             raise UserError(f"{name} is lazy and has no shape yet. Call the module on one batch first.")
         if shards and isinstance(value, nn.Parameter) and value.ndim == 0:
             raise UserError(f"FSDP can't shard {name}, which is a scalar. Give it the shape (1,).")
+
+
+def _arguments(forward: inspect.Signature, item: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A tuple is spread over several arguments, and a dict over those that are named after its keys."""
+    parameters = forward.parameters
+    kinds = {each.kind for each in parameters.values()}
+    # One with a default other than None, such as reduction="mean", is an option and no input.
+    inputs = [name for name, each in parameters.items() if each.default is None or each.default is each.empty]
+    takes_one = len(inputs) == 1 and not kinds & {Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD}
+    # torch's own layers, which have no loss, call their one argument `input`.
+    takes_whole = inputs[:1] == ["batch"] or (takes_one and inputs != ["input"])
+    if isinstance(item, list | tuple) and not takes_whole:
+        return item, {}
+    if isinstance(item, Mapping) and not takes_whole:
+        named = {key: item[key] for key in item if key in parameters}
+        if named or kinds == {Parameter.VAR_KEYWORD}:
+            return (), dict(item) if Parameter.VAR_KEYWORD in kinds else named
+    return (item,), {}
 
 
 def _unpacked(batch: Batch) -> Any:

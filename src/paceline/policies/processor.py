@@ -51,7 +51,14 @@ class Processor:
 
     def actions(self, chunk: Tensor, raw_batch: Batch) -> Tensor:
         """The actions that a policy predicted for `raw_batch`, in the robot's units."""
-        scaling = self._scalings[ACTION]
+        config, scaling = self.config, self._scalings[ACTION]
+        if config.foreign and (
+            chunk.shape[2:] != (config.action_dim,) or chunk.shape[1] < config.n_action_steps
+        ):
+            raise UserError(
+                f"predict returns the shape {tuple(chunk.shape)}. Return (batch, T, {config.action_dim}), "
+                f"with T at least n_action_steps={config.n_action_steps}."
+            )
         return chunk if scaling is None else (chunk - scaling.offset) * scaling.unit + scaling.origin
 
     def normalize(self, key: str, value: Tensor) -> Tensor:
