@@ -132,6 +132,13 @@ def test_any_values_lie_inside_the_axes(values, log):
     assert 1 <= len(set(labels)) == len(labels) <= 12
 
 
+def test_a_graphed_run_shows_its_graph_in_place_of_the_passes(tmp_path):
+    row = {"step": 1, "loss": 1.0, "step_s": 0.1, "time/data_s": 0.01, "time/graph_s": 0.08}
+    write_report([make_run(tmp_path / "run", [row])], tmp_path / "report.html")
+    bar = re.findall(r'class="(\w+)" style="width: ([\d.]+)%', (tmp_path / "report.html").read_text())
+    assert bar == [("data", "10.0"), ("graph", "80.0"), ("other", "10.0")]
+
+
 def test_a_long_run_is_thinned_to_means():
     points = [(step, step % 2) for step in range(10 * MAX_POINTS)]
     assert Chart("", [Curve("", "", points)]).curves[0].points == [

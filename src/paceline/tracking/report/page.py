@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 # Distinct to colour-blind readers too.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#777777")
-PHASES = ("data", "forward", "backward", "optimizer")
+PHASES = ("data", "forward", "backward", "optimizer", "graph")
 SUCCESS = ("eval/pc_success", "eval/pc_success_low", "eval/pc_success_high")
 VIDEOS_PER_RUN = 4
 VIDEO_BYTES_PER_RUN = 20_000_000
@@ -42,7 +42,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         runs=views,
         longest_step=max(sum(view["step_time"].values()) for view in views),
         charts=_charts(colored),
-        phases=(*PHASES, "other"),
+        phases=[phase for phase in (*PHASES, "other") if any(phase in view["step_time"] for view in views)],
         settings=_settings(loaded),
     )
     try:
@@ -93,11 +93,12 @@ def _typical(run: Run, key: str) -> float | None:
 
 def _step_time(run: Run) -> dict[str, float]:
     """Seconds in each phase of the step of median length."""
-    rows = sorted(run.series("step_s", *(f"time/{phase}_s" for phase in PHASES)), key=lambda row: row[1])
-    if not rows:
+    timed = [row for row in run.rows if is_number(row.get("step_s")) and is_number(row.get("time/data_s"))]
+    if not timed:
         return {}
-    _, whole, *parts = rows[(len(rows) - 1) // 2]
-    return dict(zip(PHASES, parts, strict=True)) | {"other": max(0.0, whole - sum(parts))}
+    row = sorted(timed, key=lambda row: row["step_s"])[(len(timed) - 1) // 2]
+    parts = {phase: seconds for phase in PHASES if is_number(seconds := row.get(f"time/{phase}_s"))}
+    return parts | {"other": max(0.0, row["step_s"] - sum(parts.values()))}
 
 
 def _actions(run: Run, color: str) -> dict[str, Any] | None:
