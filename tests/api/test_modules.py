@@ -78,6 +78,7 @@ def _on_two_ranks(folder):
             paceline.train(settings(folder / "x"), policy=Net(), dataset=Pairs(noise=int(os.environ["RANK"])))
 
 
+@pytest.mark.slow
 def test_two_ranks_train_and_resume_as_one_does(tmp_path):
     alone = paceline.train(
         settings(tmp_path / "alone"), policy=Net(), dataset=Pairs(), held_out=Pairs(size=11)

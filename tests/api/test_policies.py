@@ -18,11 +18,12 @@ import paceline
 from examples.flow_policy import FlowMLP, FlowMLPConfig
 from paceline import UserError
 from paceline.cli.flags import parse_eval, parse_train
+from paceline.cli.main import main
 from paceline.data.dataset import open_dataset
 from paceline.data.writer import write_dataset
-from tests.api.support import FLOW, ROOT, settings
+from tests.api.support import FLOW, ROOT, Net, Pairs, settings
 from tests.data.synthetic import make_dataset
-from tests.engine.support import assert_identical, distance, loss_gap, metrics, series, weights
+from tests.engine.support import assert_identical, distance, loss_gap, metrics, series, torchrun, weights
 
 STATE = "observation.state"
 
@@ -280,3 +281,41 @@ def test_the_manuals_command_trains_the_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = paceline.train(parse_train(shlex.split(command)))
     assert weights(run)["head.weight"].shape == (16 * 3, 128)
+
+
+SCRIPT = """
+from __future__ import annotations
+import sys
+from dataclasses import dataclass
+from typing import Literal
+import paceline
+from examples.flow_policy import FlowMLP, FlowMLPConfig
+
+@dataclass
+class Mine(FlowMLPConfig):
+    flavour: Literal["plain", "salted"] = "plain"
+
+    def build(self):
+        return FlowMLP(self)
+
+for steps in (2, 4):
+    data = paceline.DatasetConfig(root=sys.argv[1], eval_split=0.3)
+    config = paceline.TrainConfig(Mine(width=8), data, steps=steps, nproc=int(sys.argv[2]), output_dir="run")
+    run = paceline.train(config)
+print("acts", paceline.load_policy(run).act({"observation.state": [0, 0, 0, 0]}).shape)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["nproc", "torchrun"])
+def test_a_script_with_its_own_config_class_trains_resumes_and_acts(data, tmp_path, launcher):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    start = torchrun("--standalone", "--nproc_per_node=2") if launcher == "torchrun" else [sys.executable]
+    output = _run([*start, "script.py", data, "2" if launcher == "nproc" else "1"], tmp_path)
+    assert "Resuming from step 2" in output and "acts (3,)" in output and "DDP on 2 ranks" in output
+
+
+def test_a_modules_run_has_a_report(tmp_path):
+    run = paceline.train(settings(tmp_path / "run"), policy=Net(), dataset=Pairs(), held_out=Pairs())
+    main(["report", str(run)])
+    assert "val/loss" in (run / "report.html").read_text() or "held-out" in (run / "report.html").read_text()

@@ -346,6 +346,14 @@ def test_every_policys_settings_come_through_unchanged():
             )
 
 
+def test_a_checkpoint_that_runs_hub_code_needs_trust_even_if_its_type_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"type": "pi0_fast", "action_tokenizer_name": "someone/else"}')
+    for more in ([], ["--policy.type=pi0_fast"]):
+        with pytest.raises(UserError, match="--trust_remote_code=true"):
+            parse_train([f"--policy.path={tmp_path}", *more])
+    assert parse_train([f"--policy.path={tmp_path}", "--trust_remote_code"]).policy.trusted
+
+
 @pytest.mark.parametrize(
     ("kind", "flag", "message"),
     [

@@ -145,7 +145,7 @@ def bridged_class(name: str) -> type[BridgedConfig]:
     is_vla = name not in _WITHOUT_LANGUAGE
     return dataclasses.make_dataclass(
         theirs.__name__,
-        [(field, *definition) for field, definition in fields.items()],
+        [(field, annotation, default) for field, (annotation, default) in fields.items()],
         bases=(BridgedConfig,),
         namespace={"type": name, "lerobot_class": theirs, "reads_task": is_vla, "pads_vectors": is_vla},
         kw_only=True,
@@ -186,7 +186,7 @@ def _default(theirs: dataclasses.Field[Any]) -> Any:
     make = theirs.default_factory
     if theirs.name == "normalization_mapping" and callable(make):
         return dataclasses.field(default_factory=lambda: encode(make()))
-    return dataclasses.field(default=theirs.default, default_factory=make)  # type: ignore[call-overload]
+    return dataclasses.field(default=theirs.default, default_factory=make)
 
 
 def _shared_fields(preset: Any, ours: type) -> dict[str, Any]:

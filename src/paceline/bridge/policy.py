@@ -44,7 +44,7 @@ class BridgedPolicy(ModulePolicy):
         preset = self.module.config.get_optimizer_preset()
         preset = dataclasses.replace(preset, lr=optimizer.lr, weight_decay=optimizer.weight_decay)
         theirs = preset.build(self.module.get_optim_params())
-        settings = {}
+        settings: dict[int, tuple[float, float]] = {}
         for group in theirs.param_groups:
             if any(group.get(name) != theirs.defaults.get(name) for name in ("betas", "eps", "momentum")):
                 raise UserError(

@@ -25,19 +25,22 @@ class SavedPipelines:
 
     files: dict[str, bytes]
     keep_stats: bool
+    is_resumed: bool = False
 
     def steps(self, pipeline: str) -> list[dict[str, Any]]:
         return json.loads(self.files[f"{pipeline}.json"])["steps"]
 
 
-def read_pipelines(pretrained: Pretrained, keep_stats: bool) -> SavedPipelines | None:
+def read_pipelines(
+    pretrained: Pretrained, keep_stats: bool, is_resumed: bool = False
+) -> SavedPipelines | None:
     """None for a checkpoint from before LeRobot had them."""
     if pretrained.processing is None:
         return None
     pretrained.fetch_tensors()
     files = [path for path in pretrained.folder.iterdir() if path.suffix in (".json", ".safetensors")]
     return SavedPipelines(
-        {path.name: path.read_bytes() for path in files if path.name != WEIGHTS_FILE}, keep_stats
+        {path.name: path.read_bytes() for path in files if path.name != WEIGHTS_FILE}, keep_stats, is_resumed
     )
 
 
@@ -55,7 +58,7 @@ class BridgedProcessor(Processor):
             options: dict[str, Any] = {} if saved and saved.keep_stats else {"dataset_stats": tensors}
             if saved is not None:
                 if not config.trusted:
-                    _refuse_code(saved)
+                    _refuse_code(saved, type(theirs).__module__.partition(".")[0])
                 for name, content in saved.files.items():
                     Path(folder, name).write_bytes(content)
                 options |= {"pretrained_path": folder, **_overrides(theirs, saved, tensors)}
@@ -108,15 +111,16 @@ def _overrides(theirs: Any, saved: SavedPipelines, stats: dict[str, Any]) -> dic
     }
 
 
-def _refuse_code(saved: SavedPipelines) -> None:
+def _refuse_code(saved: SavedPipelines, policy_package: str) -> None:
     for step in saved.steps(PREPROCESSOR) + saved.steps(POSTPROCESSOR):
-        name = step.get("registry_name")
-        if (
-            "registry_name" not in step
-            or name == "action_tokenizer_processor"
-            or str(name).startswith("groot")
-        ):
+        if "registry_name" in step:
+            name = str(step["registry_name"])
+            # These load a tokenizer's code from the Hub, as the run that is resumed has already done.
+            runs_code = name.startswith(("action_tokenizer", "groot")) and not saved.is_resumed
+        else:
+            name = str(step["class"])
+            runs_code = name.partition(".")[0] != policy_package
+        if runs_code:
             raise UserError(
-                f"The checkpoint's processor has the step {name or step['class']}, which runs code that the "
-                f"checkpoint names. {TRUST}."
+                f"The checkpoint's processor has the step {name}, which runs code that it names. {TRUST}."
             )

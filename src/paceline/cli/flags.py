@@ -128,7 +128,7 @@ def _from_file(path: str, flags: Dotted, known: Collection[str], trusted: bool) 
     saved = read_config_file(path, flags, known, launched=bool(placement.launcher) or placement.size > 1)
     saved.pop("trust_remote_code", None)  # no file vouches for itself
     if not (trusted or is_handwritten(path)):
-        refuse_code(dotted.without(saved, *flags), path)
+        refuse_code(saved, path, flags)
     elif "policy.type" not in flags and not is_null(named := saved.get("policy.type")):
         saved["policy.type"] = import_config_class(str(named)).type
     return _without_twins(saved, flags)
@@ -184,7 +184,7 @@ def _over_pretrained(
             logger.info("From the simulator that the policy was trained with: %s", " ".join(taken))
         saved |= env
     if not trusted:
-        refuse_code(dotted.without(saved, *values), path)
+        refuse_code(saved, path, values)
     source = {"policy.pretrained_path": path, "policy.pretrained_revision": revision}
     return dotted.override(saved, values) | source
 

@@ -1,5 +1,6 @@
 """Settings that make code run. From a checkpoint or a saved config they need --trust_remote_code."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from paceline.compat.files import WEIGHTS_FILE
@@ -19,11 +20,15 @@ def is_handwritten(config_path: str) -> bool:
     return file.is_file() and not is_saved and not file.with_name(WEIGHTS_FILE).exists()
 
 
-def refuse_code(settings: Dotted, source: str) -> None:
-    """`settings` are those that come from `source` alone. `config_class` guards a policy's own class."""
+def refuse_code(settings: Dotted, source: str, overridden: Collection[str] = ()) -> None:
+    """`settings` come from `source`. A policy's own class is guarded by `config_class`."""
     if (name := settings.get("policy.type")) in _RUN_HUB_CODE or settings.get("policy.trust_remote_code"):
         raise UserError(f"{source} is a {name} policy, whose settings name code on the Hub to run. {TRUST}.")
-    if ":" in str(task := settings.get("env.task")) and not _is_in_local_run(source):
+    if (
+        ":" in str(task := settings.get("env.task"))
+        and "env.task" not in overridden
+        and not _is_in_local_run(source)
+    ):
         raise UserError(
             f"{source} names the simulator {task}, and importing that would run its code. "
             f"{TRUST}, or give --env.task yourself."

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -105,7 +106,7 @@ def _hand_back(setup: Setup, trainer: Trainer | None) -> None:
         weights = {name: whole(value) for name, value in trainer.weights(config.ema.use_for_eval).items()}
         if layout.uses_fsdp or layout.recompute or layout.compile.enable:
             # These rewrite a model's classes and methods, and torch has no way back.
-            plain = config.policy.build().to(setup.world.device)
+            plain: Any = config.policy.build().to(setup.world.device)
             plain = plain.module if isinstance(config.policy, ModuleConfig) else plain
             model.__class__, model.__dict__ = type(plain), vars(plain)
     model.load_state_dict(weights)

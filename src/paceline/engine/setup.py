@@ -145,7 +145,7 @@ def _fit_to_data(asked: TrainConfig, dataset: Any, world: World) -> PolicyConfig
     policy = asked.policy
     if isinstance(policy, BridgedConfig) and {*policy.data_renames().values()} - dataset.features.keys():
         raise UserError(
-            f"{policy.type} learns from rewards, and the data has no {REWARD}. Use data that has."
+            f"{policy.type} learns from rewards, and the data has none. Use a LeRobot dataset with {REWARD}."
         )
     if policy.reads_task and not dataset.tasks:
         raise UserError(f'{policy.type} reads an instruction. Add it to each item, as "task".')

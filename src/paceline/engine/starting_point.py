@@ -81,7 +81,9 @@ def first_processor(config: TrainConfig, dataset: Any, resume: Resume | None, wo
 
 def _first_pipelines(config: TrainConfig, resume: Resume | None) -> SavedPipelines | None:
     if resume is not None:
-        return read_pipelines(read_pretrained(resume.checkpoint / WEIGHTS), keep_stats=not resume.changed)
+        return read_pipelines(
+            read_pretrained(resume.checkpoint / WEIGHTS), keep_stats=not resume.changed, is_resumed=True
+        )
     if (path := config.policy.pretrained_path) is None:
         return None
     base = read_pretrained(path, config.policy.pretrained_revision)

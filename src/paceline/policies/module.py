@@ -90,7 +90,8 @@ class ModulePolicy(Policy):
         return self.module(*arguments, **keywords)
 
     def _split(self, result: Any) -> tuple[Tensor, Mapping[str, Any]]:
-        loss, metrics = result, {}
+        loss = result
+        metrics: Mapping[str, Any] = {}
         if isinstance(result, Mapping):
             loss, metrics = result.get("loss", result), result
         elif isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None):
@@ -127,7 +128,7 @@ def check_module(module: nn.Module, shards: bool) -> None:
             raise UserError(
                 f"{name} is no tensor, so no checkpoint can hold it. Keep that state in a buffer."
             )
-        if isinstance(value, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(value):
             raise UserError(f"{name} is lazy and has no shape yet. Call the module on one batch first.")
         if shards and isinstance(value, nn.Parameter) and value.ndim == 0:
             raise UserError(f"FSDP can't shard {name}, which is a scalar. Give it the shape (1,).")
