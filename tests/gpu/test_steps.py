@@ -88,12 +88,9 @@ def test_a_gpu_stores_kernels_channels_last(world):
         assert rig.trainer.policy.backbone.stem.conv.weight.is_contiguous() == (world.device.type == "cpu")
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "graphs"), [("diffusion", False), ("diffusion", True), ("pi0", True)])
-def test_inductor_trains_as_eager_does(kind, graphs):
-    world = World(Placement(), torch.device("cuda", 0))
-    with as_on_a_gpu(world.device):
-        compiled = trained(
-            kind, world, compile=CompileConfig(enable=True, fullgraph=True), cuda_graphs=graphs
-        )
-        assert gap(compiled, trained(kind, world)) <= 1e-2
+def test_compiled_blocks_train_as_eager_ones_do(world, kind, graphs):
+    backend = "inductor" if world.device.type == "cuda" else "aot_eager"
+    compiled = trained(kind, world, compile=CompileConfig(enable=True, backend=backend), cuda_graphs=graphs)
+    assert gap(compiled, trained(kind, world)) <= 1e-2
