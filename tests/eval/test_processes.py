@@ -1,10 +1,13 @@
 """Simulators' processes: they have no torch, leave signals to the rank, and don't outlive it."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,7 +16,7 @@ import pytest
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import PacelineError, UserError
 from paceline.eval.player import Episode
-from paceline.eval.pool import ProcessPool
+from paceline.eval.pool import LocalPool, ProcessPool
 from paceline.eval.worker import Call
 from paceline.features import STATE
 
@@ -37,7 +40,7 @@ def test_a_process_has_no_torch_and_ignores_stop_signals_from_its_first_moment(t
     pool = ProcessPool(drift(note=str(tmp_path / "note")), 1)
     (child,) = set(psutil.Process().children()) - before
     for call in (START, ADVANCE):
-        for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGUSR1, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             os.kill(child.pid, number)
         pool.run([call])
     assert (tmp_path / "note").read_text() == f"{child.pid} False"
@@ -91,3 +94,16 @@ def test_a_hung_simulator_is_named_and_ended(tmp_path, monkeypatch):
         pool.run([ADVANCE])
     pool.close()
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize("open_pool", [LocalPool, partial(ProcessPool, processes=1)], ids=["here", "apart"])
+def test_the_working_directory_offers_a_simulator_but_hides_no_library(tmp_path, monkeypatch, open_pool):
+    (tmp_path / "my_envs.py").write_text(
+        "import gymnasium\ngymnasium.register('Mine-v0', 'tests.eval.toy_envs:Drift', max_episode_steps=5)"
+    )
+    (tmp_path / "gymnasium.py").write_text("raise SystemExit('a script of the user')")
+    # As under the `paceline` script, which doesn't look in the working directory.
+    monkeypatch.setattr(sys, "path", [str(Path(entry).resolve()) for entry in sys.path])
+    monkeypatch.chdir(tmp_path)
+    with contextlib.closing(open_pool(EnvConfig("gym", task="my_envs:Mine-v0"))) as pool:
+        assert pool.run([Call(0, "describe")])[0].episode_length == 5

@@ -5,16 +5,10 @@ import sys
 
 from paceline.engine.interpreter import calm_garbage_collector
 from paceline.engine.signals import die_with_launcher
-from paceline.errors import PacelineError
+from paceline.processes import errors_as_exits
 
 if __name__ == "__main__":
     die_with_launcher()
     calm_garbage_collector()
-    try:
+    with errors_as_exits():
         pickle.load(sys.stdin.buffer)()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except PacelineError as error:
-        if str(error):
-            print(error, file=sys.stderr)
-        sys.exit(error.exit_code)

@@ -1,6 +1,7 @@
 """Requests to stop, and the death of the launcher."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -8,8 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from paceline.engine.placement import LAUNCHER_PID
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+from paceline.processes import STOP_SIGNALS, die_with
 
 # Read on import, which precedes torch's: a launcher that dies during start-up must not go unnoticed.
 _parent = int(os.environ.get(LAUNCHER_PID) or os.getppid())
@@ -49,12 +49,7 @@ class StopRequest:
             os._exit(128 + number)
 
 
+@functools.cache
 def die_with_launcher() -> None:
     """An orphan would keep its GPU and the run's lock. Checkpoints are safe against any kill."""
-
-    def watch() -> None:
-        while os.getppid() == _parent:
-            time.sleep(0.1)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True, name="launcher-watch").start()
+    die_with(_parent)

@@ -17,8 +17,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from paceline.engine.placement import LAUNCHER_PID, STORE_SOCKET, find_placement
-from paceline.engine.signals import STOP_SIGNALS, on_stop_signals
+from paceline.engine.signals import on_stop_signals
 from paceline.errors import RankFailed, UserError
+from paceline.processes import STOP_SIGNALS
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

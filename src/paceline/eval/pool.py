@@ -14,7 +14,8 @@ from typing import Any
 
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import PacelineError
-from paceline.eval.worker import PARENTS_SIGNALS, Call, Players
+from paceline.eval.worker import Call, Players
+from paceline.processes import STOP_SIGNALS
 
 _CLOSING_S = 2.0
 _POLL_S = 0.2
@@ -75,11 +76,11 @@ class _Worker:
         self._name = config.task or config.type
         self._connection, theirs = multiprocessing.Pipe()
         # The child inherits the mask, which covers it until it has set these signals aside itself.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "paceline.eval.worker", str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+                [sys.executable, "-P", "-m", "paceline.eval.worker", str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             )
@@ -113,7 +114,7 @@ class _Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
         self._connection.close()
 
     @contextlib.contextmanager

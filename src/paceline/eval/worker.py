@@ -1,9 +1,7 @@
 """Holds players and runs calls on them. As a program, it does so for its parent, and never imports torch."""
 
 import os
-import signal
 import sys
-import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -11,9 +9,7 @@ from typing import Any, NamedTuple
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import PacelineError
 from paceline.eval.player import Player
-
-PARENTS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-"""A terminal or Slurm sends these to every process. The rank decides what follows, and may need us for it."""
+from paceline.processes import die_with, ignore_stop_signals
 
 
 class Call(NamedTuple):
@@ -54,19 +50,12 @@ def serve(connection: Connection) -> None:
     players.close()
 
 
-def _exit_with_parent(lifeline: int) -> None:
-    """The parent never writes to this pipe, so the read returns when the parent is gone, however it went."""
-    os.read(lifeline, 1)
-    os._exit(1)
-
-
 def main() -> None:
-    for number in PARENTS_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
-    threading.Thread(target=_exit_with_parent, args=(sys.stdin.fileno(),), daemon=True).start()
+    descriptor, parent = map(int, sys.argv[1:])
+    ignore_stop_signals()
+    die_with(parent)
     try:
-        serve(Connection(int(sys.argv[1])))
+        serve(Connection(descriptor))
     except (EOFError, ConnectionError):
         os._exit(1)
 

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import sys
+from pathlib import Path
 
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import UserError
@@ -12,6 +14,8 @@ _CLASSES = {"pusht": "PushT", "aloha": "Aloha", "demo": "Discs", "gym": "GymSimu
 
 def open_simulator(config: EnvConfig) -> Simulator:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if ":" in (config.task or "") and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides no library
     try:
         module = importlib.import_module(f"paceline.eval.simulators.{config.type}")
         return getattr(module, _CLASSES[config.type])(config)

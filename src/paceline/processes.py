@@ -1,0 +1,44 @@
+"""How a process of ours ends: on an error, on a signal, or with its parent."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from paceline.errors import PacelineError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+"""A terminal or Slurm sends these to every process. A rank's helpers ignore them, so that it can still save."""
+
+
+@contextlib.contextmanager
+def errors_as_exits() -> Iterator[None]:
+    """Our own errors and Ctrl-C end the process with a message and an exit code, and no traceback."""
+    try:
+        yield
+    except PacelineError as error:
+        if str(error):
+            print(error, file=sys.stderr, flush=True)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def ignore_stop_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def die_with(parent: int) -> None:
+    """End this process at once when `parent` has gone, however it went."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True, name="parent-watch").start()
