@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.module import ModuleConfig
+from paceline.engine.loading import choose_weights, load_policy, load_predictor
 from paceline.errors import UserError
 from paceline.eval.agent import Agent, Executor
 from paceline.eval.matching import match_features
@@ -16,8 +19,16 @@ from paceline.eval.results import success_interval
 from paceline.eval.rollout import Simulators
 from paceline.eval.simulators.registry import open_simulator
 from paceline.features import ACTION, ENV_STATE, STATE
-from tests.eval.support import DRIFT, DRIFT_NAMES, KEYPOINT_FEATURES, make_predictor, pusht_stats
-from tests.policies.tiny import make_config, make_features
+from paceline.policies.features import bind_features
+from tests.eval.support import (
+    DRIFT,
+    DRIFT_FEATURES,
+    DRIFT_NAMES,
+    KEYPOINT_FEATURES,
+    make_predictor,
+    pusht_stats,
+)
+from tests.policies.tiny import make_config, make_features, make_stats
 
 ENSEMBLING = {"n_action_steps": 1, "temporal_ensemble_coeff": 0.3}
 POLICIES = [("act", {}), ("act", ENSEMBLING), ("diffusion", {}), ("diffusion", {"n_action_steps": 1})]
@@ -73,8 +84,37 @@ def test_an_agent_that_sees_every_frame_acts_as_the_rollouts_do(kind, fields, ca
         np.testing.assert_allclose(rewards, expected, rtol=1e-4)
 
 
-def test_noise_differs_between_seeds_and_between_predictions():
-    agent = Agent(make_predictor("diffusion", n_action_steps=1))
+class Noisy(torch.nn.Linear):
+    """A user's module that draws its own noise."""
+
+    def __init__(self):
+        super().__init__(2, 2)
+
+    def predict(self, batch):
+        return super().forward(batch[STATE]) + torch.randn_like(batch[STATE])
+
+
+def save_noisy(folder):
+    config = bind_features(ModuleConfig(module=Noisy()), DRIFT_FEATURES)
+    save_pretrained(folder, config, config.module.state_dict(), make_stats(DRIFT_FEATURES))
+    return config
+
+
+def test_a_module_that_draws_its_own_noise_plays_the_same_in_any_company(tmp_path):
+    config = save_noisy(tmp_path)
+    predictor = load_predictor(choose_weights(str(tmp_path)), config, torch.device("cpu"))
+    together = play(predictor, range(5))
+    torch.rand(1)
+    assert play(predictor, range(2, 5), batch_size=2) == together[2:]
+
+
+@pytest.mark.parametrize("draws_its_own", [False, True])
+def test_noise_differs_between_seeds_and_between_predictions(tmp_path, draws_its_own):
+    if draws_its_own:
+        save_noisy(tmp_path)
+        agent = load_policy(tmp_path, policy=Noisy(), device="cpu")
+    else:
+        agent = Agent(make_predictor("diffusion", n_action_steps=1))
     observation = {STATE: np.zeros(2), ENV_STATE: np.zeros(6)}
     actions = []
     for seed in (0, 1, 0):

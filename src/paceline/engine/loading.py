@@ -22,6 +22,7 @@ from paceline.engine.precision import resolve_precision
 from paceline.engine.saved_run import AVERAGED_WEIGHTS, WEIGHTS
 from paceline.errors import UserError
 from paceline.eval.agent import Agent, Autocast, Predictor
+from paceline.eval.seeding import SeededPredictor
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
 
@@ -73,7 +74,9 @@ def load_predictor(
 def make_predictor(
     policy: Policy, processor: Processor, device: torch.device, autocast: Autocast
 ) -> Predictor:
-    return (BridgedPredictor if policy.config.bridged else Predictor)(policy, processor, device, autocast)
+    config = policy.config
+    kind = BridgedPredictor if config.bridged else SeededPredictor if config.foreign else Predictor
+    return kind(policy, processor, device, autocast)
 
 
 def load_policy(

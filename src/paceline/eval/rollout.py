@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.eval.agent import Executor, Predictor, Situation, history_depth
 from paceline.eval.matching import match_features
@@ -21,6 +22,8 @@ _MAX_PROCESSES = 16
 
 def policy_width(config: PolicyConfig, device: torch.device) -> int:
     """The size of every batch that the policy gets: about the least that keeps the device busy."""
+    if isinstance(config, ModuleConfig):
+        return 1  # it may draw noise of its own, which would depend on the rest of the batch
     pixels = config.n_obs_steps * sum(
         math.prod(config.input_features[key].shape[1:]) for key in config.cameras
     )
