@@ -1,10 +1,17 @@
 """Real commands, real launchers and real signals."""
 
+import json
+import os
 import signal
+from unittest import mock
 
 import pytest
+import torch
 
+from paceline.engine.supervisor import run_on_ranks
+from paceline.engine.world import join_world
 from paceline.errors import UserError
+from tests.data.synthetic import make_dataset
 from tests.engine.support import (
     Command,
     assert_identical,
@@ -18,6 +25,7 @@ from tests.engine.support import (
     torchrun,
     wait_until,
 )
+from tests.eval.support import DRIFT, DRIFT_NAMES
 
 ENDLESS = ["--steps=1000000", "--policy.dropout=0.1"]
 TORCHRUN = torchrun(
@@ -52,6 +60,38 @@ def test_a_signal_saves_and_leaves(vectors, tmp_path, number, nproc, target):
         assert_identical(
             run(flags(vectors, folder, *rest)), run(flags(vectors, tmp_path / "reference", *rest))
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "target"), [(signal.SIGTERM, "the idle rank"), (signal.SIGHUP, "all")])
+def test_a_signal_doesnt_wait_for_a_simulator(tmp_path, number, target):
+    """Rank 0 has the only episode, which never ends. A terminal that closes signals every process."""
+    data = make_dataset(tmp_path / "data", cameras=(), env_state=True, state_dim=2, env_dim=6, action_dim=2)
+    kwargs = {"on_step": "hang", "note": str(tmp_path / "note")}
+    scoring = ["--env.type=gym", f"--env.task={DRIFT.task}", f"--env.kwargs={json.dumps(kwargs)}"]
+    scoring += [f"--rename_map={json.dumps(DRIFT_NAMES)}", "--eval.n_episodes=1", "--env_eval_freq=2"]
+    with Command(flags(data, tmp_path / "run", "--nproc=2", *scoring)) as command:
+        command.until((tmp_path / "note.hanging").exists)
+        ranks = command.process.children()
+        idle = [rank for rank in ranks if rank.environ()["RANK"] == "1"]
+        for process in command.descendants() if target == "all" else idle:
+            process.send_signal(number)
+        assert command.finish(timeout=60) == 128 + number, command.output
+        assert not command.descendants()
+    assert saved_steps(tmp_path / "run") == [2]
+
+
+def _count_cores():
+    os.environ.pop("OMP_NUM_THREADS", None)
+    first = 3 * int(os.environ["RANK"])
+    for cores in (range(6), range(first, first + 3)):
+        with mock.patch.object(os, "sched_getaffinity", return_value=set(cores)), join_world("cpu") as world:
+            assert torch.get_num_threads() == world.cores == 3
+
+
+@pytest.mark.slow
+def test_ranks_split_the_cores_that_they_share_and_keep_those_that_srun_binds_them_to():
+    run_on_ranks(_count_cores, 2)
 
 
 @pytest.mark.parametrize("launcher", ["nproc", pytest.param("torchrun", marks=pytest.mark.slow)])

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.cores import usable_cores
 from paceline.engine.loading import make_predictor
 from paceline.engine.precision import Precision
 from paceline.engine.run_folder import write_json
@@ -62,7 +61,7 @@ class Simulation:
         assert config.env is not None
         self._config, self._env, self._world = config, config.env, world
         self._own = range(world.rank, config.eval.n_episodes, world.size)
-        processes = max(1, min(len(usable_cores()) // world.placement.local_size, len(self._own)))
+        processes = max(1, min(world.cores, len(self._own)))
         if world.device.type == "cuda":
             # Otherwise every rank renders on the first GPU.
             os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", machine_gpu_number(world.device.index))

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from paceline.cores import usable_cores
 from paceline.engine.accelerate import flag_is_on
 from paceline.engine.devices import share_cores, take_device
 from paceline.engine.placement import Placement, find_placement, lone_process_warning
@@ -35,6 +36,8 @@ class World:
         self.placement, self.device, self._watchdog = placement, device, watchdog
         self.rank, self.size = placement.rank, placement.size
         self.is_main = placement.rank == 0
+        self.cores = len(usable_cores())
+        """How many cores are this rank's to keep busy."""
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -131,6 +134,7 @@ def _together(placement: Placement, requested: str | None, timeout_s: float) -> 
         with watchdog.patient():
             world = World(placement, _settle(placement, requested), watchdog)
         _start_backend(world, store)
+        _split_cores(world)
         try:
             yield world
         except Interrupted as error:
@@ -171,6 +175,15 @@ def _start_backend(world: World, store: dist.Store) -> None:
     probe = torch.ones(1, device=world.device)
     dist.all_reduce(probe)
     probe.item()
+
+
+def _split_cores(world: World) -> None:
+    """Among the ranks that may use them. srun and --enable_cpu_affinity have already given each its own."""
+    host, own = socket.gethostname(), set(usable_cores())
+    sharing = sum(other == host and bool(own & cores) for other, cores in world.gather((host, own)))
+    world.cores = max(1, len(own) // min(sharing, world.placement.local_size))
+    if "OMP_NUM_THREADS" not in os.environ and world.placement.local_size > 1:
+        torch.set_num_threads(world.cores)
 
 
 def _network_interface(placement: Placement) -> str | None:
