@@ -319,6 +319,11 @@ def test_nvtx_ranges_name_the_phases(vectors, tmp_path):
     assert [call.args[0] for call in push.call_args_list] == ["data", "forward", "backward", "optimizer"]
 
 
+def test_a_dry_run_refuses_a_profile_that_would_never_start(vectors, tmp_path):
+    with pytest.raises(UserError, match="before the profiler starts"):
+        run(flags(vectors, tmp_path, "--profiler.enable=true", "--dry_run=true"))
+
+
 def without_video(root):
     next(make_dataset(root).glob("videos/**/*.mp4")).unlink()
     return f"--dataset.root={root}"

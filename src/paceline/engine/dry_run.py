@@ -12,8 +12,9 @@ from paceline.engine.banner import describe_data, describe_policy, table
 from paceline.engine.footprint import estimate_footprint
 from paceline.engine.given import Given
 from paceline.engine.model import build_trainable
-from paceline.engine.plan import Plan, Progress
-from paceline.engine.resume import find_resume
+from paceline.engine.plan import Plan
+from paceline.engine.profiler import check_profiler
+from paceline.engine.resume import find_resume, progress_at
 from paceline.engine.run_folder import refuse_foreign
 from paceline.engine.setup import Setup, set_up
 from paceline.engine.starting_point import first_processor, first_weights
@@ -38,8 +39,9 @@ def _examine(setup: Setup) -> str:
     config, dataset = setup.config, setup.dataset
     refuse_foreign(setup.folder)
     resume = find_resume(setup.checkpoints, config, setup.batching, dataset.fingerprint, dry=True)
-    progress = Progress(resume.saved.step, resume.saved.samples) if resume else Progress()
+    progress = progress_at(resume)
     plan = Plan(config, setup.batching, len(setup.samples), progress)
+    check_profiler(config.profiler, plan.steps)
     processor = first_processor(config, dataset, resume, setup.world)
     if isinstance(processor, PromptProcessor):
         processor.expect(dataset.tasks)

@@ -11,7 +11,7 @@ from typing import Any
 from paceline.config.codec import decode, encode
 from paceline.config.train import TrainConfig
 from paceline.engine.checkpoint_folder import CheckpointFolder, find_damage, set_aside
-from paceline.engine.plan import Batching
+from paceline.engine.plan import Batching, Progress
 from paceline.engine.saved_run import SavedRun, read_state, refuse_newer_format
 from paceline.errors import UserError
 
@@ -39,6 +39,10 @@ class Resume:
     checkpoint: Path
     saved: SavedRun
     changed: frozenset[str]
+
+
+def progress_at(resume: Resume | None) -> Progress:
+    return Progress(resume.saved.step, resume.saved.samples) if resume else Progress()
 
 
 def find_resume(

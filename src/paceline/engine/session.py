@@ -22,7 +22,7 @@ from paceline.engine.assemble import build_loop
 from paceline.engine.memory import is_out_of_memory, out_of_memory
 from paceline.engine.parallelize import is_compiler_failure
 from paceline.engine.plan import Plan, Progress
-from paceline.engine.resume import Resume, find_resume
+from paceline.engine.resume import Resume, find_resume, progress_at
 from paceline.engine.saved_run import scored_weights
 from paceline.engine.saver import write_failure
 from paceline.engine.setup import Setup
@@ -51,7 +51,7 @@ def _train(setup: Setup, log_file: LogFile) -> Trainer | None:
     world, judge = setup.world, setup.judge
     resume, history = world.from_main(partial(_claim_folder, setup))
     log_file.open(setup.folder / "logs" / f"rank{world.rank}.log")
-    progress = Progress(resume.saved.step, resume.saved.samples) if resume else Progress()
+    progress = progress_at(resume)
     plan = Plan(setup.config, setup.batching, len(setup.samples), progress)
     for metrics in history:
         judge.observe(metrics)
