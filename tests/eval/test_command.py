@@ -12,7 +12,7 @@ import pytest
 from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
 from paceline.engine.evaluate import evaluate
-from paceline.engine.scores import machine_gpu_number
+from paceline.engine.simulation import machine_gpu_number
 from tests.eval.support import DRIFT, DRIFT_NAMES, KEYPOINT_FEATURES, make_predictor, pusht_stats, save
 
 IN_DRIFT = [

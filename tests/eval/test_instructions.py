@@ -11,7 +11,7 @@ from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EvalConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.evaluate import evaluate
-from paceline.engine.scores import Simulation
+from paceline.engine.simulation import Simulation
 from paceline.engine.world import join_world
 from paceline.errors import UserError
 from paceline.eval.agent import Predictor

@@ -15,10 +15,9 @@ from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import open_dataset
 from paceline.draws import draw
-from paceline.engine.precision import Precision
 from paceline.engine.run import train
-from paceline.engine.scores import Validation
 from paceline.engine.signals import ScoringAbandoned
+from paceline.engine.validation import Validation
 from paceline.engine.world import join_world
 from paceline.errors import PacelineError
 from paceline.eval.agent import Situation
@@ -52,9 +51,7 @@ def validate(root, folder, kind, stopping=lambda: False, **settings):
         join_world("cpu") as world,
         contextlib.closing(Validation(config, world, config.policy, dataset.held_out)) as validation,
     ):
-        scores = validation.score(
-            predictor.policy, predictor.processor, Precision("no", "", "cpu"), 3, folder, stopping
-        )
+        scores = validation.score(predictor, 3, folder, stopping)
     return scores, predictor, dataset
 
 

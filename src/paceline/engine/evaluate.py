@@ -58,7 +58,7 @@ def _evaluate_on_rank(config: EvalRunConfig, folder: Path) -> dict[str, Any]:
 def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str, Any]:
     from paceline.engine.loading import choose_weights, load_predictor
     from paceline.engine.precision import resolve_precision
-    from paceline.engine.scores import Simulation
+    from paceline.engine.simulation import Simulation
 
     policy = config.policy
     assert policy.pretrained_path is not None

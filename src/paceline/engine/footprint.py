@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -84,9 +84,7 @@ def _activations(
                     fake.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
         with LiveBytes(apart_from=policy.parameters()) as live:
             batch, noise = (_repeated(one, batch_size) for one in (sample, draws))
-            with torch.autocast(
-                "cpu", precision.dtype if precision.name != "no" else None, precision.name != "no"
-            ):
+            with replace(precision, device_type="cpu").autocast():
                 outputs = policy(batch, noise)
             torch.stack([outputs[name] for name in policy.loss_terms()]).sum().backward()
     return live.peak

@@ -9,7 +9,7 @@ from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.callbacks import Callback
-from paceline.engine.placement import find_placement
+from paceline.engine.supervisor import starts_ranks
 from paceline.errors import UserError
 
 
@@ -40,8 +40,7 @@ def accept(config: TrainConfig, given: Given) -> TrainConfig:
         policy = config.policy
     else:
         policy = _settings_of(given.policy, config.policy)
-        spawns = (config.nproc > 1 or config.max_restarts) and find_placement().size == 1
-        if spawns and not config.save_checkpoint:
+        if starts_ranks(config.nproc, config.max_restarts) and not config.save_checkpoint:
             raise UserError(
                 "With nproc the weights come back in a checkpoint. Leave out save_checkpoint=False."
             )

@@ -2,17 +2,20 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.engine.loading import CANNOT_ACT
+from paceline.engine.loading import CANNOT_ACT, make_predictor
 from paceline.engine.lora import merged
 from paceline.engine.model import build_policy, whole_copy
 from paceline.engine.plan import Plan, Progress
+from paceline.engine.shared_work import Stopping
+from paceline.engine.simulation import Simulation
 from paceline.engine.trainer import Trainer
+from paceline.engine.validation import Validation
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.features import ACTION
@@ -21,7 +24,6 @@ from paceline.policies.processor import Processor
 if TYPE_CHECKING:
     from paceline.data.dataset import Dataset
     from paceline.data.items import ItemDataset
-    from paceline.engine.scores import Simulation, Validation
 
 _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_reward")
 
@@ -37,17 +39,13 @@ class Judge:
         simulates = config.env is not None and config.env_eval_freq > 0
         predicts = (simulates or dataset.held_out is not None) and _predicts(config.policy)
         if simulates:
-            from paceline.engine import scores
-
             if not (predicts or config.policy.bridged):
                 raise UserError(f"{CANNOT_ACT} Or train without a simulator.")
-            self._simulation = scores.Simulation(config, world, config.policy, dataset.tasks)
+            self._simulation = Simulation(config, world, config.policy, dataset.tasks)
             stack.callback(self._simulation.close)
             self._metrics += [f"eval/{name}" for name in _ROLLOUT_METRICS]
         if dataset.held_out is not None:
-            from paceline.engine import scores
-
-            self._validation = scores.Validation(config, world, config.policy, dataset.held_out)
+            self._validation = Validation(config, world, config.policy, dataset.held_out)
             stack.callback(self._validation.close)
             joints = [f"val/action_error/{joint}" for joint in dataset.names(ACTION)]
             self._metrics += ["val/action_error", "val/loss", *joints] if predicts else ["val/loss"]
@@ -69,20 +67,20 @@ class Judge:
             return set(self._simulation.simulators.description.features)
         return set(self._config.rename_map) if self._config.env else set()  # it is for `paceline eval`
 
-    def due(self, plan: Plan, at: Progress) -> "list[Simulation | Validation]":
+    def due(self, plan: Plan, at: Progress) -> list[Simulation | Validation]:
         scorers = ((self._validation, plan.validates(at)), (self._simulation, plan.simulates(at)))
         return [scorer for scorer, is_due in scorers if scorer is not None and is_due]
 
     def score(
-        self, trainer: Trainer, processor: Processor, folder: Path, stopping: Callable[[], bool]
+        self, trainer: Trainer, processor: Processor, folder: Path, stopping: Stopping
     ) -> dict[str, float]:
         scores: dict[str, float] = {}
         if scorers := self.due(trainer.plan, trainer.progress):
             weights = trainer.weights(averaged=self._config.ema.use_for_eval)
             policy = whole_copy(self._config.policy, merged(weights, self._config.peft), trainer.world)
-            step = trainer.progress.step
+            predictor = make_predictor(policy, processor, trainer.world.device, trainer.precision.autocast)
             for scorer in scorers:
-                scores |= scorer.score(policy, processor, trainer.precision, step, folder, stopping)
+                scores |= scorer.score(predictor, trainer.progress.step, folder, stopping)
         return scores
 
     def observe(self, metrics: Mapping[str, Any]) -> bool:

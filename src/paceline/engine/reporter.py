@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from paceline.engine.memory import peak_memory_gb
-from paceline.engine.run_folder import METRICS
+from paceline.engine.run_folder import METRICS, rollouts_folder
 from paceline.engine.trainer import Trainer
 from paceline.tracking.console import step_line
 from paceline.tracking.metrics_file import append_metrics
@@ -74,5 +74,5 @@ class Reporter:
             append_metrics(self._folder / METRICS, metrics)
             with world.patient():
                 self._trackers.log(step, metrics)
-                for video in sorted(self._folder.glob(f"eval/step_{step:06d}/videos/*.mp4"))[:1]:
+                for video in sorted(rollouts_folder(self._folder, step).glob("videos/*.mp4"))[:1]:
                     self._trackers.log_video(step, video)

@@ -20,7 +20,7 @@ from paceline.tracking.metrics_file import rewind_metrics
 logger = logging.getLogger(__name__)
 
 CONFIG, METRICS, CHECKPOINTS = "config.json", "metrics.jsonl", "checkpoints"
-_SCORES = ("eval", "validation")
+_EVAL, _VALIDATION = _SCORES = "eval", "validation"
 
 # Long enough for the ranks of a killed launcher to notice, and go.
 _LOCK_WAIT_S = 3
@@ -34,6 +34,14 @@ def choose_folder(config: TrainConfig) -> Path:
     if not config.output_dir and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         raise UserError("torchrun's restarts need a fixed folder to resume from. Add --output_dir.")
     return output_folder(config, "train")
+
+
+def rollouts_folder(folder: Path, step: int) -> Path:
+    return folder / _EVAL / f"step_{step:06d}"
+
+
+def validation_file(folder: Path, step: int) -> Path:
+    return folder / _VALIDATION / f"step_{step:06d}.json"
 
 
 @contextlib.contextmanager

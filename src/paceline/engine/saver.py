@@ -146,9 +146,14 @@ class Saver:
         return run.step
 
 
-def write_failure(path: Path, error: Exception) -> PacelineError:
+def is_disk_full(error: Exception) -> bool:
     # safetensors passes on the system's words, but not its number.
-    full = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    said = any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
+    return said and isinstance(error, OSError | SafetensorError)
+
+
+def write_failure(path: Path, error: Exception) -> PacelineError:
+    full = is_disk_full(error)
     remedy = "Free some space, or add --keep_last=2," if full else "Mend that,"
     return PacelineError(
         f"Can't write {path}: {'the disk is full' if full else 'writing failed'} ({error}).\n"

@@ -1,7 +1,6 @@
 """One rank's time in a run's folder: claim it, train what is left, and hand the policy over."""
 
 import contextlib
-import errno
 import logging
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -24,7 +23,7 @@ from paceline.engine.parallelize import is_compiler_failure
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.resume import Resume, find_resume, progress_at
 from paceline.engine.saved_run import scored_weights
-from paceline.engine.saver import write_failure
+from paceline.engine.saver import is_disk_full, write_failure
 from paceline.engine.setup import Setup
 from paceline.engine.shards import whole
 from paceline.engine.signals import on_stop_signals
@@ -131,7 +130,7 @@ def _failures_explained(setup: Setup) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error):
             raise out_of_memory(setup.world.device, setup.batching, setup.layout, setup.precision) from error
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise write_failure(setup.folder, error) from error
         if setup.layout.compile.enable and is_compiler_failure(error):
             raise UserError(

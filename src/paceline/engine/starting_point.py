@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paceline.bridge.processor import BridgedProcessor, SavedPipelines, read_pipelines
 from paceline.bridge.weights import checked_weights
-from paceline.compat.pretrained import read_pretrained
+from paceline.compat.pretrained import Pretrained, read_pretrained
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
 from paceline.engine.lora import WithFreshAdapters
@@ -33,8 +33,12 @@ _CHOOSE_STATISTICS = {
 
 def saved_rename_map(config: TrainConfig) -> dict[str, str]:
     """How the checkpoint that is fine-tuned had its own data renamed."""
-    path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
-    return {} if path is None else read_pretrained(path, revision).rename_map
+    return {} if config.policy.pretrained_path is None else _base(config).rename_map
+
+
+def _base(config: TrainConfig) -> Pretrained:
+    assert config.policy.pretrained_path is not None
+    return read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
 
 
 def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
@@ -49,13 +53,11 @@ def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | 
 
 
 def _plain_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
-    path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
     if resume is not None:
         return partial(_resumed_weights, resume)
-    if path is not None:
-        restart = config.finetune.restart_resized
-        return lambda policy: checked_weights(read_pretrained(path, revision), policy, restart)
-    return None
+    if config.policy.pretrained_path is None:
+        return None
+    return lambda policy: checked_weights(_base(config), policy, config.finetune.restart_resized)
 
 
 def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
@@ -84,21 +86,19 @@ def _first_pipelines(config: TrainConfig, resume: Resume | None) -> SavedPipelin
         return read_pipelines(
             read_pretrained(resume.checkpoint / WEIGHTS), keep_stats=not resume.changed, is_resumed=True
         )
-    if (path := config.policy.pretrained_path) is None:
+    if config.policy.pretrained_path is None:
         return None
-    base = read_pretrained(path, config.policy.pretrained_revision)
-    return read_pipelines(base, keep_stats=config.finetune.stats == "checkpoint")
+    return read_pipelines(_base(config), keep_stats=config.finetune.stats == "checkpoint")
 
 
 def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:
-    path, revision = config.policy.pretrained_path, config.policy.pretrained_revision
     features = config.policy.features
     if resume is not None and not resume.changed & _CHOOSE_STATISTICS:
         # The weights have learnt the saved ones, even if the user has since allowed the data to change.
         saved = read_pretrained(resume.checkpoint / WEIGHTS).stats
         return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
-    if path is not None and config.finetune.stats == "checkpoint":
-        base = read_pretrained(path, revision)
+    if config.finetune.stats == "checkpoint":
+        base = _base(config)
         check_saved_statistics(base.config, config.policy)
         return base.stats
     return training_statistics(config.policy, dataset)

@@ -32,19 +32,21 @@ _STOPPED = tuple(128 + number for number in STOP_SIGNALS)
 def run_on_ranks(job: Callable[[], T], nproc: int, max_restarts: int = 0) -> T | None:
     """Run `job`, which must pickle, on `nproc` local ranks; or here, if a launcher has started the ranks."""
     placement = find_placement()
-    if placement.size > 1:
-        if nproc not in (1, placement.local_size) or max_restarts:
-            raise UserError(
-                f"{placement.launcher or 'A launcher'} has already started {placement.size} ranks. "
-                "Leave out --nproc and --max_restarts."
-                if placement.rank == 0
-                else ""
-            )
-        return job()
-    if nproc == 1 and not max_restarts:
+    if placement.size > 1 and (nproc not in (1, placement.local_size) or max_restarts):
+        raise UserError(
+            f"{placement.launcher or 'A launcher'} has already started {placement.size} ranks. "
+            "Leave out --nproc and --max_restarts."
+            if placement.rank == 0
+            else ""
+        )
+    if not starts_ranks(nproc, max_restarts):
         return job()
     _Supervisor(_pickled(job), nproc).run(max_restarts)
     return None
+
+
+def starts_ranks(nproc: int, max_restarts: int) -> bool:
+    return (nproc > 1 or max_restarts > 0) and find_placement().size == 1
 
 
 def _pickled(job: Callable[[], object]) -> bytes:

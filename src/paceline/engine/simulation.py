@@ -1,6 +1,5 @@
-"""Rollouts and validation, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
+"""Rollouts, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
 
-import contextlib
 import logging
 import os
 import time
@@ -9,14 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.engine.loading import make_predictor
-from paceline.engine.precision import Precision
-from paceline.engine.run_folder import write_json
+from paceline.engine.run_folder import rollouts_folder, write_json
 from paceline.engine.shared_work import Stopping, on_all_ranks
 from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import World
@@ -26,14 +23,6 @@ from paceline.eval.matching import without_unused_inputs
 from paceline.eval.player import Episode
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
-from paceline.eval.validation import Tally, evenly_spaced, tally_batches
-from paceline.features import ACTION, Batch
-from paceline.policies.interface import Policy
-from paceline.policies.processor import Processor
-
-if TYPE_CHECKING:
-    from paceline.data.dataset import Dataset
-    from paceline.data.items import ItemDataset
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +35,6 @@ _LOGGED = (
     "n_episodes",
 )
 _VIDEOS_IN_TRAINING, _VIDEOS_IN_EVAL = 4, 10
-_EXAMPLES = 4
 
 
 class Simulation:
@@ -80,17 +68,8 @@ class Simulation:
             self.close()
             raise
 
-    def score(
-        self,
-        policy: Policy,
-        processor: Processor,
-        precision: Precision,
-        step: int,
-        run_dir: Path,
-        stopping: Stopping = lambda: False,
-    ) -> dict[str, float]:
-        predictor = make_predictor(policy, processor, self._world.device, precision.autocast)
-        overall = self.play(predictor, run_dir / "eval" / f"step_{step:06d}", stopping=stopping)["overall"]
+    def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
+        overall = self.play(predictor, rollouts_folder(run_dir, step), stopping=stopping)["overall"]
         return {f"eval/{name}": overall[name] for name in _LOGGED}
 
     def play(
@@ -162,62 +141,6 @@ class Simulation:
         if asked:
             raise UserError(f"{self._env.task} has no render mode rgb_array. Use --eval.n_videos=0.")
         return 0
-
-
-class Validation:
-    def __init__(
-        self,
-        config: TrainConfig,
-        world: World,
-        policy_config: PolicyConfig,
-        held_out: "Dataset | ItemDataset",
-    ) -> None:
-        self._config, self._world = config, world
-        self._joints = held_out.names(ACTION)
-        self._samples = held_out.samples(policy_config.windows())
-        with world.patient():
-            self._samples.prepare()
-        self._indices = evenly_spaced(len(self._samples), config.max_eval_samples)
-        # Whole batches are dealt out, so each holds the same samples on any number of ranks.
-        size = config.batch_size or 8
-        positions = range(len(self._indices))
-        self._own = [positions[first : first + size] for first in positions[::size]][world.rank :: world.size]
-
-    def score(
-        self,
-        policy: Policy,
-        processor: Processor,
-        precision: Precision,
-        step: int,
-        run_dir: Path,
-        stopping: Stopping = lambda: False,
-    ) -> dict[str, float]:
-        from paceline.data.prefetch import prefetch
-
-        def load(positions: range) -> tuple[range, Batch]:
-            return positions, processor.on_host(self._samples.gather(self._indices[positions]))
-
-        graphs = self._config.accelerator.cuda_graphs
-        predictor = Predictor(policy, processor, self._world.device, precision.autocast, graphs)
-        shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
-        batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
-        with contextlib.closing(batches):
-            work = partial(tally_batches, predictor, batches, self._config.seed, shown)
-            tally = sum(on_all_ranks(self._world, work, stopping), Tally())
-        if not policy.predicts:
-            return tally.metrics(policy.loss_terms(), self._joints)
-        record = {
-            "step": step,
-            "n_samples": len(self._indices),
-            "joints": self._joints,
-            "action_error": tally.joint_errors(self._joints),
-            "examples": sorted(tally.examples, key=lambda example: example["index"]),
-        }
-        self._world.from_main(lambda: write_json(run_dir / "validation" / f"step_{step:06d}.json", record))
-        return tally.metrics(policy.loss_terms(), self._joints)
-
-    def close(self) -> None:
-        self._samples.close()
 
 
 def machine_gpu_number(index: int) -> str:
