@@ -51,6 +51,10 @@ class Windows:
     """This many frames at the end of each episode anchor no sample."""
 
 
+def vector_type(key: str) -> FeatureType:
+    return {ACTION: FeatureType.ACTION, ENV_STATE: FeatureType.ENV}.get(key, FeatureType.STATE)
+
+
 def pad_key(key: str) -> str:
     """The key of the boolean (B, T) mask that flags the entries of a window that lie outside the episode."""
     return f"{key}_is_pad"

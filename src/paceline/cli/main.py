@@ -2,12 +2,11 @@
 
 import difflib
 import importlib
-import signal
 import sys
 import time
 
 from paceline.cli.output import FlagError, is_first_rank, show_help
-from paceline.errors import PacelineError
+from paceline.processes import errors_as_exits
 
 COMMANDS = {
     "train": "Train a policy, on one process or many. Takes lerobot-train's flags.",
@@ -23,16 +22,14 @@ GRACE_S = 2.0
 
 
 def main(argv: list[str] | None = None) -> None:
-    try:
-        _dispatch(sys.argv[1:] if argv is None else argv)
-    except PacelineError as error:
-        if isinstance(error, FlagError) and not is_first_rank():
+    with errors_as_exits():
+        try:
+            _dispatch(sys.argv[1:] if argv is None else argv)
+        except FlagError as error:
+            if is_first_rank():
+                raise
             time.sleep(GRACE_S)
-        elif str(error):
-            print(error, file=sys.stderr, flush=True)
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+            sys.exit(error.exit_code)
 
 
 def _dispatch(argv: list[str]) -> None:

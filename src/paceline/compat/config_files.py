@@ -3,12 +3,12 @@
 import json
 import logging
 import os
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from paceline.compat import flags as lerobot_flags
+from paceline.compat.hub import is_hub_id
 from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.train_config import LEROBOT_NAME, OUR_NAME
 from paceline.config import dotted
@@ -86,7 +86,7 @@ def _saved_in(folder: Path) -> Path | None:
 
 
 def _download(repo_id: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repo_id) or repo_id.endswith((".json", ".yaml", ".yml")):
+    if not is_hub_id(repo_id) or repo_id.endswith((".json", ".yaml", ".yml")):
         raise UserError(
             f"--config_path={repo_id} doesn't exist. Give a YAML or JSON file, a checkpoint or a run."
         )

@@ -5,7 +5,7 @@ from paceline.compat.adapters.base import Json
 from paceline.config.codec import encode
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
-from paceline.features import ACTION, ENV_STATE, FeatureType
+from paceline.features import FeatureType, vector_type
 
 
 def write_policy_fields(config: PolicyConfig) -> Json:
@@ -42,4 +42,4 @@ def _with_features(old: Json) -> Json:
 def _feature_type(key: str) -> str:
     if key.startswith("observation.image"):
         return FeatureType.VISUAL.value
-    return {ACTION: FeatureType.ACTION, ENV_STATE: FeatureType.ENV}.get(key, FeatureType.STATE).value
+    return vector_type(key).value

@@ -1,9 +1,9 @@
 """The run's settings as a checkpoint carries them: in LeRobot's file, and in full in one of ours."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from paceline.compat.files import write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.config.codec import encode
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
@@ -58,7 +58,7 @@ def write_train_config(
         **_optimization(config, optimizer, scheduler),
     }
     for name, content in ((LEROBOT_NAME, theirs), (OUR_NAME, ours)):
-        (folder / name).write_text(json.dumps(content, indent=4) + "\n")
+        write_json(folder / name, content)
 
 
 def _optimization(

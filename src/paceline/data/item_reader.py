@@ -8,9 +8,6 @@ import contextlib
 import multiprocessing
 import os
 import random
-import signal
-import threading
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -20,6 +17,7 @@ import torch
 from torch.utils.data import default_collate
 
 from paceline.errors import UserError
+from paceline.processes import die_with, ignore_stop_signals
 
 _worker_datasets: list[Any] = []
 
@@ -70,16 +68,8 @@ def _read_in_worker(dataset: int, indices: Sequence[int], seeds: Sequence[int]) 
 def _start_worker(datasets: Sequence[Any], parent: int) -> None:
     _worker_datasets.extend(datasets)
     torch.set_num_threads(1)
-    # Ctrl-C and Slurm signal every process, and the rank needs its batches until it has saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
-
-
-def _leave_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(1)
+    ignore_stop_signals()
+    die_with(parent)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,6 @@ from paceline.data.moments import vector_stats
 from paceline.errors import UserError
 from paceline.features import (
     ACTION,
-    ENV_STATE,
     LEAF,
     STRUCTURE,
     TASK,
@@ -34,6 +33,7 @@ from paceline.features import (
     Stats,
     Windows,
     pad_key,
+    vector_type,
 )
 
 logger = logging.getLogger(__name__)
@@ -233,7 +233,7 @@ def _feature(key: str, batch: Any) -> Feature:
     if not isinstance(batch, Tensor) or batch.ndim < 2:
         raise UserError(f"An item's {key} must be a tensor or an array with at least one axis.")
     if not key.startswith("observation.image"):
-        kind = {ACTION: FeatureType.ACTION, ENV_STATE: FeatureType.ENV}.get(key, FeatureType.STATE)
+        kind = vector_type(key)
         return Feature(kind, (batch.shape[-1],))
     if batch.ndim < 4 or batch.shape[-3] != 3 or (batch.dtype != torch.uint8 and batch.max() > 1.001):
         raise UserError(

@@ -9,7 +9,7 @@ from paceline.config.dataset import MixedSourceConfig
 from paceline.data.findings import Findings, abridge
 from paceline.data.info import Column
 from paceline.errors import UserError
-from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType
+from paceline.features import ACTION, STATE, Feature, FeatureType, vector_type
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
@@ -72,7 +72,7 @@ def select_features(
         elif first.kind == "other":
             findings.notice("text_column", f"{key} holds text, bytes or nothing, and is ignored.", key)
         elif key == ACTION or key.startswith("observation"):
-            kind = {ACTION: FeatureType.ACTION, ENV_STATE: FeatureType.ENV}.get(key, FeatureType.STATE)
+            kind = vector_type(key)
             shape = first.shape if len(group) == 1 else (sum(math.prod(part.shape) for part in group),)
             recipes[key] = Recipe(Feature(kind, shape), group)
         elif key not in _BOOKKEEPING:

@@ -34,6 +34,7 @@ from paceline.errors import UserError
 from paceline.features import ACTION
 from paceline.policies.features import bind_features
 from paceline.policies.module import check_module
+from paceline.tracking.trackers import check_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,7 @@ def set_up(
 ) -> Setup:
     """Nothing is written yet. A dry run plans for `ranks` that it hasn't started."""
     check_upload(asked)
+    world.from_main(partial(check_trackers, asked))
     _warn_of_idle_settings(asked)
     launcher = launcher_settings(world.placement.local_size)
     layout = resolve_layout(asked, launcher, ranks or world.size)

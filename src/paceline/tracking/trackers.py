@@ -50,16 +50,21 @@ class Trackers:
                     )
 
 
-def open_trackers(config: TrainConfig, run_dir: Path, resumed_step: int) -> Trackers:
-    """For rank 0; `resumed_step` is 0 in a new run. A missing package is refused; other failures warn."""
+def check_trackers(config: TrainConfig) -> list[str]:
+    """The names of those that are enabled. A missing package is refused."""
     enabled = [name for name in ("tensorboard", "wandb") if getattr(config, name).enable]
     for name in enabled:
         if find_spec(name) is None:
             raise UserError(
                 f"--{name}.enable=true needs the {name} package. Run: pip install 'paceline[{name}]'"
             )
+    return enabled
+
+
+def open_trackers(config: TrainConfig, run_dir: Path, resumed_step: int) -> Trackers:
+    """For rank 0; `resumed_step` is 0 in a new run. One that fails to start gets a warning."""
     trackers = {}
-    for name in enabled:
+    for name in check_trackers(config):
         try:
             trackers[name] = _open(name, config, run_dir, resumed_step)
         except Exception as error:

@@ -97,7 +97,7 @@ def _step_time(run: Run) -> dict[str, float]:
     if not timed:
         return {}
     row = sorted(timed, key=lambda row: row["step_s"])[(len(timed) - 1) // 2]
-    parts = {phase: seconds for phase in PHASES if is_number(seconds := row.get(f"time/{phase}_s"))}
+    parts = {phase: row[key] for phase in PHASES if is_number(row.get(key := f"time/{phase}_s"))}
     return parts | {"other": max(0.0, row["step_s"] - sum(parts.values()))}
 
 
