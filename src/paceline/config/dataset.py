@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.config.checks import at_least
+from paceline.config.section import Section
 from paceline.errors import UserError
 
 REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 
 
 @dataclass
-class ImageTransformConfig:
+class ImageTransformConfig(Section):
     weight: float = 1.0
     """How likely this transform is to be chosen, against the others; 0 turns it off."""
     type: str = "Identity"
@@ -34,7 +35,7 @@ def _default_transforms() -> dict[str, ImageTransformConfig]:
 
 
 @dataclass
-class ImageTransformsConfig:
+class ImageTransformsConfig(Section):
     enable: bool = False
     """Augment the training images."""
     max_num_transforms: int = 3
@@ -51,7 +52,7 @@ class ImageTransformsConfig:
 
 
 @dataclass
-class SourceConfig:
+class SourceConfig(Section):
     """One dataset, and what to take from it."""
 
     repo_id: str | None = None

@@ -6,13 +6,14 @@ from typing import Any
 from paceline.config.checks import at_least, one_of
 from paceline.config.parallel import PRECISIONS
 from paceline.config.policy import PolicyConfig
+from paceline.config.section import Section
 from paceline.errors import UserError
 
 SIMULATORS = ("pusht", "aloha", "demo", "gym")
 
 
 @dataclass
-class EnvConfig:
+class EnvConfig(Section):
     """A field left at None takes the simulator's own value."""
 
     type: str = ""
@@ -51,7 +52,7 @@ class EnvConfig:
 
 
 @dataclass
-class EvalConfig:
+class EvalConfig(Section):
     n_episodes: int = 50
     """Episodes in all. Episode i starts from seed + i."""
     batch_size: int = 0
@@ -67,7 +68,7 @@ class EvalConfig:
 
 
 @dataclass
-class EvalAcceleratorConfig:
+class EvalAcceleratorConfig(Section):
     mixed_precision: str | None = None
     """no, bf16 or fp16. By default bf16 on a GPU that has it, and no elsewhere."""
     cuda_graphs: bool = False
@@ -78,13 +79,13 @@ class EvalAcceleratorConfig:
 
 
 @dataclass
-class EvalEmaConfig:
+class EvalEmaConfig(Section):
     use_for_eval: bool | None = None
     """Score the averaged weights. By default wherever a run or a checkpoint has them."""
 
 
 @dataclass
-class EvalRunConfig:
+class EvalRunConfig(Section):
     policy: PolicyConfig
     env: EnvConfig
     eval: EvalConfig = field(default_factory=EvalConfig)

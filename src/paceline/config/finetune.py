@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from paceline.config.checks import one_of
+from paceline.config.section import Section
 
 
 @dataclass
-class FinetuneConfig:
+class FinetuneConfig(Section):
     stats: str = "dataset"
     """Whose statistics normalize the features: the dataset's, as in LeRobot, or the checkpoint's."""
     restart_resized: bool = False

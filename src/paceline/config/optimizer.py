@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from paceline.config.checks import at_least, one_of
+from paceline.config.section import Section
 from paceline.errors import UserError
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "muon")
@@ -25,7 +26,7 @@ DIFFUSER_SHAPES = (
 
 
 @dataclass
-class OptimizerConfig:
+class OptimizerConfig(Section):
     type: str | None = None
     """adam, adamw, sgd or muon. Muon leaves what isn't a matrix to AdamW."""
     lr: float | None = None
@@ -61,7 +62,7 @@ class OptimizerConfig:
 
 
 @dataclass
-class SchedulerConfig:
+class SchedulerConfig(Section):
     type: str | None = None
     """constant, diffuser, vqbet, or {constant,cosine_annealing,cosine_decay}_with_warmup."""
     num_warmup_steps: int | None = None
@@ -87,7 +88,7 @@ class SchedulerConfig:
 
 
 @dataclass
-class EmaConfig:
+class EmaConfig(Section):
     enable: bool = False
     """Keep a moving average of the weights, saved as pretrained_model_ema."""
     decay: float | None = None

@@ -6,13 +6,14 @@ A field left at None takes its value from the launcher, and then from the defaul
 from dataclasses import dataclass, field
 
 from paceline.config.checks import at_least, one_of
+from paceline.config.section import Section
 from paceline.errors import UserError
 
 PRECISIONS = ("no", "bf16", "fp16")
 
 
 @dataclass
-class ParallelismConfig:
+class ParallelismConfig(Section):
     dp_shard: int | None = None
     """Ranks that share one copy of the model (FSDP); -1 takes all that dp_replicate leaves."""
     dp_replicate: int | None = None
@@ -28,7 +29,7 @@ class ParallelismConfig:
 
 
 @dataclass
-class AccumulationConfig:
+class AccumulationConfig(Section):
     steps: int | None = None
     """Micro-batches of batch_size in each optimizer update."""
 
@@ -37,7 +38,7 @@ class AccumulationConfig:
 
 
 @dataclass
-class FsdpConfig:
+class FsdpConfig(Section):
     reshard_after_forward: bool | None = None
     """False keeps gathered weights until the backward pass: less traffic, more memory."""
     cpu_offload: bool | None = None
@@ -45,7 +46,7 @@ class FsdpConfig:
 
 
 @dataclass
-class DdpConfig:
+class DdpConfig(Section):
     find_unused_parameters: bool = True
     """Allow parameters that get no gradient. Also fixes the order of sums, for exact resumes on 3+ ranks."""
     gradient_as_bucket_view: bool = True
@@ -53,7 +54,7 @@ class DdpConfig:
 
 
 @dataclass
-class CompileConfig:
+class CompileConfig(Section):
     enable: bool | None = None
     """Run torch.compile on each of the policy's blocks."""
     backend: str | None = None
@@ -67,7 +68,7 @@ class CompileConfig:
 
 
 @dataclass
-class ActivationCheckpointingConfig:
+class ActivationCheckpointingConfig(Section):
     mode: str | None = None
     """full recomputes each block in the backward pass, to save memory; none doesn't."""
 
@@ -76,7 +77,7 @@ class ActivationCheckpointingConfig:
 
 
 @dataclass
-class AcceleratorConfig:
+class AcceleratorConfig(Section):
     mixed_precision: str | None = None
     """no, bf16 or fp16. By default bf16 on a GPU that has it, and no elsewhere."""
     gradient_accumulation: AccumulationConfig = field(default_factory=AccumulationConfig)
@@ -97,7 +98,7 @@ class AcceleratorConfig:
 
 
 @dataclass
-class ProfilerConfig:
+class ProfilerConfig(Section):
     enable: bool = False
     """Write a PyTorch profiler trace for each rank to traces/ in the run's folder."""
     wait: int = 5

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from paceline.config.checks import at_least, one_of
+from paceline.config.section import Section
 
 
 @dataclass
-class PeftConfig:
+class PeftConfig(Section):
     method_type: str = "LORA"
     """LORA. Any --peft flag turns it on."""
     r: int = 16

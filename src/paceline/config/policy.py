@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from paceline.config.checks import at_least
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.section import Section
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Windows
 
@@ -25,7 +26,7 @@ NORMALIZATION_STATS = {
 
 
 @dataclass
-class PolicyConfig:
+class PolicyConfig(Section):
     type: ClassVar[str]
     """The name after --policy.type. A user's class is named module:Class unless it says otherwise."""
     foreign: ClassVar[bool] = True

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from paceline.config.section import Section
+
 
 @dataclass
-class WandbConfig:
+class WandbConfig(Section):
     enable: bool = False
     """Log metrics, rollout videos and checkpoints to Weights & Biases."""
     disable_artifact: bool = False
@@ -25,6 +27,6 @@ class WandbConfig:
 
 
 @dataclass
-class TensorBoardConfig:
+class TensorBoardConfig(Section):
     enable: bool = False
     """Write metrics to tensorboard/ in the run's folder."""

@@ -10,12 +10,13 @@ from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfi
 from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, ProfilerConfig
 from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.section import Section, check_sections
 from paceline.config.tracking import TensorBoardConfig, WandbConfig
 from paceline.errors import UserError
 
 
 @dataclass
-class ValidationConfig:
+class ValidationConfig(Section):
     at_start: bool = False
     """Also validate and evaluate before the first step."""
     best_metric: str | None = None
@@ -28,7 +29,7 @@ class ValidationConfig:
 
 
 @dataclass
-class TrainConfig:
+class TrainConfig(Section):
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     rename_map: dict[str, str] = field(default_factory=dict)
@@ -110,6 +111,7 @@ class TrainConfig:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
 
     def __post_init__(self) -> None:
+        check_sections(self)
         at_least(1, self, "", "steps", "batch_size", "global_batch_size", "nproc", "prefetch_factor")
         at_least(1, self, "", "max_skipped_steps")
         at_least(0, self, "", "seed", "max_restarts", "num_workers", "tolerance_s", "save_freq", "keep_last")

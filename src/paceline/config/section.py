@@ -1,0 +1,65 @@
+"""The base of the config dataclasses, which checks what Python code puts in them as `codec` checks flags."""
+
+import numbers
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, get_origin
+
+from paceline.config.schema import alternatives, own_settings, settings, suggest
+from paceline.errors import UserError
+
+# A user's subclass may keep attributes of its own, and LeRobot's defaults don't all fit their annotations.
+_CHECKED = ("paceline.config.", "paceline.policies.")
+_ARGUMENTS = {
+    "policy": " A model is an argument of its own: paceline.train(config, policy=model).",
+    "dataset": " A Dataset is an argument of its own: paceline.train(config, dataset=data).",
+}
+
+
+class Section:
+    if not TYPE_CHECKING:  # a type checker would take this as leave to assign anything
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            is_ours = type(self).__module__.startswith(_CHECKED)
+            super().__setattr__(name, _fitted(type(self), name, value) if is_ours else value)
+
+
+def check_sections(config: Any) -> None:
+    """Repeat the checks of each section in `config`, whose fields may have been assigned since."""
+    for name, section in vars(config).items():
+        # The policy's are repeated when it is given the data's features.
+        if isinstance(section, Section) and name != "policy":
+            getattr(section, "__post_init__", lambda: None)()
+            check_sections(section)
+
+
+def _fitted(cls: type, name: str, value: Any) -> Any:
+    if (setting := own_settings(cls).get(name)) is None:
+        if hasattr(cls, name) and name != "type":  # such as a hidden field
+            return value
+        hint = "".join(f" Did you mean {other}?" for other in suggest(name, settings(cls))[:1])
+        raise UserError(f"{cls.__name__} has no setting {name}.{hint or ' Its fields are the flags.'}")
+    kinds = [get_origin(option) or option for option in alternatives(setting.annotation)]
+    if any(not isinstance(kind, type) or kind is Any or isinstance(value, kind) for kind in kinds):
+        return value
+    if (converted := _converted(kinds, value)) is not None:
+        return converted
+    wanted = " or ".join(kind.__name__ for kind in kinds if kind is not type(None))
+    found = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+    hint = _ARGUMENTS.get(name, "") if not isinstance(value, str | dict | type) else ""
+    raise UserError(f"{cls.__name__}.{name} takes {wanted}, not {found}.{hint}")
+
+
+def _converted(kinds: list[type], value: Any) -> Any:
+    """What plainly stands for one of `kinds`, such as 1e5 for an int, or None."""
+    if isinstance(value, numbers.Real):
+        if float in kinds:
+            return value if isinstance(value, int) else float(value)
+        if int in kinds and float(value).is_integer():
+            return int(float(value))
+    if str in kinds and (isinstance(value, os.PathLike) or type(value).__name__ == "device"):
+        return str(value)
+    for kind in {list, tuple}.intersection(kinds):
+        if isinstance(value, list | tuple | range):
+            return kind(value)
+    return dict(value) if dict in kinds and isinstance(value, Mapping) else None

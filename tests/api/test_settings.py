@@ -1,0 +1,57 @@
+"""Settings that Python code passes or assigns."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import paceline
+from paceline import UserError
+from tests.api.support import Net, Pairs, settings
+
+
+def assign(config, name, value):
+    *sections, last = name.split(".")
+    for section in sections:
+        config = getattr(config, section)
+    setattr(config, last, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("optimizer.learning_rate", 0.1, "OptimizerConfig has no setting learning_rate"),
+        ("lr", 0.1, r"Did you mean optimizer\.lr\?"),
+        ("policy.chunk_sise", 3, r"Did you mean chunk_size\?"),
+        ("policy.type", "diffusion", "has no setting type"),
+        ("optimizer.lr", "1e-3", "OptimizerConfig.lr takes float, not str"),
+        ("steps", 2.5, "takes int, not float"),
+        ("wandb", True, "takes WandbConfig, not bool"),
+        ("env", "pusht", "takes EnvConfig, not str"),
+        ("dataset", Pairs(), r"train\(config, dataset=data\)"),
+        ("policy", Net(), r"train\(config, policy=model\)"),
+        ("policy", paceline.ACTConfig, "not the class ACTConfig"),
+    ],
+)
+def test_a_wrong_name_or_type_is_refused_at_once(name, value, message):
+    with pytest.raises(UserError, match=message):
+        assign(paceline.TrainConfig(paceline.ACTConfig()), name, value)
+
+
+def test_what_plainly_stands_for_a_value_is_converted():
+    config = paceline.TrainConfig(steps=1e5, output_dir=Path("runs/a"), seed=np.int64(3))
+    config.policy.device, config.dataset.episodes = torch.device("cpu"), range(2)
+    values = config.steps, config.output_dir, config.seed, config.policy.device, config.dataset.episodes
+    assert repr(values) == "(100000, 'runs/a', 3, 'cpu', [0, 1])"
+
+
+def test_an_assigned_value_is_checked_before_training(tmp_path):
+    config = settings(tmp_path)
+    config.optimizer.type = "Adamw"
+    with pytest.raises(UserError, match="Use one of: adam"):
+        paceline.train(config, policy=Net(), dataset=Pairs())
+
+
+def test_a_notebook_can_complete_the_public_names():
+    assert {"train", "TrainConfig", "load_policy"} <= set(dir(paceline))
