@@ -238,6 +238,28 @@ def test_a_downloaded_simulator_is_imported_only_when_trusted(trained, tmp_path)
         assert parse([flag, "--env.task=some_module:A-v0"]).env.type == "gym"
 
 
+def test_only_a_runs_own_files_may_name_a_simulator_untrusted(trained, tmp_path):
+    run = Path(shutil.copytree(trained, tmp_path / "run", symlinks=True))
+    file = run / "checkpoints/last/pretrained_model/paceline_config.json"
+    env = {"env": {"type": "gym", "task": "some_module:A-v0"}}
+    file.write_text(json.dumps(json.loads(file.read_text()) | env))
+    for own in (run, run / "checkpoints/last", file.parent):
+        assert parse_eval([f"--policy.path={own}"]).env.task == "some_module:A-v0"
+
+    snapshot = Path(shutil.copytree(file.parent, tmp_path / "snapshot"))
+    (snapshot / "checkpoints").mkdir()
+    (snapshot / "checkpoints/last").symlink_to(file)  # as the Hub's cache keeps any file
+    for download in (snapshot, shutil.copytree(file.parent, run / "base")):
+        with pytest.raises(UserError, match="names the simulator"):
+            parse_eval([f"--policy.path={download}"])
+
+
+@pytest.mark.parametrize("flags", [[], ["--dataset.root=robot"], ["--dataset.root=robot", "--env.type=demo"]])
+def test_eval_tells_a_robot_without_a_simulator_what_to_do(trained, flags):
+    with pytest.raises(UserError, match=r"(?s)--env.type: pusht.*--dataset.eval_split.*paceline report"):
+        parse_eval([f"--policy.path={trained}", *flags])
+
+
 def _run(command, folder):
     done = subprocess.run(
         command,
@@ -266,7 +288,7 @@ def test_the_deployment_example_sends_the_agents_actions(trained):
 
 def test_the_manuals_code_runs_as_a_script_without_a_guard(tmp_path):
     page = (ROOT / "docs/own-policy.md").read_text()
-    make_dataset(tmp_path / "data/my_robot")
+    make_dataset(tmp_path / "my_dataset")
     (tmp_path / "script.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     output = _run([sys.executable, "script.py"], tmp_path)
     assert "DDP on 2 ranks" in output and output.count("After 100 steps the held-out loss is 0.0") == 1
@@ -277,7 +299,7 @@ def test_the_manuals_command_trains_the_example(tmp_path, monkeypatch):
     (command,) = re.findall(
         r"```bash\npaceline train (.*?)```", (ROOT / "docs/own-policy.md").read_text(), re.DOTALL
     )
-    make_dataset(tmp_path / "data/my_robot")
+    make_dataset(tmp_path / "my_dataset")
     monkeypatch.chdir(tmp_path)
     run = paceline.train(parse_train(shlex.split(command)))
     assert weights(run)["head.weight"].shape == (16 * 3, 128)

@@ -16,7 +16,9 @@ from safetensors.torch import save_file
 
 import paceline
 from paceline import UserError
+from paceline.bridge.processor import BridgedProcessor, read_pipelines
 from paceline.cli.flags import parse_eval, parse_train
+from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode, encode
 from paceline.data.sampler import SampleStream
 from paceline.data.writer import write_dataset
@@ -38,6 +40,12 @@ pytestmark = pytest.mark.oracle
 
 STATE, SIZE = "observation.state", (40, 40)
 CODEBOOK = "vqbet.action_head.vqvae_model.vq_layer.layers.0._codebook.embed"
+STEPS_THAT_RUN_CODE = [
+    {"class": "some_module.Step"},
+    {"registry_name": "action_tokenizer_processor"},
+    {"class": "lerobot.processor.tokenizer_processor.ActionTokenizerProcessorStep"},
+    {"class": "lerobot.processor.pipeline.Path"},
+]
 FLORENCE = {
     "vision_config": {
         "depths": [1] * 4,
@@ -203,14 +211,26 @@ def test_fine_tuning_starts_from_checked_weights(data, trained, tmp_path):
     load_in_lerobot(tmp_path / "tuned/checkpoints/last/pretrained_model")
 
     pipeline = json.loads((base / "policy_preprocessor.json").read_text())
-    pipeline["steps"].append({"class": "some_module.Step", "config": {}})
-    (base / "policy_preprocessor.json").write_text(json.dumps(pipeline))
-    with pytest.raises(UserError, match=r"some_module.Step.*--trust_remote_code"):
-        paceline.load_policy(base)
+    for step in STEPS_THAT_RUN_CODE:
+        steps = [*pipeline["steps"], step | {"config": {}}]
+        (base / "policy_preprocessor.json").write_text(json.dumps(pipeline | {"steps": steps}))
+        with pytest.raises(UserError, match=rf"{next(iter(step.values()))}.*--trust_remote_code"):
+            paceline.load_policy(base)
     shutil.copy(folder / "checkpoints/last/pretrained_model/policy_preprocessor.json", base)
     save_file(dict(list(weights(folder).items())[1:]), base / "model.safetensors")
     with pytest.raises(UserError, match=r"1 missing|finds no values"):
         run([*tune, f"--output_dir={tmp_path}/broken"])
+
+
+def test_resuming_a_downloaded_run_needs_trust_for_its_steps(trained, tmp_path):
+    copy = shutil.copytree(trained[1], tmp_path / "run", symlinks=True)
+    file = copy / "checkpoints/last/pretrained_model/policy_preprocessor.json"
+    pipeline = json.loads(file.read_text())
+    pipeline["steps"].append({"registry_name": "action_tokenizer_processor", "config": {}})
+    file.write_text(json.dumps(pipeline))
+    saved = read_pretrained(copy)
+    with pytest.raises(UserError, match=r"action_tokenizer_processor.*--trust_remote_code"):
+        BridgedProcessor(saved.config, saved.stats, read_pipelines(saved, keep_stats=True, is_resumed=True))
 
 
 def test_a_plug_ins_own_loader_may_translate_names_but_not_miss_any(data, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """LeRobot's own pipelines, in the place of our processor."""
 
 import json
+import pkgutil
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from paceline.bridge.config import REWARD, REWARD_AS_OBSERVED, refusals
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.pretrained import Pretrained
 from paceline.compat.processors import POSTPROCESSOR, PREPROCESSOR
+from paceline.compat.trust import RUN_HUB_CODE
 from paceline.errors import UserError
 from paceline.features import Batch, Stats, pad_key
 from paceline.policies.processor import Processor
@@ -58,7 +60,7 @@ class BridgedProcessor(Processor):
             options: dict[str, Any] = {} if saved and saved.keep_stats else {"dataset_stats": tensors}
             if saved is not None:
                 if not config.trusted:
-                    _refuse_code(saved, type(theirs).__module__.partition(".")[0])
+                    _refuse_code(saved, theirs)
                 for name, content in saved.files.items():
                     Path(folder, name).write_bytes(content)
                 options |= {"pretrained_path": folder, **_overrides(theirs, saved, tensors)}
@@ -111,16 +113,32 @@ def _overrides(theirs: Any, saved: SavedPipelines, stats: dict[str, Any]) -> dic
     }
 
 
-def _refuse_code(saved: SavedPipelines, policy_package: str) -> None:
+def _refuse_code(saved: SavedPipelines, theirs: Any) -> None:
+    # A new run of such a policy loads a tokenizer's code from the Hub, so its resume may do so again.
+    has_run_it = saved.is_resumed and theirs.type in RUN_HUB_CODE
     for step in saved.steps(PREPROCESSOR) + saved.steps(POSTPROCESSOR):
         if "registry_name" in step:
             name = str(step["registry_name"])
-            # These load a tokenizer's code from the Hub, as the run that is resumed has already done.
-            runs_code = name.startswith(("action_tokenizer", "groot")) and not saved.is_resumed
+            runs_code = name.startswith(("action_tokenizer", "groot")) and not has_run_it
         else:
-            name = str(step["class"])
-            runs_code = name.partition(".")[0] != policy_package
+            name = str(step.get("class"))
+            runs_code = not _is_unregistered_step(name, type(theirs).__module__.partition(".")[0])
         if runs_code:
             raise UserError(
                 f"The checkpoint's processor has the step {name}, which runs code that it names. {TRUST}."
             )
+
+
+def _is_unregistered_step(name: str, package: str) -> bool:
+    """LeRobot saves only these by their class, but on loading calls whatever is named, with any arguments."""
+    from lerobot.processor import ProcessorStep
+
+    if name.partition(".")[0] != package:
+        return False
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        return False
+    return (
+        isinstance(found, type) and issubclass(found, ProcessorStep) and not hasattr(found, "_registry_name")
+    )

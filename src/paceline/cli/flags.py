@@ -14,7 +14,7 @@ from paceline.compat.trust import is_handwritten, refuse_code
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
 from paceline.config.dotted import Dotted
-from paceline.config.evaluation import EvalRunConfig
+from paceline.config.evaluation import SIMULATORS, EvalRunConfig
 from paceline.config.schema import Setting, alternatives, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
@@ -111,6 +111,8 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
 
     known |= settings(config_class(str(policy_type)), "policy.")
     values = lerobot_flags.settle(values, known)
+    if command == "eval":
+        _check_simulator(values)
     names = [*known, *_SOURCES]
     _check_names({name: value for name, value in values.items() if name in flags}, names)
     _check_names(values, names, f" (in {config_path})")
@@ -141,6 +143,21 @@ def _no_policy(command: str, values: Dotted) -> str:
     if command == "eval":
         return "No policy to evaluate. Add --policy.path with a checkpoint, a run folder or a Hub id."
     return "No policy is named. Add --policy.type=act for a new one, or --policy.path=CHECKPOINT."
+
+
+def _check_simulator(values: Dotted) -> None:
+    """Most real robots have none, and their owners need to hear what else there is."""
+    if any(name.startswith("dataset.") for name in values):
+        problem = "paceline eval plays a simulator, and reads no dataset."
+    elif not any(name.partition(".")[0] == "env" and not is_null(value) for name, value in values.items()):
+        problem = "paceline eval plays a simulator, and the checkpoint names none."
+    else:
+        return
+    raise UserError(
+        f"{problem}\nName one with --env.type: {', '.join(SIMULATORS)}.\n"
+        "For a robot that has none, train with --dataset.eval_split=0.1. The run then\n"
+        "scores held-out episodes, and `paceline report RUN` shows each joint's error."
+    )
 
 
 def _without_twins(from_file: Dotted, flags: Dotted) -> Dotted:

@@ -10,7 +10,7 @@ from paceline.errors import UserError
 from paceline.policies.registry import TRUST
 
 # LeRobot runs the code of the Hub repositories that these policies' settings name, without asking.
-_RUN_HUB_CODE = ("pi0_fast", "groot", "gaussian_actor", "wall_x")
+RUN_HUB_CODE = ("pi0_fast", "groot", "gaussian_actor", "wall_x")
 
 
 def is_handwritten(config_path: str) -> bool:
@@ -22,7 +22,7 @@ def is_handwritten(config_path: str) -> bool:
 
 def refuse_code(settings: Dotted, source: str, overridden: Collection[str] = ()) -> None:
     """`settings` come from `source`. A policy's own class is guarded by `config_class`."""
-    if (name := settings.get("policy.type")) in _RUN_HUB_CODE or settings.get("policy.trust_remote_code"):
+    if (name := settings.get("policy.type")) in RUN_HUB_CODE or settings.get("policy.trust_remote_code"):
         raise UserError(f"{source} is a {name} policy, whose settings name code on the Hub to run. {TRUST}.")
     if (
         ":" in str(task := settings.get("env.task"))
@@ -36,6 +36,9 @@ def refuse_code(settings: Dotted, source: str, overridden: Collection[str] = ())
 
 
 def _is_in_local_run(source: str) -> bool:
-    """Training makes `last` a link, which no download from the Hub can bring."""
+    """Training links `last` to a folder. The Hub's cache has links too, but only to files."""
     path = Path(source).expanduser().resolve()
-    return path.exists() and any((run / "checkpoints/last").is_symlink() for run in (path, *path.parents[:4]))
+    runs = [path.parent if path.is_file() else path]
+    runs += [folder.parent for folder in (path, *path.parents[:3]) if folder.name == "checkpoints"]
+    links = (run / "checkpoints/last" for run in runs)
+    return path.exists() and any(link.is_symlink() and link.is_dir() for link in links)
