@@ -51,4 +51,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except paceline.PacelineError as error:
+        raise SystemExit(str(error)) from None

@@ -87,6 +87,11 @@ def test_help_fits_two_screens(capsys, name):
     assert "Evaluation" in lines
 
 
+def test_the_list_of_commands_fits_80_columns(capsys):
+    entry.main([])
+    assert max(map(len, capsys.readouterr().out.splitlines())) <= 80
+
+
 def test_help_on_a_word_or_a_policy(capsys):
     entry.main(["train", "--help", "keep_last"])
     assert capsys.readouterr().out.startswith("--keep_last=0\n    Delete all but")

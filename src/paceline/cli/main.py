@@ -13,8 +13,8 @@ COMMANDS = {
     "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
     "check": "Read a whole dataset and report each fault.",
     "report": "Compare runs on one HTML page.",
-    "slurm": "Write, and on request submit, a batch script that trains and requeues itself.",
-    "demo": "Record demonstrations, train on two ranks and evaluate, with no download.",
+    "slurm": "Write or submit a batch script that trains and requeues itself.",
+    "demo": "Record demonstrations, train and evaluate, with no download.",
 }
 
 # A launcher kills every rank as soon as one has failed, which could silence the one that is explaining why.
@@ -60,5 +60,5 @@ def _overview() -> str:
     commands = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
     return (
         f"Usage: paceline COMMAND [--flag=value …]\n\n{commands}\n\n"
-        "`paceline COMMAND --help` lists a command's flags, and `paceline --version` gives the version."
+        "`paceline COMMAND --help` lists its flags. `--version` names the release."
     )

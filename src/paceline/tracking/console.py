@@ -2,12 +2,16 @@
 
 import contextlib
 import logging
+import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 
 _LOGGERS = ("paceline", "py.warnings")
+_SCORES = ("val/loss", "val/action_error", "eval/pc_success", "eval/avg_max_reward")
 
 
 class _Screen(logging.Handler):
@@ -17,7 +21,25 @@ class _Screen(logging.Handler):
         # terminal is no reason to lose the run.
         with contextlib.suppress(OSError):
             text = f"{'Warning: ' if warning else ''}{record.getMessage().rstrip()}"
-            print(text, file=sys.stderr if warning else sys.stdout, flush=True)
+            stream = sys.stderr if warning else sys.stdout
+            print(_wrapped(text) if stream.isatty() else text, file=stream, flush=True)
+
+
+def _wrapped(text: str) -> str:
+    """Broken between words, with a table's rows in their column. Commands and paths stay whole, to be copied."""
+    wrapper = textwrap.TextWrapper(_columns(), break_long_words=False, break_on_hyphens=False)
+    lines = []
+    for line in text.splitlines():
+        heading = re.match(r"\w+ {2,}", line)
+        wrapper.subsequent_indent = " " * (heading.end() if heading else 2)
+        is_command = line.startswith(" ")
+        broken = wrapper.wrap(line)
+        lines += [line] if is_command or any(len(each) > wrapper.width for each in broken) else broken or [""]
+    return "\n".join(lines)
+
+
+def _columns() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
 class LogFile(logging.Handler):
@@ -69,34 +91,55 @@ def progress_bar(done: int, total: int, show: bool, unit: str = "step") -> Itera
         yield lambda: None
         return
     from rich import progress
+    from rich.console import Console
 
     columns = (
         progress.TextColumn(unit),
         progress.MofNCompleteColumn(),
-        progress.BarColumn(bar_width=None),
+        progress.BarColumn(bar_width=30),  # on a full line, the echo of Ctrl-C would leave the bar behind
         progress.TimeElapsedColumn(),
         progress.TextColumn("ETA"),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, refresh_per_second=2, speed_estimate_period=300, transient=True) as bar:
+    screen = Console(soft_wrap=True)  # or it would break paths that are printed above the bar
+    with progress.Progress(
+        *columns, console=screen, refresh_per_second=2, speed_estimate_period=300, transient=True
+    ) as bar:
         task = bar.add_task("", total=total, completed=done)
         yield lambda: bar.advance(task)
 
 
 def step_line(metrics: Mapping[str, float], total_steps: int) -> str:
-    """One logged step, for people."""
-    step = int(metrics["step"])
-    parts = [f"step {step}/{total_steps}"]
-    if "loss" in metrics:
-        parts += [
-            "loss {loss:.4g}  grad {grad_norm:.3g}  lr {lr:.2e}".format_map(metrics),
-            "samples {samples:,}  epochs {epochs:.2f}  {samples_per_s:,.1f} samples/s".format_map(metrics),
-            f"data wait {metrics['time/data_s_max'] / metrics['step_s']:.0%}",
-        ]
-        if "mfu" in metrics:
-            parts.append(f"MFU {metrics['mfu']:.0%}")
-        parts.append(f"ETA {timedelta(seconds=round((total_steps - step) * metrics['step_s']))}")
-    for name in ("val/loss", "val/action_error", "eval/pc_success", "eval/avg_max_reward"):
-        if name in metrics:
-            parts.append(f"{name} {metrics[name]:.4g}")
-    return "  ".join(parts)
+    """One logged step, for people, with its scores on a line of their own."""
+    step = f"step {int(metrics['step'])}/{total_steps}"
+    scores = [f"{name} {metrics[name]:.4g}" for name in _SCORES if name in metrics]
+    lines = [_fitted({"step": step} | _training(metrics, total_steps), metrics)] if "loss" in metrics else []
+    return "\n".join(lines + (["  ".join([step, *scores])] if scores or not lines else []))
+
+
+def _training(metrics: Mapping[str, float], total_steps: int) -> dict[str, str]:
+    remaining = timedelta(seconds=round((total_steps - metrics["step"]) * metrics["step_s"]))
+    return {
+        "loss": f"loss {metrics['loss']:.4g}",
+        "grad": f"grad {metrics['grad_norm']:.3g}",
+        "lr": f"lr {metrics['lr']:.2e}",
+        "samples": f"samples {metrics['samples']:,}",
+        "epochs": f"epochs {metrics['epochs']:.2f}",
+        "speed": f"{metrics['samples_per_s']:,.1f} samples/s",
+        "wait": f"data wait {_data_wait(metrics):.0%}",
+        **({"mfu": f"MFU {metrics['mfu']:.0%}"} if "mfu" in metrics else {}),
+        "eta": f"ETA {remaining}",
+    }
+
+
+def _fitted(parts: dict[str, str], metrics: Mapping[str, float]) -> str:
+    """A narrow terminal gets fewer parts, the ETA among the first to go since the bar has it."""
+    idle = ["wait"] if _data_wait(metrics) < 0.05 else []
+    for name in ("samples", "eta", *idle, "epochs", "mfu", "lr"):
+        if len("  ".join(parts.values())) > _columns():
+            parts.pop(name, None)
+    return "  ".join(parts.values())
+
+
+def _data_wait(metrics: Mapping[str, float]) -> float:
+    return metrics["time/data_s_max"] / metrics["step_s"]
