@@ -97,6 +97,9 @@ def test_help_on_a_word_or_a_policy(capsys):
     assert capsys.readouterr().out.startswith("--keep_last=0\n    Delete all but")
     entry.main(["train", "--policy.type=act", "--help"])
     assert "--policy.chunk_size=100\n" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="2"):
+        entry.main(["train", "--help", "vqbet"])
+    assert "--policy.type=vqbet --help" in capsys.readouterr().err
 
 
 def test_parsing_and_help_load_no_heavy_library():

@@ -8,6 +8,8 @@ import shutil
 import signal
 from functools import partial
 from pathlib import Path
+from unittest import mock
+from urllib.error import URLError
 
 import numpy as np
 import pytest
@@ -389,3 +391,10 @@ def test_a_checkpoint_that_runs_hub_code_needs_trust_even_if_its_type_is_named(t
 def test_what_cannot_work_is_refused(data, tmp_path, kind, flag, message):
     with pytest.raises(UserError, match=message):
         run(flags(data, kind, tmp_path, flag))
+
+
+def test_a_failed_download_of_the_backbone_has_a_remedy(data, tmp_path):
+    offline = mock.patch("torchvision.models._api.load_state_dict_from_url", side_effect=URLError("no route"))
+    imagenet = "--policy.pretrained_backbone_weights=ResNet18_Weights.IMAGENET1K_V1"
+    with offline, pytest.raises(UserError, match=r"can't download.*no route.*backbone_weights=null"):
+        run(flags(data, "vqbet", tmp_path, imagenet))

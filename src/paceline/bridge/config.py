@@ -155,10 +155,17 @@ def bridged_class(name: str) -> type[BridgedConfig]:
 @contextlib.contextmanager
 def refusals(policy_type: str) -> Iterator[None]:
     """LeRobot refuses settings, and missing libraries and downloads, with ordinary exceptions."""
+    from urllib.error import URLError
+
     from draccus.utils import DraccusException
 
     try:
         yield
+    except URLError as error:
+        raise UserError(
+            f"LeRobot's {policy_type} can't download its pretrained weights: {error.reason}. Run it once with a "
+            "network or, for a ResNet's, add --policy.pretrained_backbone_weights=null."
+        ) from error
     except (ValueError, OSError, ImportError, NotImplementedError, DraccusException) as error:
         cause = error.__cause__ if isinstance(error, DraccusException) and error.__cause__ else error
         raise UserError(f"LeRobot's {policy_type} refuses: {' '.join(str(cause).split())}") from error

@@ -73,7 +73,10 @@ def command_help(command: str, argv: Sequence[str]) -> str:
     topic = "policy." if topic in ("", *POLICY_TYPES) else topic
     chosen = [f for f in flags if topic in ("all", group_of(f.name).lower()) or topic in f.name]
     if not chosen:
-        raise UserError(f"No flag has {topic} in its name. `paceline {command} --help` lists them all.")
+        raise UserError(
+            f"No flag has {topic} in its name. `paceline {command} --help` lists them all.\n"
+            f"If it is a policy, use: paceline {command} --policy.type={topic} --help"
+        )
     return _details(chosen)
 
 
