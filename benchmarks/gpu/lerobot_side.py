@@ -28,6 +28,7 @@ _WARM_UP_STEPS = 4
 def measure_lerobot(
     case: Case, precision: str, device: torch.device, scratch: Path, seconds_each: Callable[..., float]
 ) -> Iterator[dict[str, float]]:
+    torch.backends.cuda.enable_cudnn_sdp(True)  # PyTorch's default, which Paceline alone turns off
     dataset = case.dataset()
     ours = case.policy(dataset, scratch)
     config = draccus.decode(PreTrainedConfig, write_policy_fields(ours) | {"device": device.type})

@@ -92,11 +92,10 @@ def main() -> None:
     logging.disable(logging.WARNING)
     scratch = Path(order["scratch"])
     with join_world(order["device"]) as world, (scratch / "figures.jsonl").open("a", buffering=1) as file:
-        if world.device.type == "cuda":
-            tune_kernels(deterministic=False)
         for job in order["jobs"]:
             kind, path, precision = job
             case = CASES[kind].shrunk() if order["tiny"] else CASES[kind]
+            tune_kernels(deterministic=False)
             if path == "LeRobot":
                 from benchmarks.gpu.lerobot_side import measure_lerobot
 

@@ -4,10 +4,12 @@ import contextlib
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.rig import open_rig
@@ -15,6 +17,7 @@ from benchmarks.gpu.tape import graphs_on
 from paceline.config.dataset import DatasetConfig, ImageTransformsConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig
+from paceline.engine.devices import tune_kernels
 from paceline.engine.parallelize import materialize, store_channels_last
 from paceline.engine.shards import whole
 from paceline.policies.resnet.config import RESNETS, Architecture
@@ -31,11 +34,10 @@ def each_policy(*quick):
 
 @contextlib.contextmanager
 def as_on_a_gpu(device):
-    # TF32 would round more than the comparisons allow.
-    with (
-        graphs_on(device),
-        torch.backends.cudnn.flags(enabled=True, benchmark=True, deterministic=True, allow_tf32=False),
-    ):
+    """With a run's kernels, but for TF32, which would round more than the comparisons allow."""
+    with graphs_on(device), torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        tune_kernels(deterministic=False)
+        torch.backends.cuda.matmul.allow_tf32 = False
         yield
 
 
@@ -50,6 +52,17 @@ def kernels(channels_last):
 
     with mock.patch.multiple(
         "paceline.engine.parallelize", materialize=then_reordered, store_channels_last=mock.Mock()
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def without_kinks():
+    """For runs that round differently. In so small a batch, one ReLU that flips moves an update by 3%."""
+    smooth = SimpleNamespace(relu=F.silu, max_pool2d=lambda x, *_, **__: x[:, :, ::2, ::2])
+    with (
+        mock.patch("paceline.policies.resnet.model.F", smooth),
+        mock.patch.object(torch.Tensor, "relu_", F.silu),
     ):
         yield
 
@@ -74,9 +87,8 @@ def tiny_rig(kind, world, precision="no", *, augment=True, settings=None, **acce
         ) as rig,
     ):
         if precision == "fp16":
-            rig.trainer.guard.scale.fill_(
-                256
-            )  # from its usual start, most of so short a run would be skipped
+            # From its usual start, most of so short a run would be skipped.
+            rig.trainer.guard.scale.fill_(256)
         yield rig
 
 

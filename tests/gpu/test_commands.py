@@ -62,8 +62,8 @@ def test_without_a_gpu_the_benchmark_says_so():
 
 @pytest.mark.slow
 def test_the_tests_run_on_a_bare_machine():
-    files = [f"tests/gpu/test_{name}.py" for name in ("feeding", "graphs", "steps")]
-    finished = python("-m", "pytest", "-q", *files)
+    files = [f"tests/gpu/test_{name}.py" for name in ("feeding", "graphs", "steps", "ranks")]
+    finished = python("-m", "pytest", "-q", "-m", "not gpu", "-k", "test_ranks or not slow", *files)
     assert finished.returncode == 0, finished.stdout
 
 

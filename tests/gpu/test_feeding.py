@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.engine.frozen_cache import FrozenCache
 from paceline.engine.resident import ResidentFrames
 from paceline.engine.transfer import on_gpu, pinned
 from tests.gpu.support import tiny_rig
@@ -55,6 +56,17 @@ def test_cameras_that_do_not_fit_stay_on_the_host(world, caplog):
     assert "b stays on the host" in caplog.text
 
 
+@pytest.mark.gpu
+def test_frames_beyond_the_reach_of_32_bits_are_found():
+    device, shape = torch.device("cuda", 0), (5000, 480, 640, 3)
+    shades = (torch.arange(shape[0], device=device) % 251).byte()
+    resident = ResidentFrames(device)
+    resident.cameras = {"top": shades.view(-1, 1, 1, 1).expand(shape).contiguous()}
+    for count in (8, 64):  # few and many take different kernels
+        slots = torch.linspace(0, shape[0] - 1, count, device=device).long()
+        assert (resident.fill({"top": slots})["top"].flatten(1) == shades[slots, None]).all()
+
+
 def test_the_next_copy_starts_before_a_step_and_the_host_stays_near():
     """The order of the calls to CUDA, whose streams are stand-ins here."""
     log, current = [], ["compute"]
@@ -94,6 +106,14 @@ def test_the_next_copy_starts_before_a_step_and_the_host_stays_near():
         *("compute waits for copies 1", "copy 2 on copies", "step 1"),
         *("compute waits for copies 2", "host waits for compute 0", "step 2"),
     ]
+
+
+def test_the_writer_of_frozen_outputs_turns_to_its_ranks_gpu_before_it_waits():
+    cuda = mock.Mock()
+    cache = FrozenCache(mock.Mock(), None, torch.float32, None, None)
+    with mock.patch("torch.cuda.set_device", cuda.set_device):
+        cache._write([0], torch.ones(1, 2), cuda.event)
+    assert cuda.mock_calls == [mock.call.set_device(cuda.event.device), mock.call.event.synchronize()]
 
 
 @pytest.mark.gpu

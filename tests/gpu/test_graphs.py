@@ -10,10 +10,12 @@ import torch
 from benchmarks.gpu.tape import HostAccess, TapeRecorder
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.parallel import AccumulationConfig, ActivationCheckpointingConfig
+from paceline.engine.placement import Placement
 from paceline.engine.running_stats import RunningStats
 from paceline.engine.trainer import Trainer
+from paceline.engine.world import World
 from paceline.graphs import WARM_UP_CALLS, Graphed
-from tests.gpu.support import STEPS, each_policy, gap, rounding, tiny_rig, train, trained
+from tests.gpu.support import STEPS, as_on_a_gpu, each_policy, gap, rounding, tiny_rig, train, trained
 
 # The first step, those that warm up, and the one that is recorded.
 STEPS_IN_PYTHON = 1 + WARM_UP_CALLS + 1
@@ -42,6 +44,15 @@ def test_other_settings_replay_too(world, name):
     eager, graphed = (trained(kind, world, cuda_graphs=graphs, **SETTINGS[name]) for graphs in (False, True))
     assert graphed.forward_calls * STEPS == eager.forward_calls * STEPS_IN_PYTHON
     assert gap(graphed, eager) <= rounding(world)
+
+
+@pytest.mark.gpu
+def test_a_replay_recomputes_with_the_dropout_masks_of_its_forward_pass():
+    """A tape can't show this, since setting a generator's state is no operator."""
+    world = World(Placement(), torch.device("cuda", 0))
+    with as_on_a_gpu(world.device):
+        graphed = trained("act", world, cuda_graphs=True, **SETTINGS["recomputed"])
+        assert gap(graphed, trained("act", world)) <= rounding(world)
 
 
 @pytest.mark.slow

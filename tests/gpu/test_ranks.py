@@ -1,6 +1,7 @@
 """Two real ranks: over NCCL on two GPUs, and over gloo on a CPU."""
 
 import json
+import pickle
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -11,7 +12,7 @@ import torch
 from paceline.config.parallel import AccumulationConfig, DdpConfig, ParallelismConfig
 from paceline.engine.supervisor import run_on_ranks
 from paceline.engine.world import join_world
-from tests.gpu.support import as_on_a_gpu, gap, kernels, tiny_rig, trained
+from tests.gpu.support import as_on_a_gpu, gap, kernels, tiny_rig, trained, without_kinks
 
 SHARDED = {"parallelism": ParallelismConfig(dp_shard=2)}
 
@@ -56,7 +57,7 @@ def gathered_ahead(world):
 def observe(device, path):
     from torch.distributed.fsdp import FSDPModule
 
-    with join_world(device) as world, as_on_a_gpu(world.device):
+    with join_world(device) as world, as_on_a_gpu(world.device), without_kinks():
         accumulated = {"gradient_accumulation": AccumulationConfig(2)}
         with kernels(channels_last=True):
             ddp = trained("diffusion", world, **accumulated)
@@ -82,7 +83,8 @@ def seen(request, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("PyTorch sees fewer than two GPUs, so NCCL wasn't tested")
     path = tmp_path_factory.mktemp("ranks") / "seen.json"
-    run_on_ranks(partial(observe, request.param, path), 2)
+    with mock.patch("paceline.engine.supervisor._pickled", pickle.dumps):  # a bare machine lacks cloudpickle
+        run_on_ranks(partial(observe, request.param, path), 2)
     return json.loads(path.read_text())
 
 

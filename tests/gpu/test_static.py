@@ -16,7 +16,8 @@ from torch._subclasses.fake_tensor import (
 from torch.utils._pytree import tree_map_only
 
 from paceline.config.optimizer import OptimizerConfig
-from paceline.config.parallel import CompileConfig
+from paceline.config.parallel import CompileConfig, ProfilerConfig
+from paceline.engine.meter import Meter
 from paceline.engine.model import build_trainable
 from paceline.engine.parallelize import parallelize
 from paceline.engine.placement import Placement
@@ -105,6 +106,14 @@ def test_fake_tensors_catch_a_wrong_step(change, error):
 
     with pytest.raises(error, match=r"two (different )?devices" if error is RuntimeError else None):
         run_on_fake_tensors("pi0", "no", "cuda:0", spoil)
+
+
+def test_a_metric_that_a_module_made_on_the_host_joins_the_others():
+    """By itself, since fake tensors let scalars of two devices be stacked, and real ones don't."""
+    meter = Meter(World(Placement(), torch.device("cuda", 0)), ProfilerConfig())
+    with FakeTensorMode():
+        meter.add({"accuracy": torch.empty(())})
+    assert [each.device.type for each in meter._sums.values()] == ["cuda"]
 
 
 def graphs_compiled(kind, precision, augment=True):

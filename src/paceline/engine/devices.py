@@ -60,6 +60,9 @@ def tune_kernels(deterministic: bool) -> None:
     """GPU settings, as in LeRobot: TF32 and cuDNN's autotuner, unless runs must repeat bit for bit."""
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.backends.cudnn.benchmark = not deterministic
+    # An H100 prefers cuDNN's attention, whose masked form gives NaN gradients at some lengths (pytorch#196678).
+    # A VLA's length follows its prompts. PyTorch's own two fused kernels remain.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

@@ -106,6 +106,7 @@ class FrozenCache:
 
     def _write(self, indices: list[int], values: Tensor, copied: torch.cuda.Event | None) -> None:
         if copied is not None:
+            torch.cuda.set_device(copied.device)  # or this thread would give every rank a context on GPU 0
             copied.synchronize()
         try:
             if self._can_write:

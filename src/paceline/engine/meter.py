@@ -30,7 +30,9 @@ class Meter:
 
     def add(self, values: Mapping[str, Tensor]) -> None:
         """Non-finite values are left out: their steps count as skipped."""
-        row = torch.stack([value.detach().double().reshape(()) for value in values.values()])
+        # A user's module may make a metric on the host.
+        moved = [value.detach().to(self._world.device, non_blocking=True) for value in values.values()]
+        row = torch.stack([value.double().reshape(()) for value in moved])
         entry = torch.stack([row.nan_to_num(0, 0, 0), row.isfinite()])
         names = tuple(values)
         self._sums[names] = self._sums[names] + entry if names in self._sums else entry
