@@ -267,6 +267,32 @@ def test_the_config_of_lerobots_main_branch(run, tmp_path):
     assert config.accelerator == AcceleratorConfig("bf16", AccumulationConfig(4))
 
 
+def test_what_later_releases_save_is_skipped_while_it_is_off(run, tmp_path):
+    later = json.loads(saved(run[0]).read_text()) | {
+        "tf32": True,
+        "trackio": {"enable": True, "project": "x"},
+    }
+    del later["wandb"]
+    later["job"] = {"target": None, "image": "another"}
+    later["dataset"] |= {"streaming_decode_threads": 2, "subfolder": None}
+    later["policy"] = {
+        "type": "pi05",
+        "optimizer_fused": None,
+        "use_visual_memory": False,
+        "memory_frames": 6,
+    }
+    assert from_text(tmp_path, json.dumps(later), name="later.json").policy.type == "pi05"
+    for section, name, value in (
+        ("policy", "use_visual_memory", True),
+        ("dataset", "subfolder", "a"),
+        ("job", "target", "a100"),
+    ):
+        with pytest.raises(UserError, match=name):
+            from_text(
+                tmp_path, json.dumps(later | {section: later[section] | {name: value}}), name="later.json"
+            )
+
+
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
 def test_a_real_config_of_lerobot():
     config = parse_train([f"--config_path={SHARED / 'act_train_config.json'}"])

@@ -20,8 +20,10 @@ from paceline.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Every release writes all of these, and a person writes only what they want to change.
-_ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "wandb", "env"}
+_ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "env"}
 _ONLY_OURS = "max_skipped_steps"
+# These matter only if their feature is on, and then it is refused. Trackio is on by default, so it wasn't asked for.
+_IDLE_DETAILS = ("online.", "rabc_", "dataset.streaming_", "job.", "trackio.")
 _COUNTS_OF_STEPS = ("steps", "save_freq", "log_freq", "env_eval_freq", "eval_steps")
 _WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
 
@@ -140,8 +142,7 @@ def _replaced_sections(saved: Dotted, flags: Dotted) -> list[str]:
 
 
 def _from_lerobot(saved: Dotted) -> Dotted:
-    # The details of online training and of RA-BC matter only if it is on, and then it is refused.
-    idle = [name for name in saved if name.startswith(("online.", "rabc_")) and name != "online.steps"]
+    idle = [n for n in saved if n.startswith(_IDLE_DETAILS) and n not in ("online.steps", "job.target")]
     values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *lerobot_flags.NO_EFFECT)
     if values.get("seed") is None:
         values.pop("seed", None)
@@ -153,15 +154,15 @@ def _from_lerobot(saved: Dotted) -> Dotted:
             logger.info(
                 "The file's optimizer.lr is not used. To train at that rate, add --optimizer.lr=%s.", rate
             )
-    values = _from_lerobot_main(values)
+    values = _from_later_lerobot(values)
     if policy := dotted.section(saved, "policy."):
         policy.pop("device", None)  # the one that LeRobot found, not one that was asked for
         values |= {f"policy.{name}": value for name, value in read_policy_fields(policy).items()}
     return values
 
 
-def _from_lerobot_main(saved: Dotted) -> Dotted:
-    """Its main branch saves defaults that would be choices here, and counts micro-batches as steps."""
+def _from_later_lerobot(saved: Dotted) -> Dotted:
+    """After 0.6.1 it saves defaults that would be choices here, and counts micro-batches as steps."""
     values = dict(saved)
     if values.get("parallelism.dp_shard") == values.get("parallelism.dp_replicate") == 1:
         values = dotted.without(values, "parallelism.dp_shard", "parallelism.dp_replicate")

@@ -20,6 +20,7 @@ ALIASES = {
     "pretrained_policy_name_or_path": "policy.path",
     "revision": "policy.pretrained_revision",
     "accelerator.compile.enabled": "accelerator.compile.enable",
+    "env.instruction": "env.prompt",
     "offline.steps": "steps",
     "device": "policy.device",
     "use_amp": "policy.use_amp",
@@ -29,6 +30,13 @@ NO_EFFECT = {
     "persistent_workers": "batches are loaded by threads, which last for the whole run",
     "dataloader_multiprocessing_context": "batches are loaded by threads, not by processes",
     "dataset.return_uint8": "images always stay uint8 until they reach the device",
+    "dataset.image_transforms.backend": "images are always augmented on the device",
+    "dataset.image_transforms.gpu_compile": "augmentation is not compiled",
+    "dataset.image_transforms.gpu_chunk_size": "a batch is augmented at once",
+    "dataset.video_decoder_cache_size": "the number of open decoders is fixed",
+    "optimizer.fused": "fused kernels are used wherever there are some",
+    "accelerator.gradient_accumulation.sync_each_batch": "the layout decides when gradients are exchanged",
+    "accelerator.init_process_group.backend": "GPUs use NCCL, and CPUs gloo",
     "dataset.depth_output_unit": "depth maps are not converted",
     "env.features": "the simulator's observations are found by running it",
     "env.features_map": "only --rename_map renames the simulator's observations",
@@ -38,10 +46,10 @@ NO_EFFECT = {
     "env.max_parallel_tasks": "these simulators have one task each",
     "accelerator.ddp.static_graph": "DDP finds the graph at each step",
     "accelerator.ddp.bucket_cap_mb": "the size of DDP's buckets is not a setting",
-    "accelerator.ddp.broadcast_buffers": "each rank keeps its own buffers",
+    "accelerator.ddp.broadcast_buffers": "BatchNorm's statistics are averaged, and other buffers follow rank 0's",
     "accelerator.compile.regional": "each block is always compiled by itself",
     "accelerator.compile.fallback_random": "noise is drawn outside the compiled blocks",
-    "checkpoint_format": "weights are always saved whole as safetensors, beside a sharded training state",
+    "checkpoint_format": "weights and training state are always saved whole, as safetensors",
     "checkpoint_path": "a run resumes from its newest checkpoint",
 }
 """Flag -> why no value of it changes the result."""
@@ -59,6 +67,7 @@ _NO_JOBS = (
 _NO_RECORDING = "Rollouts are not recorded as datasets. Use lerobot-eval on the same checkpoint for that."
 _NO_WEIGHTING = "Samples are not weighted by reward. --dataset.sources weights whole datasets."
 _FIXED_UNITS = "Each policy names its own units for sharding. Leave the flag out."
+_FIXED_SCALER = "fp16's loss scale follows PyTorch's defaults. Leave the flag out."
 _BY_NAME = "Use --optimizer.lr_by_name for rates that differ between parameters."
 _DATA_PARALLEL = "Only data parallelism is implemented. Use --parallelism.dp_shard to save memory."
 
@@ -91,6 +100,16 @@ UNSUPPORTED = {
     "dataset.repo_type": Unsupported(
         "Buckets can only be streamed. Copy the data to disk and pass --dataset.root.", ("dataset",)
     ),
+    "dataset.subfolder": Unsupported("Download that folder, and pass it as --dataset.root."),
+    "tf32": Unsupported("TF32 is always on, where the GPU has it.", ("true",)),
+    "trackio.*": Unsupported("Use --wandb.enable=true or --tensorboard.enable=true.", ("false",)),
+    "env.server*": Unsupported("Simulators run on the machine that scores."),
+    "eval.max_episode_steps": Unsupported("Use --env.episode_length."),
+    "accelerator.grad_scaler.init_scale": Unsupported(_FIXED_SCALER, ("65536.0", "65536")),
+    "accelerator.grad_scaler.growth_factor": Unsupported(_FIXED_SCALER, ("2.0", "2")),
+    "accelerator.grad_scaler.backoff_factor": Unsupported(_FIXED_SCALER, ("0.5",)),
+    "accelerator.grad_scaler.growth_interval": Unsupported(_FIXED_SCALER, ("2000",)),
+    "accelerator.fsdp.mixed_precision_policy.*": Unsupported("Use --accelerator.mixed_precision.", ("true",)),
     "dataset.local_files_only": Unsupported("Set HF_HUB_OFFLINE=1 instead.", ("false",)),
     "eval.recording": Unsupported(_NO_RECORDING, ("false",)),
     "eval.recording_repo_id": Unsupported(_NO_RECORDING),

@@ -17,7 +17,10 @@ def read_policy_fields(fields: Json) -> Json:
     fields = _with_features(fields) if "input_shapes" in fields else dict(fields)
     if fields.pop("use_peft", False):
         raise UserError("This policy is a PEFT adapter without its base. Use the merged weights.")
-    return adapter_for(str(fields.get("type"))).read_config(fields)
+    adapter = adapter_for(str(fields.get("type")))
+    return adapter.read_config(
+        {name: value for name, value in fields.items() if name not in adapter.idle_fields}
+    )
 
 
 def _with_features(old: Json) -> Json:

@@ -36,6 +36,8 @@ _POINTWISE_CONV = "image_in.weight"
 
 
 class ACTAdapter(Adapter):
+    idle_fields = ("dtype", "optimizer_fused")
+
     def read_config(self, fields: Json) -> Json:
         if "temporal_ensemble_momentum" in fields and fields["temporal_ensemble_momentum"] is None:
             del fields["temporal_ensemble_momentum"]

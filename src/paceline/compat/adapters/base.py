@@ -27,6 +27,8 @@ class Adapter:
 
     older_steps: ClassVar[tuple[str, ...]] = ()
     """Processor steps of earlier LeRobot releases that mean the same as ours."""
+    idle_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields of later LeRobot releases that only choose a kernel, or the dtype in which weights are kept."""
 
     def read_config(self, fields: Json) -> Json:
         """The fields of a config.json of any LeRobot release -> ours."""

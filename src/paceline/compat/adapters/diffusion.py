@@ -31,6 +31,8 @@ _BACKBONE_PLACES = {"conv1": 0, "bn1": 1, "layer1": 4, "layer2": 5, "layer3": 6,
 
 
 class DiffusionAdapter(Adapter):
+    idle_fields = ("dtype", "optimizer_fused")
+
     def read_config(self, fields: Json) -> Json:
         if "use_group_norm" in fields:  # a whole config from before this field, which had one encoder
             fields.setdefault("use_separate_rgb_encoder_per_camera", False)

@@ -65,6 +65,8 @@ def _unread_head(words: "Tensor", width: int) -> "Tensor":
 
 
 class SmolVLAAdapter(Adapter):
+    idle_fields = ("dtype", "optimizer_fused")
+
     def stored_name(self, config: SmolVLAConfig, name: str) -> str:
         from paceline.policies.smolvla.model import vlm_name
 
@@ -98,9 +100,12 @@ class SmolVLAAdapter(Adapter):
 
 
 class Pi0Adapter(Adapter):
+    idle_fields = ("optimizer_fused",)
     older_steps = ("delta_actions_processor",)
 
     def read_config(self, fields: Json) -> Json:
+        if "text_tokenizer_name" in fields:
+            fields["tokenizer_name"] = fields.pop("text_tokenizer_name")
         return _from_first_pi0(fields) if "proj_width" in fields else fields
 
     def write_config(self, fields: Json) -> Json:
@@ -131,6 +136,14 @@ class Pi0Adapter(Adapter):
 
 
 class Pi05Adapter(Pi0Adapter):
+    def read_config(self, fields: Json) -> Json:
+        for switch in ("use_visual_memory", "use_proprioceptive_memory", "rtc_training_max_delay"):
+            if fields.pop(switch, None):
+                raise UserError(f"This pi0.5 has {switch}, which Paceline lacks. Use it in LeRobot.")
+        return super().read_config(
+            {name: value for name, value in fields.items() if not name.startswith("memory_")}
+        )
+
     def input_steps(self, config: Pi0Config, device: Json, normalizer: Json, action_names: Any) -> list[Json]:
         prompt = step("pi05_prepare_state_tokenizer_processor_step")
         return [_relative(config), normalizer, prompt, _tokenizer(config), device]
