@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from paceline.data.pictures import Pictures, RowGroups, open_pictures
 from paceline.data.source import Source
 from paceline.data.table import Episode
 from paceline.data.timing import Timeline
-from paceline.data.video import Video, open_video
 from paceline.errors import UserError
+
+if TYPE_CHECKING:
+    from paceline.data.video import Video
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +26,7 @@ class Clip:
     """One episode, as one camera saw it."""
 
     episode: Episode
-    media: Video | Pictures
+    media: "Video | Pictures"
     frames: np.ndarray
     """The frame of the media for each row."""
 
@@ -120,6 +123,8 @@ def _check_size(found: tuple[int, ...], declared: tuple[int, ...]) -> None:
 def _find_clips(
     source: Source, column: Column, episodes: list[Episode], tolerance_s: float, groups: RowGroups
 ) -> list[Clip]:
+    from paceline.data.video import open_video  # a run without cameras needn't wait for FFmpeg to load
+
     findings, name = source.findings, column.name
     drop = f"leave the camera out with {findings.drop_flag(name)}"
     if column.is_depth:

@@ -12,11 +12,9 @@ def vector_stats(rows: np.ndarray) -> dict[str, np.ndarray]:
     table = np.empty((len(MOMENTS) + len(QUANTILES), flat.shape[1]))
     # One joint at a time, so that millions of rows are never all held in float64.
     for joint in range(flat.shape[1]):
-        values = np.sort(flat[:, joint]).astype(np.float64)
-        ranks = np.array(list(QUANTILES.values())) * (len(values) - 1)
-        below, above = values[np.floor(ranks).astype(int)], values[np.ceil(ranks).astype(int)]
-        quantiles = below + (above - below) * (ranks % 1)
-        table[:, joint] = values[0], values[-1], values.mean(), values.std(), *quantiles
+        values = flat[:, joint].astype(np.float64)
+        quantiles = np.quantile(values, list(QUANTILES.values()))
+        table[:, joint] = values.min(), values.max(), values.mean(), values.std(), *quantiles
     names = (*MOMENTS, *QUANTILES)
     return {name: row.reshape(rows.shape[1:]) for name, row in zip(names, table, strict=True)}
 
