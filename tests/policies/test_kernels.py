@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from paceline.policies.kernels import conv2d as conv2d_module
-from paceline.policies.kernels import temporal
+from paceline.policies.kernels import linear, temporal
 from paceline.policies.kernels.conv2d import conv2d
 from paceline.policies.kernels.dropout import Dropout, attention
 from paceline.policies.kernels.mish import mish
@@ -52,6 +52,17 @@ def test_temporal_group_norm(shape, dtype):
     nn.init.normal_(norm.weight)
     x = (torch.randn(shape, dtype=dtype) + 1).requires_grad_()
     assert_same(norm(x), nn.GroupNorm.forward(norm, x.mT).mT, (x, *norm.parameters()))
+
+
+@pytest.mark.parametrize("shape", [(70, 300), (3, 25, 300)])
+@pytest.mark.parametrize("trains", ["all", "no bias", "input", "weights"])
+def test_linear(shape, trains, monkeypatch):
+    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
+    torch.manual_seed(0)
+    layer = linear.Linear(300, 900, bias=trains != "no bias").requires_grad_(trains != "input")
+    x = torch.randn(*shape[:-1], 2 * shape[-1])[..., ::2].requires_grad_(trains != "weights")
+    inputs = [each for each in (x, *layer.parameters()) if each.requires_grad]
+    assert_same(layer(x), nn.Linear.forward(layer, x), inputs)
 
 
 def test_mish(dtype):

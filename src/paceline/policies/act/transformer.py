@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.policies.act.config import ACTConfig
 from paceline.policies.kernels.dropout import Dropout, attention
+from paceline.policies.kernels.linear import Linear, linear
 
 
 class Attention(nn.Module):
@@ -16,7 +16,7 @@ class Attention(nn.Module):
         self.heads = config.n_heads
         self.qkv = nn.Linear(config.dim_model, 3 * config.dim_model)
         self.dropout = Dropout(config.dropout)
-        self.out = nn.Linear(config.dim_model, config.dim_model)
+        self.out = Linear(config.dim_model, config.dim_model)
         nn.init.xavier_uniform_(self.qkv.weight)
         nn.init.zeros_(self.qkv.bias)
         nn.init.zeros_(self.out.bias)
@@ -27,7 +27,7 @@ class Attention(nn.Module):
             (queries, keys, values), self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True
         )
         q, k, v = (  # (B, heads, N, D / heads)
-            F.linear(x, weight, bias).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            linear(x, weight, bias).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for x, weight, bias in projections
         )
         mixed = attention(q, k, v, None if visible is None else visible[:, None, None], self.dropout)
@@ -37,10 +37,10 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
-        self.up = nn.Linear(config.dim_model, config.dim_feedforward)
+        self.up = Linear(config.dim_model, config.dim_feedforward)
         self.activation = nn.ReLU() if config.feedforward_activation == "relu" else nn.GELU()
         self.dropout = Dropout(config.dropout)
-        self.down = nn.Linear(config.dim_feedforward, config.dim_model)
+        self.down = Linear(config.dim_feedforward, config.dim_model)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.dropout(self.activation(self.up(x))))
