@@ -19,12 +19,23 @@ def assign(config, name, value):
 
 
 @pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("optimizer.learning_rate", "OptimizerConfig has no setting learning_rate"),
+        ("lr", r"Did you mean optimizer\.lr\?"),
+        ("policy.chunk_sise", r"Did you mean chunk_size\?"),
+    ],
+)
+def test_a_wrong_name_is_warned_of_at_its_line(name, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assign(paceline.TrainConfig(paceline.ACTConfig()), name, 3)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("optimizer.learning_rate", 0.1, "OptimizerConfig has no setting learning_rate"),
-        ("lr", 0.1, r"Did you mean optimizer\.lr\?"),
-        ("policy.chunk_sise", 3, r"Did you mean chunk_size\?"),
-        ("policy.type", "diffusion", "has no setting type"),
+        ("policy.type", "diffusion", "Its class decides"),
         ("optimizer.lr", "1e-3", "OptimizerConfig.lr takes float, not str"),
         ("steps", 2.5, "takes int, not float"),
         ("wandb", True, "takes WandbConfig, not bool"),
@@ -34,7 +45,7 @@ def assign(config, name, value):
         ("policy", paceline.ACTConfig, "not the class ACTConfig"),
     ],
 )
-def test_a_wrong_name_or_type_is_refused_at_once(name, value, message):
+def test_a_wrong_type_is_refused_at_once(name, value, message):
     with pytest.raises(UserError, match=message):
         assign(paceline.TrainConfig(paceline.ACTConfig()), name, value)
 
@@ -44,6 +55,19 @@ def test_what_plainly_stands_for_a_value_is_converted():
     config.policy.device, config.dataset.episodes = torch.device("cpu"), range(2)
     values = config.steps, config.output_dir, config.seed, config.policy.device, config.dataset.episodes
     assert repr(values) == "(100000, 'runs/a', 3, 'cpu', [0, 1])"
+    config.dataset.episodes, config.save_checkpoint, config.ema.enable = np.arange(2), 0, np.True_
+    assert (
+        repr((config.dataset.episodes, config.save_checkpoint, config.ema.enable)) == "([0, 1], False, True)"
+    )
+
+
+def test_a_misspelt_hook_is_refused(tmp_path):
+    class Mine(paceline.Callback):
+        def on_step_end(self, run):
+            raise AssertionError
+
+    with pytest.raises(UserError, match=r"Mine\.on_step_end would never be called.*on_step"):
+        paceline.train(settings(tmp_path), policy=Net(), dataset=Pairs(), callbacks=[Mine()])
 
 
 def test_an_assigned_value_is_checked_before_training(tmp_path):

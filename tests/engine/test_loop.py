@@ -49,7 +49,7 @@ def test_banner_lines_and_metrics(vectors, tmp_path, capsys):
     for part in (
         "1 × CPU",
         "fp32 (the default)",
-        "6 = 3 per rank × 1 ranks × 2 accumulated",
+        "6 = 3 per rank × 1 rank × 2 accumulated",
         "step 5/5",
         "ETA",
     ):

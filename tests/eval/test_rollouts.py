@@ -131,6 +131,7 @@ def test_noise_differs_between_seeds_and_between_predictions(tmp_path, draws_its
         ({"observation.images.wrist": np.zeros((8, 12, 3))}, "is float64"),
         ({"observation.images.wrist": np.zeros((3, 8, 12), np.uint8)}, r"Pass uint8 \(8, 12, 3\)"),
         ({STATE: None}, "lacks observation.state"),
+        ({STATE: np.array([0, np.nan])}, "isn't finite"),
     ],
 )
 def test_an_agent_refuses_a_wrong_observation(change, message):

@@ -2,7 +2,8 @@
 
 import numbers
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, get_origin
 
 from paceline.config.schema import alternatives, own_settings, settings, suggest
@@ -35,10 +36,16 @@ def check_sections(config: Any) -> None:
 
 def _fitted(cls: type, name: str, value: Any) -> Any:
     if (setting := own_settings(cls).get(name)) is None:
-        if hasattr(cls, name) and name != "type":  # such as a hidden field
+        if name == "type":
+            raise UserError(
+                f"{cls.__name__}.type can't be assigned. Its class decides: use another config class."
+            )
+        if hasattr(cls, name):  # such as a hidden field
             return value
         hint = "".join(f" Did you mean {other}?" for other in suggest(name, settings(cls))[:1])
-        raise UserError(f"{cls.__name__} has no setting {name}.{hint or ' Its fields are the flags.'}")
+        # No error, since a program may keep notes of its own on a config.
+        warnings.warn(f"{cls.__name__} has no setting {name}, so that changes nothing.{hint}", stacklevel=3)
+        return value
     kinds = [get_origin(option) or option for option in alternatives(setting.annotation)]
     if any(not isinstance(kind, type) or kind is Any or isinstance(value, kind) for kind in kinds):
         return value
@@ -52,7 +59,11 @@ def _fitted(cls: type, name: str, value: Any) -> Any:
 
 def _converted(kinds: list[type], value: Any) -> Any:
     """What plainly stands for one of `kinds`, such as 1e5 for an int, or None."""
+    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and scalars
+        value = value.tolist()
     if isinstance(value, numbers.Real):
+        if bool in kinds and value in (0, 1):
+            return bool(value)
         if float in kinds:
             return value if isinstance(value, int) else float(value)
         if int in kinds and float(value).is_integer():
@@ -60,6 +71,6 @@ def _converted(kinds: list[type], value: Any) -> Any:
     if str in kinds and (isinstance(value, os.PathLike) or type(value).__name__ == "device"):
         return str(value)
     for kind in {list, tuple}.intersection(kinds):
-        if isinstance(value, list | tuple | range):
+        if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
             return kind(value)
     return dict(value) if dict in kinds and isinstance(value, Mapping) else None

@@ -41,11 +41,9 @@ def take_device(requested: str | None, placement: Placement) -> torch.device:
 
 
 def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
-    """Keep local ranks from each starting a thread on every core. With `pin`, bind this one to its cores."""
+    """Let local ranks take turns on the cores. With `pin`, bind this one to its cores."""
     cores = usable_cores()
     share = max(1, len(cores) // placement.local_size)
-    if "OMP_NUM_THREADS" not in os.environ and placement.local_size > 1:
-        torch.set_num_threads(share)
     if device.type == "cpu" and placement.size > 1 and hasattr(os, "SCHED_BATCH"):
         # With every core busy, gloo's poller preempts the thread whose lock it needs, and then spins on it.
         with contextlib.suppress(OSError):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
+from paceline.config.section import check_sections
 from paceline.engine.accelerate import launcher_settings
 from paceline.engine.placement import find_placement
 from paceline.engine.start import output_folder, quiet_torch
@@ -38,6 +39,7 @@ def evaluate(config: EvalRunConfig, *, policy: "nn.Module | None" = None) -> dic
         )
     if config.policy.pretrained_path is None:
         raise UserError("No policy to evaluate. Take config.policy from load_config(CHECKPOINT).")
+    check_sections(config)
     quiet_torch()
     if policy is not None:
         config = replace(config, policy=with_module(config.policy, policy))

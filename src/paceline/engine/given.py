@@ -32,6 +32,11 @@ def accept(config: TrainConfig, given: Given) -> TrainConfig:
             raise UserError(
                 f"{callback!r} is no callback. Pass an instance of a subclass of paceline.Callback."
             )
+        if stray := _hooks(type(callback)) - _hooks(Callback):
+            raise UserError(
+                f"{type(callback).__name__}.{min(stray)} would never be called. "
+                f"Rename it: the hooks are {', '.join(sorted(_hooks(Callback)))}."
+            )
     if given.held_out is not None and given.dataset is None:
         raise UserError("held_out= goes with dataset=. For a LeRobot dataset, set config.dataset.eval_split.")
     if given.policy is None:
@@ -47,6 +52,10 @@ def accept(config: TrainConfig, given: Given) -> TrainConfig:
     if policy.foreign and not policy.bridged:
         _check_savable(policy)
     return replace(config, policy=policy)
+
+
+def _hooks(cls: type) -> set[str]:
+    return {name for name in dir(cls) if name.startswith("on_") and callable(getattr(cls, name))}
 
 
 def _settings_of(model: Any, asked: PolicyConfig) -> PolicyConfig:

@@ -29,7 +29,8 @@ class Batching:
         return self.size * self.ranks * self.accumulation
 
     def __str__(self) -> str:
-        return f"{self.total} = {self.size} per rank × {self.ranks} ranks × {self.accumulation} accumulated"
+        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        return f"{self.total} = {self.size} per rank × {ranks} × {self.accumulation} accumulated"
 
 
 def resolve_batching(config: TrainConfig, ranks: int, launcher_accumulation: int | None) -> Batching:

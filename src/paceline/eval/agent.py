@@ -176,6 +176,10 @@ class Agent:
 
     def act(self, observation: Mapping[str, Any]) -> np.ndarray:
         """The next action, from vectors in the robot's units, uint8 (H, W, C) images and a VLA's "task"."""
+        if not isinstance(observation, Mapping):
+            raise UserError(
+                f"act takes a dict with {', '.join(self._keys)}, not {type(observation).__name__}."
+            )
         frame = self._frame({self._rename_map.get(key, key): value for key, value in observation.items()})
         self._history.extend([frame] * (1 if self._history else history_depth(self.config)))
         if not self._queue:
@@ -201,4 +205,6 @@ class Agent:
                     )
             elif values.shape != shape:
                 raise UserError(f"{key} has the shape {values.shape}. The policy reads {shape}.")
+            elif not np.isfinite(values).all():
+                raise UserError(f"{key} is {values}, which isn't finite. Check the sensor.")
         return frame
