@@ -236,6 +236,7 @@ def _locked():
         ({"dataset": "data/robot"}, {}, "goes into config.dataset.root"),
         ({"dataset": []}, {}, "has no items"),
         ({"dataset": [torch.ones(n + 1) for n in range(9)]}, {}, "can't be stacked into a batch"),
+        ({"dataset": [torch.ones(1, device="meta")] * 9}, {}, "aren't on the CPU"),
         ({"dataset": None, "held_out": Pairs()}, {}, "held_out= goes with dataset="),
         ({"dataset": _locked()}, {"nproc": 2}, "must copy the policy, the data and the callbacks"),
         ({"callbacks": [print]}, {}, "is no callback"),

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_all_only
 from torch.utils.data import default_collate
 
 from paceline.errors import UserError
@@ -52,6 +53,10 @@ def _read(dataset: Any, indices: Sequence[int], seeds: Sequence[int]) -> Any:
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
         items.append(dataset[index])
+    if not tree_all_only(torch.Tensor, lambda tensor: tensor.is_cpu, items[:1]):
+        raise UserError(
+            f"The items of {type(dataset).__name__} aren't on the CPU. Leave moving them to Paceline."
+        )
     try:
         return default_collate(items)
     except (TypeError, RuntimeError, KeyError) as error:

@@ -128,6 +128,7 @@ class Saver:
         copied: torch.cuda.Event | None,
     ) -> int:
         if copied is not None:
+            torch.cuda.set_device(copied.device)  # a new thread starts on GPU 0
             copied.synchronize()
         _refuse_non_finite(run.step, self._buffers, weights, averages or {})
         final = self._checkpoints.path(run.step)
