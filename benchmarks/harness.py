@@ -100,6 +100,22 @@ def median_ratio(above: Sequence[Figures], below: Sequence[Figures], key: str) -
     return statistics.median(a[key] / b[key] for a, b in zip(above, below, strict=True))
 
 
+def measure_peak_tflops() -> float:
+    """The best that MKL or oneDNN reaches on a large fp32 matrix product."""
+    import torch
+
+    from paceline.policies.kernels.linear import onednn_product
+
+    matrix, seconds = torch.randn(2048, 2048), []
+    for multiply in 6 * (torch.mm, onednn_product):
+        start = time.perf_counter()
+        multiply(matrix, matrix)
+        seconds.append(time.perf_counter() - start)
+    peak = 2 * 2048**3 / min(seconds) / 1e12
+    print(f"Matrix products peak at {1000 * peak:.0f} GFLOP/s", flush=True)
+    return peak
+
+
 def print_hardware() -> None:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())

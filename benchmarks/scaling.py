@@ -1,6 +1,6 @@
 """Full ACT on several ranks: memory under FSDP, speed on two ranks, and an estimate for 8 to 256 GPUs.
 
-python -m benchmarks.scaling [memory] [speed] [--rounds=3] [--batch=4]
+python -m benchmarks.scaling [memory] [speed] [--rounds=3] [--batch=8]
 """
 
 import argparse
@@ -78,7 +78,7 @@ def memory():
 def timed_run(ranks, batch):
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--dataset.root={harness.DATA / 'g1_v30'}", f"--batch_size={batch}", f"--nproc={ranks}"]
-        flags += ["--steps=5", "--log_freq=1", "--save_checkpoint=false", "--profiler.peak_tflops=1"]
+        flags += ["--steps=4", "--log_freq=1", "--save_checkpoint=false", "--profiler.peak_tflops=1"]
         command = ("-m", "paceline", "train", *ACT, *flags, f"--output_dir={folder}")
         harness.run("paceline", *command, env={"OMP_NUM_THREADS": "1"})
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[2:]]
@@ -137,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["memory", "speed"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batch", type=int, default=4, help="samples on each rank")
+    parser.add_argument("--batch", type=int, default=8, help="samples on each rank")
     options = parser.parse_args()
     harness.print_hardware()
     gradient_bytes = memory() if "memory" in options.parts else None

@@ -31,17 +31,18 @@ def arguments(timed_steps: int, folder: Path) -> list[str]:
     return [*FLAGS.split(), f"--dataset.root={root}", f"--steps={1 + timed_steps}", f"--output_dir={folder}"]
 
 
-def time_paceline(steps: int, seeds: Iterator[int]) -> harness.Figures:
+def time_paceline(steps: int, seeds: Iterator[int], peak_tflops: float) -> harness.Figures:
     figures, seed = {"peak_memory_gb": 0.0, "seconds": 0.0}, next(seeds)
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("first_epoch_s", "seen_s"):
             folder, own = Path(scratch, name), (f"--dataset.cache_dir={scratch}/cache", f"--seed={seed}")
-            finished = harness.run("paceline", "-m", "paceline", "train", *arguments(steps, folder), *own)
+            command = ("-m", "paceline", "train", f"--profiler.peak_tflops={peak_tflops}")
+            finished = harness.run("paceline", *command, *arguments(steps, folder), *own)
             lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
             figures[name] = (lines[-1]["elapsed_s"] - lines[0]["elapsed_s"]) / steps
             figures["peak_memory_gb"] = max(figures["peak_memory_gb"], finished.peak_memory_gb)
             figures["seconds"] += finished.seconds
-    return figures
+    return figures | {"share_of_peak": lines[-1]["mfu"] * lines[-1]["step_s"] / figures["seen_s"]}
 
 
 def time_lerobot(steps: int) -> harness.Figures:
@@ -82,7 +83,9 @@ def main() -> None:
     harness.print_hardware()
     sides = {
         "lerobot": partial(time_lerobot, options.steps),
-        "paceline": partial(time_paceline, options.steps, itertools.count(1000)),
+        "paceline": partial(
+            time_paceline, options.steps, itertools.count(1000), harness.measure_peak_tflops()
+        ),
     }
     theirs, ours = harness.alternate(sides, options.rounds).values()
     for key, title, floor in (("first_epoch_s", "First epoch", 1), ("seen_s", "Frames seen once", 5)):
@@ -90,6 +93,7 @@ def main() -> None:
             f"{title}: {harness.median_ratio(theirs, ours, key):.2f}× LeRobot's steps per second "
             f"(floor {floor}×); s/step {harness.median(ours, key):.2f} against {harness.median(theirs, key):.2f}"
         )
+    print(f"What isn't cached runs at {harness.median(ours, 'share_of_peak'):.0%} of the matrix-product peak")
     memory = max(each["peak_memory_gb"] for each in ours), min(each["peak_memory_gb"] for each in theirs)
     print(f"Peak memory {memory[0]:.2f} GB against {memory[1]:.2f}")
 

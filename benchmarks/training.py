@@ -128,17 +128,6 @@ def run_lerobot(case: Case, settings: list[str]) -> None:
         harness.report(**{setting: (ends[-1] - ends[-1 - case.steps]) / case.steps})
 
 
-def measure_peak_tflops() -> float:
-    import torch
-
-    matrix, seconds = torch.randn(2048, 2048), []
-    for _ in range(6):
-        start = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - start)
-    return 2 * 2048**3 / min(seconds) / 1e12
-
-
 def compare(name: str, rounds: int, peak_tflops: float) -> str:
     case, lerobot = CASES[name], LeRobotSide(name)
     print(case.title, flush=True)
@@ -169,8 +158,7 @@ def main() -> None:
         run_lerobot(CASES[options.cases[0]], options.as_lerobot)
         return
     harness.print_hardware()
-    peak_tflops = measure_peak_tflops()
-    print(f"Matrix products peak at {1000 * peak_tflops:.0f} GFLOP/s")
+    peak_tflops = harness.measure_peak_tflops()
     print("", *[compare(name, options.rounds, peak_tflops) for name in options.cases], sep="\n")
 
 
