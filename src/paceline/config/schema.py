@@ -34,6 +34,10 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 @functools.cache
 def own_settings(cls: type) -> dict[str, Setting]:
     annotations = typing.get_type_hints(cls)
+    for base in cls.__mro__:
+        # A script's classes are copied to the ranks without its globals, which annotations in text would need.
+        if base.__module__ == "__main__":
+            base.__annotations__ = {name: annotations[name] for name in base.__annotations__}
     return {f.name: Setting(cls, f, annotations[f.name]) for f in dataclasses.fields(cls) if is_setting(f)}
 
 
