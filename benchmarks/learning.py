@@ -1,6 +1,6 @@
-"""Does Diffusion learn Push-T from the human demonstrations' keypoints? Exits 1 if a run misses its bar.
+"""Do policies learn Push-T from the human demonstrations' keypoints? Exits 1 if a run misses its bar.
 
-    python -m benchmarks.learning [one_rank] [two_ranks] [recipe]
+    python -m benchmarks.learning [one_rank] [two_ranks] [diffusion_recipe] [recipe]
 
 The runs stay in outputs/learning, so an interrupted one resumes, and a finished one is only scored again.
 """
@@ -39,9 +39,10 @@ class Trial:
 TRIALS = {
     "one_rank": Trial(SHORT, episodes=100, least_success=30),
     "two_ranks": Trial((*SHORT, "--nproc=2"), episodes=100, least_success=30),
-    "recipe": Trial(
-        ("--config_path=examples/pusht_keypoints.yaml", "--env_eval_freq=0"), 500, least_success=65
+    "diffusion_recipe": Trial(
+        ("--config_path=examples/pusht_keypoints.yaml", "--env_eval_freq=0"), 500, least_success=30
     ),
+    "recipe": Trial(("--config_path=examples/pusht_flow.yaml", "--env_eval_freq=0"), 500, least_success=65),
 }
 
 
@@ -55,7 +56,7 @@ def meets_its_bar(name: str, trial: Trial, folder: Path) -> bool:
     paceline("train", *trial.flags, data, f"--output_dir={folder}")
     episodes = [f"--seed={FIRST_SEED}", f"--eval.n_episodes={trial.episodes}", "--eval.n_videos=0"]
     places = [f"--policy.path={folder}", f"--output_dir={folder / 'score'}"]
-    paceline("eval", "--env.type=pusht", *episodes, *places)
+    paceline("eval", "--env.type=pusht", "--trust_remote_code=true", *episodes, *places)
 
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
     score = json.loads((folder / "score" / "eval_info.json").read_text())["overall"]

@@ -5,15 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
+import torch
 
+from examples import pusht_flow
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.evaluation import EnvConfig
 from paceline.data.writer import write_dataset
 from paceline.eval.simulators.registry import open_simulator
-from paceline.features import ACTION, STATE
+from paceline.features import ACTION, ENV_STATE, STATE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ALOHA = f"--config_path={EXAMPLES / 'aloha_transfer_cube.yaml'}"
@@ -25,6 +28,36 @@ def test_the_recipes_parse():
     assert (aloha.policy.type, aloha.nproc, aloha.batch_size, aloha.steps) == ("act", 2, 8, 50_000)
     pusht = parse_train([f"--config_path={EXAMPLES / 'pusht_keypoints.yaml'}"])
     assert (pusht.policy.type, pusht.env.type) == ("diffusion", "pusht")
+
+
+def test_the_flow_recipes_goal_and_mirror_are_the_simulators():
+    with gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="environment_state_agent_pos") as env:
+        env.reset(seed=0)
+        block = env.unwrapped.block
+        block.angle = env.unwrapped.goal_pose[2]
+        block.position = tuple(env.unwrapped.goal_pose[:2])
+        corners = env.unwrapped.get_obs()["environment_state"].reshape(8, 2)
+    goal = torch.tensor(pusht_flow.GOAL)
+    np.testing.assert_allclose(goal, corners, atol=0.06)
+    np.testing.assert_allclose(pusht_flow.mirror(goal)[pusht_flow.MIRRORED_CORNERS], goal, atol=0.01)
+
+
+def test_the_flow_recipe_trains_and_plays(tmp_path):
+    sizes = {STATE: 2, ENV_STATE: 16, ACTION: 2}
+    episode = {key: np.random.default_rng(0).uniform(0, 512, (20, n)).astype("f") for key, n in sizes.items()}
+    root = write_dataset(tmp_path / "data", [episode | {"task": "Push."}], fps=10)
+    small = [
+        "--steps=2",
+        "--global_batch_size=4",
+        "--policy.width=8",
+        "--env_eval_freq=2",
+        "--eval.n_videos=0",
+    ]
+    small += ["--eval.n_episodes=1", "--env.episode_length=5", "--eval.use_async_envs=false"]
+    recipe = f"--config_path={EXAMPLES / 'pusht_flow.yaml'}"
+    main(["train", recipe, *small, f"--dataset.root={root}", f"--output_dir={tmp_path / 'run'}"])
+    info = json.loads((tmp_path / "run/eval/step_000002/eval_info.json").read_text())
+    assert info["per_task"][0]["metrics"]["lengths"] == [5]
 
 
 def record_aloha(root):
