@@ -36,6 +36,7 @@ class Case:
     flags: str
     warmup: int
     steps: int
+    """A multiple of `warmup`."""
     floor: float
     lerobot_settings: tuple[str, ...]
     """Each is workers:threads, where 0 threads means one for each core."""
@@ -50,8 +51,8 @@ CASES = {
         "Small Diffusion on pusht_keypoints, batch 64",
         "pusht_keypoints",
         f"{SMALL_DIFFUSION} --batch_size=64",
-        warmup=3,
-        steps=15,
+        warmup=10,
+        steps=40,
         floor=3.5,
         lerobot_settings=("0:0", "1:0", "2:0", "1:1"),
     ),
@@ -80,11 +81,11 @@ def time_paceline(case: Case, peak_tflops: float) -> harness.Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
         arguments = case.arguments(case.warmup + case.steps, folder)
-        extra = ["--num_workers=0", "--log_freq=1", f"--profiler.peak_tflops={peak_tflops}"]
+        extra = ["--num_workers=0", f"--log_freq={case.warmup}", f"--profiler.peak_tflops={peak_tflops}"]
         finished = harness.run("paceline", "-m", "paceline", "train", *arguments, *extra)
         lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    before, *timed = lines[case.warmup - 1 :]
-    step_s = (timed[-1]["elapsed_s"] - before["elapsed_s"]) / len(timed)
+    before, *timed = lines
+    step_s = (timed[-1]["elapsed_s"] - before["elapsed_s"]) / case.steps
     return {
         "step_s": step_s,
         "data_share": statistics.mean(line["time/data_s"] for line in timed) / step_s,

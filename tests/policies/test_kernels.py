@@ -30,7 +30,7 @@ def assert_same(fast, plain, inputs):
         assert (ours - reference).norm() <= TOLERANCES[plain.dtype] * reference.norm()
 
 
-@pytest.mark.parametrize("length", [1, 2, 4, 6, 16, 64])
+@pytest.mark.parametrize("length", [1, 2, 3, 4, 6, 16, 64])
 @pytest.mark.parametrize(("size", "stride"), [(1, 1), (3, 1), (5, 1), (7, 1), (9, 1), (11, 1), (3, 2)])
 def test_temporal_conv(length, size, stride, dtype):
     conv = TemporalConv(6, 10, size, stride, size // 2, dtype=dtype)
