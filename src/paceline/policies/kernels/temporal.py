@@ -64,19 +64,6 @@ class _Plan(NamedTuple):
 @cache
 def _conv_plan(length: int, size: int, stride: int, padding: int, dtype: torch.dtype) -> _Plan:
     outputs = (length + 2 * padding - size) // stride + 1
-    is_short = stride == 1 and outputs == length <= min(_TILE, size - 1)
-    matrices = _swapped(length, size, padding) if is_short else _tiled(length, outputs, size, stride, padding)
-    return _Plan(*(torch.from_numpy(matrix).to(dtype) for matrix in matrices))
-
-
-def _swapped(length: int, size: int, padding: int) -> tuple[np.ndarray, ...]:
-    """Features that are shorter than the kernel take fewer products if they slide over it, in its place."""
-    spread, taps, gather = winograd(length, length)
-    reached = np.eye(2 * length - 1, size, padding + 1 - length)[::-1]
-    return taps[:, ::-1].copy(), spread @ reached, gather
-
-
-def _tiled(length: int, outputs: int, size: int, stride: int, padding: int) -> tuple[np.ndarray, ...]:
     tile = min(_TILE, outputs, MAX_PRODUCTS + 1 - size) if stride == 1 else 1
     spread, taps, gather = (
         winograd(tile, size) if tile > 1 else (np.eye(size), np.eye(size), np.ones((1, size)))
@@ -86,7 +73,8 @@ def _tiled(length: int, outputs: int, size: int, stride: int, padding: int) -> t
         [spread @ np.eye(products, length, start * stride - padding) for start in starts], axis=1
     )
     gather_all = np.stack([np.eye(outputs, len(gather), -start) @ gather for start in starts], axis=2)
-    return spread_all.reshape(-1, length), taps, gather_all.reshape(outputs, -1)
+    matrices = spread_all.reshape(-1, length), taps, gather_all.reshape(outputs, -1)
+    return _Plan(*(torch.from_numpy(matrix).to(dtype) for matrix in matrices))
 
 
 class _Convolution(torch.autograd.Function):
