@@ -9,7 +9,7 @@ ORACLE := .venv-oracle/bin
 # The GPU targets install nothing, so that they also run on a borrowed machine with no network.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PYTEST := -m pytest -q -n 2 --dist loadfile
-BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %/__init__.py,$(wildcard benchmarks/*.py)))
+BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %/chart.py %/__init__.py,$(wildcard benchmarks/*.py)))
 
 # Without cached bytecode, every process spends seconds compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE

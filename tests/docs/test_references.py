@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import chart
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -38,6 +40,11 @@ def test_dotted_flags_are_in_the_reference(page):
     sections = "dataset|optimizer|scheduler|ema|accelerator|parallelism|profiler|eval|env|validation|slurm|peft|wandb"
     flags = set(re.findall(rf"--(?:{sections})(?:\.\w+)+", page.read_text()))
     assert [flag for flag in flags if flag not in reference] == []
+
+
+def test_the_chart_shows_the_table():
+    figures = chart.ratios((ROOT / "docs/performance.md").read_text())
+    assert (ROOT / "docs/speed.svg").read_text() == chart.draw(figures), "run python -m benchmarks.chart"
 
 
 def test_the_readme_lists_every_page():
