@@ -189,4 +189,4 @@ def test_a_partial_download_in_lerobots_home(v2, tmp_path, clean, monkeypatch, c
         monkeypatch.chdir(tmp_path)
         (tmp_path / "me").mkdir()
         main(["check", "--dataset.episodes", "[0]", "me/robot"])
-        assert capsys.readouterr().out.startswith("me/robot: v2.1, 1 episodes")
+        assert capsys.readouterr().out.startswith("me/robot: v2.1, 1 episode,")

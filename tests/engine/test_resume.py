@@ -264,7 +264,7 @@ def test_missing_optimizer_state_is_refused(stopped, tmp_path):
     checksums = json.loads((state / "checksums.json").read_text())
     checksums["sha256"]["training_state/tensors.safetensors"] = hashlib.sha256(save(tensors)).hexdigest()
     (state / "checksums.json").write_text(json.dumps(checksums))
-    with pytest.raises(UserError, match=r"lacks 1 tensors.*action_head\.bias/exp_avg"):
+    with pytest.raises(UserError, match=r"lacks 1 tensor .*action_head\.bias/exp_avg"):
         run(stopped("--steps=7"))
 
 

@@ -10,6 +10,7 @@ from paceline.cli.flags import parse
 from paceline.config.checks import at_least
 from paceline.config.dataset import REPO_ID, DatasetConfig
 from paceline.errors import UserError
+from paceline.wording import counted
 
 if TYPE_CHECKING:
     from paceline.data.check import Report
@@ -71,9 +72,8 @@ def _as_flags(argv: list[str]) -> list[str]:
 def _lines(report: "Report") -> list[str]:
     lines = []
     for dataset in report.datasets:
-        lines.append(
-            "{name}: {version}, {episodes:,} episodes, {frames:,} frames at {fps:g} fps".format(**dataset)
-        )
+        episodes = counted(dataset["episodes"], "episode")
+        lines.append("{name}: {version}, {0}, {frames:,} frames at {fps:g} fps".format(episodes, **dataset))
         lines += [f"  {key} {shape}" for key, shape in dataset["features"].items()]
     for finding in report.findings:
         where = f"{finding['dataset']}: " if len(report.datasets) > 1 and finding["dataset"] else ""

@@ -10,6 +10,7 @@ from paceline.data.items import ItemDataset
 from paceline.engine.setup import Setup
 from paceline.engine.trainer import Trainer
 from paceline.policies.interface import Policy
+from paceline.wording import counted
 
 
 def banner(setup: Setup, trainer: Trainer, cache: str) -> str:
@@ -25,7 +26,7 @@ def banner(setup: Setup, trainer: Trainer, cache: str) -> str:
         "layout": f"{trainer.layout}" + (f" ({mapped})" if mapped else ""),
         "precision": str(trainer.precision),
         "batch": str(plan.batching),
-        "length": f"{plan.steps:,} steps, {epochs:.2f} epochs of {len(samples):,} samples",
+        "length": f"{counted(plan.steps, 'step')}, {epochs:.2f} epochs of {len(samples):,} samples",
         "optimizer": _settings(config.optimizer) + ("; EMA" if config.ema.enable else ""),
         "schedule": _settings(config.scheduler),
         "topology": _exceptions(trainer),
@@ -54,7 +55,9 @@ def describe_data(setup: Setup) -> str:
         held_out = "" if data.held_out is None else f", and {len(data.held_out):,} held out"
         return f"{len(data):,} items{held_out}" + "; nothing is normalized" * data.opaque
     held_out = f", and {data.held_out.num_episodes} held out" if data.held_out else ""
-    return f"{data.num_episodes} episodes{held_out}; {data.num_frames:,} frames at {data.fps:g} fps"
+    return (
+        f"{counted(data.num_episodes, 'episode')}{held_out}; {data.num_frames:,} frames at {data.fps:g} fps"
+    )
 
 
 def _device(device: torch.device) -> str:

@@ -12,6 +12,7 @@ import torch
 from paceline.cores import usable_cores
 from paceline.engine.placement import Placement
 from paceline.errors import UserError
+from paceline.wording import counted
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -26,7 +27,7 @@ def take_device(requested: str | None, placement: Placement) -> torch.device:
     count = torch.cuda.device_count()
     if int(index or 0) >= count:
         raise UserError(
-            f"--policy.device={requested}, but PyTorch sees {count} GPUs. Check the driver and "
+            f"--policy.device={requested}, but PyTorch sees {counted(count, 'GPU')}. Check the driver and "
             "CUDA_VISIBLE_DEVICES, or use --policy.device=cpu."
         )
     if index and placement.local_size > 1:

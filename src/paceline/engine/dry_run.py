@@ -21,6 +21,7 @@ from paceline.engine.starting_point import first_processor, first_weights
 from paceline.engine.world import join_world
 from paceline.features import Batch
 from paceline.policies.flow.processor import PromptProcessor
+from paceline.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def _examine(setup: Setup) -> str:
         "layout": str(setup.layout),
         "precision": f"{setup.precision}, judged on this machine's {setup.world.device.type.upper()}",
         "batch": str(setup.batching),
-        "length": f"{plan.steps:,} steps",
+        "length": counted(plan.steps, "step"),
         "output": f"{setup.folder}, " + (f"resuming from step {progress.step}" if resume else "a new run"),
         "memory": _memory(setup, batch),
     }

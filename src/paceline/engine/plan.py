@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
+from paceline.wording import counted
 
 DEFAULT_STEPS = 100_000
 DEFAULT_BATCH_SIZE = 8
@@ -29,7 +30,7 @@ class Batching:
         return self.size * self.ranks * self.accumulation
 
     def __str__(self) -> str:
-        ranks = "1 rank" if self.ranks == 1 else f"{self.ranks} ranks"
+        ranks = counted(self.ranks, "rank")
         return f"{self.total} = {self.size} per rank × {ranks} × {self.accumulation} accumulated"
 
 

@@ -11,6 +11,7 @@ from paceline.engine.trainer import Trainer
 from paceline.tracking.console import step_line
 from paceline.tracking.metrics_file import append_metrics
 from paceline.tracking.trackers import Trackers
+from paceline.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Reporter:
             cause = (
                 f"fp16 overflowed; the loss scale is now {scale:g}" if scale >= 1 else "non-finite gradient"
             )
-            logger.warning("Skipped %d step%s (%s).", skipped, "s" * (skipped > 1), cause)
+            logger.warning("Skipped %s (%s).", counted(skipped, "step"), cause)
         if world.is_main:
             append_metrics(self._folder / METRICS, metrics)
             with world.patient():

@@ -23,6 +23,7 @@ from paceline.engine.saved_run import SavedRun
 from paceline.engine.shards import copy_to_main, fill
 from paceline.engine.trainer import Trainer
 from paceline.errors import PacelineError, UserError
+from paceline.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +170,7 @@ def restore(trainer: Trainer, resume: Resume) -> None:
     stored = world.from_main(lambda: set(source or ()))
     if (missing := sorted(trainer.state().keys() - stored)) and not resume.changed:
         raise UserError(
-            f"{checkpoint} lacks {len(missing)} tensors of the training state, such as {missing[0]}. "
+            f"{checkpoint} lacks {counted(len(missing), 'tensor')} of the training state, such as {missing[0]}. "
             "Move it away to resume from the one before, or start from its weights with --policy.path."
         )
     fill(world, {name: value for name, value in trainer.state().items() if name in stored}, source)

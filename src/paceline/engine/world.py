@@ -21,6 +21,7 @@ from paceline.engine.rendezvous import meet
 from paceline.engine.signals import die_with_launcher
 from paceline.engine.watchdog import Watchdog
 from paceline.errors import Interrupted, PacelineError, RankFailed, UserError
+from paceline.wording import counted
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -169,7 +170,9 @@ def _start_backend(world: World, store: dist.Store) -> None:
     if on_gpu:
         gpus = len(set(world.gather(str(torch.cuda.get_device_properties(world.device).uuid))))
         if gpus < world.size:
-            raise UserError(f"{world.size} ranks would share {gpus} GPUs. Start one rank for each GPU.")
+            raise UserError(
+                f"{world.size} ranks would share {counted(gpus, 'GPU')}. Start one rank for each GPU."
+            )
     # NCCL connects on first use, which is where a wrong network shows. Here the timeout can say so.
     world.mark("the first collective" + "; try NCCL_DEBUG=INFO" * on_gpu)
     probe = torch.ones(1, device=world.device)
