@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,13 +104,14 @@ def measure_peak_tflops() -> float:
     """The best that MKL or oneDNN reaches on a large fp32 matrix product."""
     import torch
 
-    from paceline.policies.kernels.linear import onednn_product
+    from paceline.policies.kernels.onednn import faster_products
 
     matrix, seconds = torch.randn(2048, 2048), []
-    for multiply in 6 * (torch.mm, onednn_product):
-        start = time.perf_counter()
-        multiply(matrix, matrix)
-        seconds.append(time.perf_counter() - start)
+    for library in 6 * (nullcontext, faster_products):
+        with library():
+            start = time.perf_counter()
+            torch.mm(matrix, matrix)
+            seconds.append(time.perf_counter() - start)
     peak = 2 * 2048**3 / min(seconds) / 1e12
     print(f"Matrix products peak at {1000 * peak:.0f} GFLOP/s", flush=True)
     return peak

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from paceline.policies.kernels import conv2d as conv2d_module
-from paceline.policies.kernels import linear, temporal
+from paceline.policies.kernels import linear, onednn, temporal
 from paceline.policies.kernels.conv2d import conv2d
 from paceline.policies.kernels.dropout import Dropout, attention
 from paceline.policies.kernels.mish import mish
@@ -63,6 +63,40 @@ def test_linear(shape, trains, monkeypatch):
     x = torch.randn(*shape[:-1], 2 * shape[-1])[..., ::2].requires_grad_(trains != "weights")
     inputs = [each for each in (x, *layer.parameters()) if each.requires_grad]
     assert_same(layer(x), nn.Linear.forward(layer, x), inputs)
+
+
+def test_convolutions_wide_enough_for_onednn(dtype):
+    conv, x = TemporalConv(256, 256, 5, padding=2, dtype=dtype), torch.randn(64, 4, 256, dtype=dtype)
+    assert_same(conv(x.requires_grad_()), nn.Conv1d.forward(conv, x.mT).mT, (x, *conv.parameters()))
+    for stride in (1, 2):
+        conv, x = nn.Conv2d(128, 128, 3, stride, 1, dtype=dtype), torch.randn(4, 128, 16, 16, dtype=dtype)
+        fast = conv2d(x.requires_grad_(), conv.weight, conv.bias, stride, 1)
+        assert_same(fast, conv(x), (x, *conv.parameters()))
+
+
+def test_the_precision_setting_is_restored_after_a_failure():
+    before = torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()
+    with pytest.raises(RuntimeError, match="cannot be multiplied"), onednn.through_onednn():
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    assert (torch.backends.mkldnn.matmul.fp32_precision, torch.get_float32_matmul_precision()) == before
+
+
+@pytest.mark.parametrize(
+    ("cpu", "rounds", "used"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"amx_bf16": True}, False, False),
+        ({"avx512_f": False}, False, False),
+        ({"cpu_name": "Intel Xeon"}, False, False),
+    ],
+)
+def test_onednn_is_used_only_where_it_pays_and_stays_in_fp32(cpu, rounds, used, monkeypatch):
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD EPYC", "avx512_f": True} | cpu
+    )
+    monkeypatch.setattr(onednn, "through_onednn", lambda: torch.autocast("cpu", enabled=rounds))
+    assert onednn.onednn_is_faster.__wrapped__() == used
 
 
 def test_mish(dtype):

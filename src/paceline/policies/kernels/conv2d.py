@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.policies.kernels import is_eager_cpu
+from paceline.policies.kernels.onednn import faster_products
 from paceline.policies.kernels.winograd import winograd
 
 _MIN_PIXELS = 128  # with fewer, transforming the kernel costs more than it saves
@@ -46,7 +47,8 @@ class _Convolution(torch.autograd.Function):
         size, images, grads = weight.shape[-1], x.permute(0, 2, 3, 1), grad.permute(0, 2, 3, 1)
         grad_x = grad_weight = None
         if (size, stride) == (3, 1):
-            grad_images, grad_weight = _winograd_gradients(images, weight, grads)
+            with faster_products():
+                grad_images, grad_weight = _winograd_gradients(images, weight, grads)
             grad_x = grad_images.permute(0, 3, 1, 2)
         else:
             if needs_x:
@@ -55,7 +57,8 @@ class _Convolution(torch.autograd.Function):
                     grad, x, weight, None, *geometry, [True, False, False]
                 )
             if needs_weight:
-                grad_weight = _weight_gradient(images, grads, size, stride)
+                with faster_products():
+                    grad_weight = _weight_gradient(images, grads, size, stride)
         return grad_x, grad_weight, grads.sum((0, 1, 2)) if needs_bias else None, None
 
 

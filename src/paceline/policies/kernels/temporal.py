@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.policies.kernels import is_eager_cpu
+from paceline.policies.kernels.onednn import faster_products
 from paceline.policies.kernels.winograd import MAX_PRODUCTS, winograd
 
 _TILE = 4
@@ -83,7 +84,7 @@ class _Convolution(torch.autograd.Function):
         inputs, kernels = _to_products(plan.spread, x, len(plan.taps)), _kernels(plan, weight)
         ctx.plan = plan
         ctx.save_for_backward(inputs, weight, kernels if weight.numel() <= _MAX_KEPT_KERNEL else None)
-        return _from_products(plan.gather, torch.bmm(inputs, kernels.mT), len(x)).add_(bias)
+        return _from_products(plan.gather, _multiply(inputs, kernels.mT), len(x)).add_(bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -92,11 +93,16 @@ class _Convolution(torch.autograd.Function):
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
             kernels = _kernels(plan, weight) if kernels is None else kernels
-            grad_x = _from_products(plan.spread.T, torch.bmm(grads, kernels), len(grad))
+            grad_x = _from_products(plan.spread.T, _multiply(grads, kernels), len(grad))
         if ctx.needs_input_grad[1]:
-            by_tap = plan.taps.T @ torch.bmm(grads.mT, inputs).flatten(1)
+            by_tap = plan.taps.T @ _multiply(grads.mT, inputs).flatten(1)
             grad_weight = by_tap.view(-1, *weight.shape[:2]).permute(1, 2, 0).contiguous()
         return grad_x, grad_weight, grad.sum((0, 1)), None
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    with faster_products():  # the transforms are too narrow to gain by it
+        return torch.bmm(left, right)
 
 
 def _kernels(plan: _Plan, weight: Tensor) -> Tensor:
