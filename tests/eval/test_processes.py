@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -83,6 +84,19 @@ def test_a_failure_in_a_process_is_reported_by_its_cause(kwargs, kind, message):
     with pytest.raises(kind, match=message):
         pool.run([START, ADVANCE])
     pool.close()
+
+
+def test_the_error_of_writing_to_a_dead_process_holds_no_buffer():
+    """Python 3.12.1 crashes when it collects a BytesIO's buffer in a cycle, as errors often are."""
+    pool = ProcessPool(drift(on_step="die"), 1)
+    for _ in range(2):
+        with pytest.raises(PacelineError, match="ended with exit code 7") as caught:
+            pool.run([START, ADVANCE])
+    pool.close()
+    cause = caught.value.__cause__
+    assert isinstance(cause, BrokenPipeError)
+    held = [value for frame, _ in traceback.walk_tb(cause.__traceback__) for value in frame.f_locals.values()]
+    assert {type(view.obj) for view in held if isinstance(view, memoryview)} <= {bytes}
 
 
 def test_a_hung_simulator_is_named_and_ended(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -91,7 +92,8 @@ class _Worker:
 
     def send(self, message: object) -> None:
         with self._reporting_death():
-            self._connection.send(message)
+            # A failed `send` leaves a BytesIO's buffer in the traceback, whose collection crashes Python 3.12.1.
+            self._connection.send_bytes(pickle.dumps(message))
 
     def receive(self, calls: int, check: Check) -> list[Any]:
         # Polls are counted, not seconds, since the whole job may have been suspended in between.
