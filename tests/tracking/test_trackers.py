@@ -41,8 +41,10 @@ def offline(tmp_path_factory):
 
 def offline_records(run_dir):
     """What `wandb sync` would upload, by kind. The file is a LevelDB log of protocol buffers."""
+    import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
+    wandb.teardown()  # W&B's service may still be writing the file when a run has finished
     records = defaultdict(list)
     for file in sorted(run_dir.glob("wandb/offline-run-*/*.wandb")):
         data, position, message = file.read_bytes(), HEADER, b""
