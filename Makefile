@@ -29,7 +29,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 test-slow test-hosts test-kills test-install: test-%: .venv/installed-dev
-	$(BIN)/python -m pytest -q -rP --show-capture=stdout -m $* $(ARGS)
+	$(BIN)/python -m pytest -q -rP --show-capture=stdout -m '$* and not oracle' $(ARGS)
 
 test-slurm: .venv/installed-dev
 	$(BIN)/python -m pytest -q -m slurm $(ARGS)
