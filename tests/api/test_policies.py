@@ -169,10 +169,16 @@ def test_a_wrong_class_is_refused(name, message):
         parse_train([f"--policy.type={name}"])
 
 
-def test_without_lerobot_its_policies_say_how_to_install_it(monkeypatch):
-    monkeypatch.setattr("paceline.bridge.config.find_spec", lambda name: None)
-    with pytest.raises(UserError, match=re.escape("pip install 'paceline[lerobot]'")):
-        parse_train(["--policy.type=evo1"])
+def test_without_lerobot_its_policies_say_how_to_install_it():
+    # In a process of its own: this one remembers each of LeRobot's policies that a test has named.
+    code = (
+        "import runpy, sys; sys.modules['lerobot'] = None; runpy.run_module('paceline', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", code, "train", "--policy.type=vqbet"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode != 0
+    assert "pip install 'paceline[lerobot]'" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 @pytest.fixture

@@ -57,15 +57,7 @@ def outcome(command, context, name, value, capsys):
     return "honoured" if found == value else "dropped"
 
 
-@pytest.mark.parametrize(("command", "context", "flags"), VARIANTS, ids=[" ".join(v[:2]) for v in VARIANTS])
-def test_no_flag_is_unknown_or_silently_dropped(command, context, flags, capsys):
-    parse, base = COMMANDS[command]
-    try:
-        parse([*base, *context.split()])
-    except UserError as error:
-        assert context.partition("=")[2] in str(error)
-        assert "one of" in str(error)
-        return
+def walk(command, context, flags, capsys):
     assert flags
     changed = {
         name: outcome(command, context, name, another(default), capsys) for name, default in flags.items()
@@ -74,3 +66,18 @@ def test_no_flag_is_unknown_or_silently_dropped(command, context, flags, capsys)
     for name, default in flags.items():
         if default is not None and not name.startswith(OFF_UNLESS_NAMED):
             assert outcome(command, context, name, default, capsys) != "refused", f"{name} at its default"
+
+
+@pytest.mark.parametrize(("command", "context", "flags"), VARIANTS, ids=[" ".join(v[:2]) for v in VARIANTS])
+def test_no_flag_is_unknown_or_silently_dropped(command, context, flags, capsys):
+    parse, base = COMMANDS[command]
+    try:
+        config = parse([*base, *context.split()])
+    except UserError as error:
+        assert context.partition("=")[2] in str(error)
+        assert "one of" in str(error)
+        return
+    if config.policy.bridged:  # LeRobot is installed; tests/oracle/test_flags.py walks these flags
+        assert context == f"--policy.type={config.policy.type}"
+    else:
+        walk(command, context, flags, capsys)

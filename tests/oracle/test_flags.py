@@ -14,11 +14,12 @@ from paceline.config.codec import encode
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.schema import alternatives
 from paceline.policies.registry import POLICY_TYPES
+from tests.cli.test_every_flag import walk
 
 pytestmark = pytest.mark.oracle
 
 FLAG_LIST = Path(__file__).parents[1] / "cli" / "lerobot_flags.json"
-# A section of any other type is refused whole.
+# A section of any other type is bridged, or refused whole.
 TYPES = {"policy": POLICY_TYPES, "env": ("pusht", "aloha")}
 
 
@@ -62,6 +63,16 @@ def lerobot_flags():
 
 def test_our_list_of_its_flags_is_whole():
     assert json.loads(FLAG_LIST.read_text()) == lerobot_flags()
+
+
+def test_no_flag_of_a_bridged_policy_is_unknown_or_silently_dropped(capsys):
+    from lerobot.configs import PreTrainedConfig
+
+    bridged = {k: v for k, v in PreTrainedConfig.get_known_choices().items() if k not in POLICY_TYPES}
+    assert "vqbet" in bridged
+    for name, theirs in bridged.items():
+        context = f"--policy.type={name}"
+        walk("train", context, collect(theirs, "policy.", context, {})[context], capsys)
 
 
 def test_both_parsers_read_a_line_alike():
