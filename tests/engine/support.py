@@ -8,6 +8,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -91,6 +92,13 @@ def around_steps(before=None, after=None):
 
     with mock.patch.object(Trainer, "step", wrapped):
         yield
+
+
+def stop_the_clock(monkeypatch):
+    """The one that names default folders, in the last second of a day."""
+    now = time.mktime((2030, 1, 1, 23, 59, 59, 0, 0, -1))
+    stopped = SimpleNamespace(time=lambda: now, strftime=time.strftime, localtime=time.localtime)
+    monkeypatch.setattr("paceline.engine.start.time", stopped)
 
 
 def metrics(folder):

@@ -13,6 +13,7 @@ from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
 from paceline.engine.evaluate import evaluate
 from paceline.engine.simulation import machine_gpu_number
+from tests.engine.support import stop_the_clock
 from tests.eval.support import DRIFT, DRIFT_NAMES, KEYPOINT_FEATURES, make_predictor, pusht_stats, save
 
 IN_DRIFT = [
@@ -90,6 +91,15 @@ def test_a_foreign_launcher_with_more_ranks_than_episodes(launcher, in_pusht, tm
     (folder,) = tmp_path.glob("outputs/eval/*/*_pusht_diffusion")
     main(["eval", *flags, f"--output_dir={tmp_path}"])
     assert per_episode(folder) == per_episode(tmp_path)
+
+
+def test_evaluations_that_start_in_one_second_keep_their_own_results(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stop_the_clock(monkeypatch)
+    for seed in (10, 20):
+        main(["eval", f"--policy.path={checkpoint}", *IN_DRIFT, f"--seed={seed}"])
+    folders = sorted(tmp_path.glob("outputs/eval/*/*"))
+    assert [per_episode(folder)["seeds"] for folder in folders] == [[10, 11], [20, 21]]
 
 
 def test_a_checkpoint_means_its_average_and_a_folder_of_weights_means_itself(checkpoint, tmp_path):

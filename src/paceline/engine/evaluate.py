@@ -43,8 +43,8 @@ def evaluate(config: EvalRunConfig, *, policy: "nn.Module | None" = None) -> dic
     quiet_torch()
     if policy is not None:
         config = replace(config, policy=with_module(config.policy, policy))
-    folder = output_folder(config, "eval")
-    info = run_on_ranks(partial(_evaluate_on_rank, config, folder), config.nproc)
+    with output_folder(config, "eval") as folder:
+        info = run_on_ranks(partial(_evaluate_on_rank, config, folder), config.nproc)
     return info or json.loads((folder / "eval_info.json").read_bytes())
 
 

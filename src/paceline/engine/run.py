@@ -36,8 +36,7 @@ def train(
     given = Given(policy, dataset, held_out, tuple(callbacks))
     config = accept(config, given)
     # Named here, so that restarted ranks find the same folder.
-    folder = choose_folder(config)
-    with console(find_placement().rank):
+    with choose_folder(config) as folder, console(find_placement().rank):
         if config.dry_run:
             from paceline.engine.dry_run import dry_run
 

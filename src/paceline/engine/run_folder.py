@@ -26,7 +26,7 @@ _EVAL, _VALIDATION = _SCORES = "eval", "validation"
 _LOCK_WAIT_S = 3
 
 
-def choose_folder(config: TrainConfig) -> Path:
+def choose_folder(config: TrainConfig) -> contextlib.AbstractContextManager[Path]:
     if not config.output_dir and config.resume:
         raise UserError(
             "--resume=true needs a run. Add --output_dir=RUN or --config_path=…/train_config.json."
