@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -106,6 +107,7 @@ def test_the_budget_bounds_the_folder_and_spares_what_is_in_use(v3, folder):
     (folder / "someone else's.txt").write_text("kept")
     for episode in (0, 1, 0):
         prepared(v3, folder, budget, episodes=[episode]).close()
+        time.sleep(0.02)  # files' times advance in ticks of up to 10 ms
     live = prepared(v3, folder, budget, episodes=[2])
     assert frames_in(folder) == [12, 15]  # episode 1, with 9 frames, was used longest ago
     assert "frames in use fill" in prepared(v3, folder, budget, episodes=[0, 1]).describe()

@@ -27,6 +27,7 @@ def test_tensors_are_torchvisions(name):
 def test_both_policies_start_from_the_hubs_weights_and_give_torchvisions_features(tmp_path):
     import torchvision
 
+    torch.manual_seed(0)
     theirs = torchvision.models.resnet18()
     theirs(torch.randn(2, 3, 64, 64) + 1)  # moves BatchNorm's statistics
     (tmp_path / "repo").mkdir()

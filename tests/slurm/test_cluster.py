@@ -18,7 +18,8 @@ from tests.slurm.cluster import job_field, run, running_cluster, wait_for_end, w
 pytestmark = pytest.mark.slurm
 
 REPOSITORY = Path(__file__).parents[2]
-STEPS = 150
+# Enough that a signal, sent through Slurm at the first step, finds a fast machine still training.
+STEPS = 500
 TWO_CPU_RANKS = ["--slurm.gpus_per_node=0", "--slurm.ranks_per_node=2", "--slurm.cpus_per_rank=1"]
 
 
