@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 
 # Test workers and ranks already outnumber the cores, and results that are compared bit for bit need equal threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Under nohup the commands that tests start would ignore SIGHUP too. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from unittest import mock
 
 import pytest
@@ -60,6 +61,20 @@ def test_a_signal_saves_and_leaves(vectors, tmp_path, number, nproc, target):
         assert_identical(
             run(flags(vectors, folder, *rest)), run(flags(vectors, tmp_path / "reference", *rest))
         )
+
+
+@pytest.mark.slow
+def test_a_run_under_nohup_outlives_its_terminal(vectors, tmp_path):
+    folder = tmp_path / "run"
+    with Command(
+        flags(vectors, folder, *ENDLESS, "--nproc=2"), launcher=("nohup", sys.executable)
+    ) as command:
+        training(command, folder)
+        for process in (command.process, *command.descendants()):
+            process.send_signal(signal.SIGHUP)
+        training(command, folder, len(metrics(folder)) + 10)
+        command.process.terminate()
+        assert command.finish() == 128 + signal.SIGTERM
 
 
 @pytest.mark.slow
