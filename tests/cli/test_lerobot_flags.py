@@ -1,4 +1,4 @@
-"""Each flag of lerobot-train and lerobot-eval 0.6.1 takes effect, says that it has none, or is refused.
+"""Each flag of lerobot-train and lerobot-eval is read, said to have no effect, or refused.
 
 tests/oracle/test_flags.py checks the list against LeRobot.
 """
