@@ -90,10 +90,11 @@ def set_up(
     batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
     flag = asked.accelerator.mixed_precision
     precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
-    optimizer, scheduler = resolve_optimization(asked, launcher.grad_clip_norm)
     with world.patient():
         dataset = _open_data(asked, given, world, stack)
         policy = _fit_to_data(asked, dataset, world)
+        # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
+        optimizer, scheduler = resolve_optimization(replace(asked, policy=policy), launcher.grad_clip_norm)
         samples = dataset.samples(policy.windows())
         stack.callback(samples.close)
         config = replace(
