@@ -65,16 +65,23 @@ class SourceConfig(Section):
     """Use these episodes alone."""
     exclude_episodes: list[int] | None = None
     """Leave these episodes out."""
+    eval_episodes: list[int] | None = None
+    """Hold these episodes out for validation, in place of eval_split's choice."""
     drop_features: list[str] = field(default_factory=list)
     """Names or patterns of features to leave out, such as ["observation.images.wrist*"]."""
     concat_features: dict[str, list[str]] = field(default_factory=dict)
     """Features to make by joining columns, such as {"action": ["action.arm", "action.gripper"]}."""
+    joint_map: dict[str, str] = field(default_factory=dict)
+    """Names of joints in the data -> their names in the checkpoint or in the first of several datasets."""
+    new_robot: bool = False
+    """The data is from another robot than the checkpoint's or the first dataset's: its joints go by position."""
 
     def __post_init__(self) -> None:
-        if self.episodes is not None and not self.episodes:
-            raise UserError(
-                "--dataset.episodes=[] selects nothing. List some episodes, or leave the flag out."
-            )
+        for name in ("episodes", "eval_episodes"):
+            if getattr(self, name) == []:
+                raise UserError(
+                    f"--dataset.{name}=[] selects nothing. List some episodes, or leave the flag out."
+                )
 
 
 @dataclass
@@ -99,9 +106,9 @@ class DatasetConfig(SourceConfig):
     sources: list[MixedSourceConfig] = field(default_factory=list)
     """Several datasets in place of root, such as [{"root": "a", "weight": 3}, {"root": "b", "weight": 1}]."""
     eval_split: float = 0.0
-    """The share of each task's episodes to hold out for validation, taken from the end."""
+    """The share of each task's episodes to hold out for validation, taken from the end. A resume keeps them."""
     image_size: tuple[int, int] | None = None
-    """Resize every camera to this height and width."""
+    """Resize every camera to this height and width. A fine-tune takes the checkpoint's by default."""
     use_imagenet_stats: bool = True
     """Normalize images with ImageNet's mean and deviation, not the dataset's."""
     image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
@@ -121,12 +128,20 @@ class DatasetConfig(SourceConfig):
             raise UserError(f"--dataset.image_size={list(self.image_size)} is out of range. Use 1 or more.")
         if self.sources:
             self._check_sources()
+        if self.eval_split and any(source.eval_episodes for source in self.each_source()):
+            raise UserError(
+                "--dataset.eval_split and eval_episodes both choose the held-out episodes. Leave one out."
+            )
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_split) or any(source.eval_episodes for source in self.each_source())
 
     def each_source(self) -> list[SourceConfig]:
         return [*self.sources] or [self]
 
     def _check_sources(self) -> None:
-        for name in ("repo_id", "root", "revision", "episodes", "exclude_episodes"):
+        for name in ("repo_id", "root", "revision", "episodes", "exclude_episodes", "eval_episodes"):
             if getattr(self, name) is not None:
                 raise UserError(
                     f"--dataset.{name} doesn't go with --dataset.sources. Give it in each source."

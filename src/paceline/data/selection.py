@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from paceline.config.dataset import MixedSourceConfig
 from paceline.data.findings import Findings, abridge
 from paceline.data.info import Column
@@ -20,10 +22,16 @@ class Recipe:
 
     feature: Feature
     columns: tuple[Column, ...]
+    order: tuple[int, ...] | None = None
+    """For each joint that the policy reads, its place in the columns laid end to end. None: as recorded."""
 
     @property
     def is_camera(self) -> bool:
         return self.feature.type is FeatureType.VISUAL
+
+    def ordered(self, recorded: np.ndarray) -> np.ndarray:
+        """(…, joints) from the order of the columns into the policy's."""
+        return recorded if self.order is None else recorded[..., self.order]
 
     @property
     def joints(self) -> list[str]:
