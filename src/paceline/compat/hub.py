@@ -1,8 +1,9 @@
 """Policies on the Hugging Face Hub."""
 
+import glob
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from paceline.config.policy import PolicyConfig
@@ -12,11 +13,22 @@ from paceline.errors import PacelineError, UserError
 
 def download_policy(repo_id: str, revision: str | None, pattern: str) -> Path:
     """Fetch the files that match `pattern` into the cache's folder for the commit, which is named after it."""
+    # Not the subfolders, in which some repositories keep every checkpoint of the run.
+    return _download(repo_id, revision, [pattern], ["*/*"])
+
+
+def download_parts(repo_id: str, commit: str, paths: Iterable[str]) -> None:
+    """Each is a file or a subfolder."""
+    _download(repo_id, commit, [glob.escape(path) + inner for path in paths for inner in ("", "/*")], None)
+
+
+def _download(repo_id: str, revision: str | None, wanted: list[str], unwanted: list[str] | None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        # Not the subfolders, in which some repositories keep every checkpoint of the run.
-        folder = snapshot_download(repo_id, revision=revision, allow_patterns=pattern, ignore_patterns="*/*")
+        folder = snapshot_download(
+            repo_id, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
+        )
     except Exception as error:  # the Hub's client and its HTTP library share no base class
         raise UserError(
             f"{repo_id} is no folder here, and the Hub didn't serve it ({type(error).__name__}). "
@@ -52,7 +64,8 @@ def upload_policy(folder: Path, config: TrainConfig, notes: Sequence[str] = ()) 
     """Commit a pretrained_model folder and a model card at once, and return the repository's address."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
-    files = [CommitOperationAdd(path.name, path) for path in sorted(folder.iterdir()) if path.is_file()]
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
     card = CommitOperationAdd("README.md", model_card(config, notes).encode())
     try:
         api = HfApi()

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.compat.adapters.base import Json
-from paceline.compat.files import WEIGHTS_FILE, read_json, write_json
-from paceline.compat.hub import download_policy, is_hub_id
+from paceline.compat.files import damaged, read_json, write_json
+from paceline.compat.hub import download_parts, download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
 from paceline.compat.trust import refuse_code
@@ -16,6 +16,8 @@ from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.flow.config import FlowConfig
+from paceline.policies.flow.pretrained import read_folder
 from paceline.policies.registry import import_config_class
 
 if TYPE_CHECKING:
@@ -58,8 +60,18 @@ class Pretrained:
         self.fetch_tensors()
         return StoredWeights(self.folder, self.config, policy, restart_resized)
 
+    def with_tokenizer(self, config: PolicyConfig) -> PolicyConfig:
+        """`config` with the tokenizer that this checkpoint carries, unless it names another."""
+        saved = self.config
+        if isinstance(config, FlowConfig) and isinstance(saved, FlowConfig):
+            files = saved.tokenizer_files if config.tokenizer == saved.tokenizer else None
+            return replace(config, tokenizer_files=files)
+        return config
+
     def fetch_tensors(self) -> None:
-        needed = [self.folder / WEIGHTS_FILE, *(self.processing.stat_files if self.processing else ())]
+        from paceline.compat.weights import weight_files
+
+        needed = [*weight_files(self.folder), *(self.processing.stat_files if self.processing else ())]
         if self.repo_id is not None and not all(path.exists() for path in needed):
             download_policy(self.repo_id, self.folder.name, "*.safetensors")
 
@@ -110,7 +122,22 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     changes: Json = {"normalization_mapping": raw | modes}
     if processing and processing.tokenizer_name and hasattr(config, "tokenizer_name"):
         changes["tokenizer_name"] = processing.tokenizer_name
+    if processing and processing.artifacts:
+        changes |= _read_artifacts(folder, config, processing.artifacts, repo_id)
     return Pretrained(folder, replace(config, **changes), processing, repo_id)
+
+
+def _read_artifacts(
+    folder: Path, config: PolicyConfig, artifacts: Mapping[str, str], repo_id: str | None
+) -> Json:
+    if repo_id is not None:
+        download_parts(repo_id, folder.name, artifacts.values())
+    for part in (folder / path for path in artifacts.values()):
+        if not (part.is_file() or any(part.glob("*"))):
+            raise damaged(part, "it is empty")
+    if isinstance(config, FlowConfig) and "tokenizer_name" in artifacts:
+        return {"tokenizer_files": read_folder(folder / artifacts["tokenizer_name"])}
+    return {}
 
 
 def load_config(

@@ -9,12 +9,14 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from paceline.compat.adapters import adapter_for
-from paceline.compat.adapters.base import Json, step
+from paceline.compat.adapters.base import TOKENIZER, Json, step
 from paceline.compat.files import damaged, open_tensors, read_json, write_json
 from paceline.config.codec import encode
 from paceline.config.policy import NORMALIZATION_EPSILON, PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.flow.config import FlowConfig
+from paceline.policies.flow.pretrained import pack_tokenizer, write_folder
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,9 @@ class Processing:
     normalization_mapping: dict[str, str] | None = None
     """The mapping that LeRobot applies, whatever config.json says."""
     tokenizer_name: str | None = None
+    """Only if the checkpoint doesn't carry its tokenizer."""
+    artifacts: dict[str, str] = field(default_factory=dict)
+    """The subfolders and files that steps read, such as the tokenizer, by the setting that names each."""
 
 
 def _pipelines(
@@ -74,6 +79,8 @@ def write_processors(
         for key in config.features
         for name, values in stats.get(key, {}).items()
     }
+    if isinstance(config, FlowConfig):
+        write_folder(folder / TOKENIZER, config.tokenizer_files or pack_tokenizer(config))
     for pipeline, steps in _pipelines(config, rename_map, action_names).items():
         for index, each in enumerate(steps):
             if each["registry_name"] in (_NORMALIZER, _UNNORMALIZER):
@@ -105,7 +112,13 @@ def _read_step(folder: Path, name: str, entry: Json, processing: Processing) -> 
         processing.rename_map = dict(entry["config"].get("rename_map", {}))
     if name == _NORMALIZER:
         processing.normalization_mapping = entry["config"]["norm_map"]
-    if name == "tokenizer_processor":
+    for setting, path in (artifacts := entry.get("artifacts", {})).items():
+        if Path(path).is_absolute() or ".." in Path(path).parts or not Path(path).parts:
+            raise UserError(
+                f"The step {name} in {folder} reads {path!r}, which is no part of the checkpoint."
+            )
+        processing.artifacts[setting] = path
+    if name == "tokenizer_processor" and "tokenizer_name" not in artifacts:
         processing.tokenizer_name = entry["config"].get("tokenizer_name")
     if name in (_NORMALIZER, _UNNORMALIZER) and "state_file" in entry:
         processing.stat_files.append(folder / Path(entry["state_file"]).name)

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Json = dict[str, Any]
+TOKENIZER = "tokenizer"
+"""The subfolder of a checkpoint that holds it."""
 
 
 def step(registry_name: str, **config: Any) -> Json:
@@ -35,14 +37,14 @@ class Adapter:
         return fields
 
     def write_config(self, fields: Json) -> Json:
-        """Our fields -> those that LeRobot 0.6.1 accepts."""
+        """Our fields -> those that LeRobot accepts."""
         return fields
 
     def stored_name(self, config: Any, name: str) -> str:
         return name
 
     def current_name(self, stored: str) -> str:
-        """What LeRobot 0.6.1 calls a tensor that a checkpoint of any release calls `stored`."""
+        """What today's LeRobot calls a tensor that a checkpoint of any release calls `stored`."""
         return stored
 
     def stored_form(self, name: str, tensor: "Tensor") -> "Tensor":

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from paceline.compat.adapters.base import Adapter, Json, rewrite, step
+from paceline.compat.adapters.base import TOKENIZER, Adapter, Json, rewrite, step
 from paceline.errors import UserError
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.pi0.config import Pi0Config
@@ -53,8 +53,8 @@ def _tokenizer(config: FlowConfig, padding: str = "max_length") -> Json:
         padding_side="right",
         padding=padding,
         truncation=True,
-        tokenizer_name=config.tokenizer,
-    )
+        tokenizer_name=TOKENIZER,
+    ) | {"artifacts": {"tokenizer_name": TOKENIZER}}
 
 
 def _unread_head(words: "Tensor", width: int) -> "Tensor":
@@ -109,8 +109,7 @@ class Pi0Adapter(Adapter):
         return _from_first_pi0(fields) if "proj_width" in fields else fields
 
     def write_config(self, fields: Json) -> Json:
-        """LeRobot keeps the tokenizer's name in the preprocessor alone."""
-        return {name: value for name, value in fields.items() if name != "tokenizer_name"}
+        return {f"text_{name}" if name == "tokenizer_name" else name: value for name, value in fields.items()}
 
     def stored_name(self, config: Pi0Config, name: str) -> str:
         return rewrite(name, _PI0_NAMES)

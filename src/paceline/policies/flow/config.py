@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.schema import hidden
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 
@@ -20,6 +21,11 @@ class FlowConfig(PolicyConfig):
     pads_vectors: ClassVar[bool] = True
     reads_task: ClassVar[bool] = True
     resizes_images: ClassVar[bool] = True
+    sized_by_vlm: ClassVar[bool] = False
+    """Whether the model's sizes come from the config.json that lies beside its tokenizer."""
+
+    tokenizer_files: dict[str, bytes] | None = hidden(None)  # noqa: RUF009
+    """A checkpoint's copy of `tokenizer`. In memory, since it may be pruned, and other hosts may not see it."""
 
     n_action_steps: int = 50
     """Actions executed from each predicted chunk."""
@@ -96,7 +102,7 @@ class FlowConfig(PolicyConfig):
 
     @property
     def tokenizer(self) -> str:
-        """The Hub id or the folder of the tokenizer."""
+        """The folder of the tokenizer, or its Hub id, which may end in @revision."""
         raise NotImplementedError
 
     def windows(self) -> Windows:

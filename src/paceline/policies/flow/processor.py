@@ -20,7 +20,7 @@ class PromptProcessor(Processor):
 
     def __init__(self, config: FlowConfig, stats: Stats) -> None:
         super().__init__(config, stats)
-        self.tokenizer = read_tokenizer(config.tokenizer)
+        self.tokenizer = read_tokenizer(config)
         self.prompt_length = config.tokenizer_max_length
         """Prompts are padded to this, or to the longest of their batch if that is more."""
         self._max_length = config.tokenizer_max_length

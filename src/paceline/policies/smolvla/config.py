@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class SmolVLAConfig(FlowConfig):
     type: ClassVar[str] = "smolvla"
+    sized_by_vlm: ClassVar[bool] = True
 
     vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     """The Hub id or folder of the SmolVLM that gives the sizes, the tokenizer and the first weights."""

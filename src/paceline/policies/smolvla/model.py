@@ -13,7 +13,7 @@ from paceline.errors import UserError
 from paceline.features import ACTION, Batch, pad_key
 from paceline.policies.flow.blocks import BlockShape, Projection
 from paceline.policies.flow.policy import PROMPT, Flow, FlowPolicy, mix_time
-from paceline.policies.flow.pretrained import read_config, weight_files
+from paceline.policies.flow.pretrained import read_sizes, weight_files
 from paceline.policies.flow.siglip import Tower, TowerShape
 from paceline.policies.smolvla.config import SmolVLAConfig
 
@@ -53,7 +53,7 @@ class SmolVLA(FlowPolicy):
     centres_images = False
 
     def __init__(self, config: SmolVLAConfig) -> None:
-        source = read_config(config.vlm_model_name)
+        source = read_sizes(config)
         if source.model_type != "smolvlm":
             raise UserError(
                 f"--policy.vlm_model_name={config.vlm_model_name} is a {source.model_type}. Name a SmolVLM2."
