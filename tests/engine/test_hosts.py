@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -20,6 +21,11 @@ def hosts():
     try:
         for name in names:
             ip(f"netns add {name}")
+            # Listed before the real one, and leading nowhere.
+            ip(f"-n {name} link add wire0 type veth peer name docker0")
+            for number, decoy in enumerate(["wire0", "docker0"]):
+                ip(f"-n {name} address add 10.78.{number}.1/24 dev {decoy}")
+                ip(f"-n {name} link set {decoy} up")
         ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
         for number, name in enumerate(names, 1):
             ip(f"-n {name} address add 10.77.0.{number}/24 dev wire")
@@ -41,7 +47,7 @@ def test_two_hosts_equal_two_local_ranks_across_a_resume(hosts, vectors, tmp_pat
         hide = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', tmp_path / "run")
         launcher = ("ip", "netns", "exec", hosts[node], *(hide if node else ()), *torchrun(*meeting))
         arguments = flags(vectors, tmp_path / "run", *common, f"--steps={steps}")
-        return Command(arguments, launcher=launcher, env={"GLOO_SOCKET_IFNAME": "wire"})
+        return Command(arguments, launcher=launcher)
 
     (tmp_path / "run").mkdir()
     for steps in (10, 20):
@@ -51,3 +57,19 @@ def test_two_hosts_equal_two_local_ranks_across_a_resume(hosts, vectors, tmp_pat
     assert "step 20/20" not in second.output
     run_all(2, [(flags(vectors, tmp_path / "reference", *common, "--steps=20"),)])
     assert_identical(tmp_path / "run", tmp_path / "reference")
+
+
+@pytest.mark.parametrize("setting", ["", "^docker,lo", "=wire"])
+def test_gloo_finds_the_network_though_rank_0_knows_itself_as_loopback(hosts, setting):
+    program = "from paceline.engine.world import join_world\nwith join_world('cpu', 60) as w: print(w.gather(w.rank))"
+    shared = {"WORLD_SIZE": "2", "MASTER_PORT": "29501", "NCCL_SOCKET_IFNAME": setting}
+    ranks = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", hosts[rank], sys.executable, "-c", program],
+            env=os.environ | shared | {"RANK": str(rank), "MASTER_ADDR": address},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, address in enumerate(["127.0.1.1", "10.77.0.1"])
+    ]
+    assert [rank.communicate()[0] for rank in ranks] == ["[0, 1]\n"] * 2

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from paceline.cores import usable_cores
+from paceline.cores import core_count
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -37,5 +37,5 @@ def prefetch(
 
 
 def on_all_cores(work: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
-    workers = min(len(usable_cores()), _MOST_THREADS)
+    workers = min(core_count(), _MOST_THREADS)
     return prefetch(work, jobs, workers=workers, depth=4 * workers)

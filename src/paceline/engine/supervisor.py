@@ -138,6 +138,6 @@ class _Supervisor:
             return RankFailed(UserError.exit_code)
         for rank, code in enumerate(codes):
             if code is not None and code < 0 and not self._stop_signal:
-                hint = " If nobody sent it, the machine ran out of memory." if code == -signal.SIGKILL else ""
+                hint = " If nobody sent it, the job ran out of memory." if code == -signal.SIGKILL else ""
                 return RankFailed(1, f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}")
         return RankFailed(128 + self._stop_signal if self._stop_signal else max(filter(None, codes)))

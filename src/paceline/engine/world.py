@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.cores import usable_cores
+from paceline.cores import core_count, usable_cores
 from paceline.engine.accelerate import flag_is_on
 from paceline.engine.devices import share_cores, take_device
+from paceline.engine.network import gloo_interface
 from paceline.engine.placement import Placement, find_placement, lone_process_warning
 from paceline.engine.rendezvous import meet
 from paceline.engine.signals import die_with_launcher
@@ -37,7 +38,7 @@ class World:
         self.placement, self.device, self._watchdog = placement, device, watchdog
         self.rank, self.size = placement.rank, placement.size
         self.is_main = placement.rank == 0
-        self.cores = len(usable_cores())
+        self.cores = core_count()
         """How many cores are this rank's to keep busy."""
 
     def gather(self, value: T) -> list[T]:
@@ -123,7 +124,9 @@ def _settle(placement: Placement, requested: str | None) -> torch.device:
 def _alone(placement: Placement, requested: str | None) -> Iterator[World]:
     if warning := lone_process_warning():
         logger.warning(warning)
-    yield World(placement, _settle(placement, requested))
+    world = World(placement, _settle(placement, requested))
+    _split_cores(world)
+    yield world
 
 
 @contextlib.contextmanager
@@ -154,13 +157,13 @@ def _together(placement: Placement, requested: str | None, timeout_s: float) -> 
 
 def _start_backend(world: World, store: dist.Store) -> None:
     on_gpu = world.device.type == "cuda"
-    if interface := _network_interface(world.placement):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if flag_is_on("ACCELERATE_DEBUG_MODE"):
         dist.set_debug_level(dist.DebugLevel.DETAIL)
     backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
     world.mark("connecting; check GLOO_SOCKET_IFNAME")
     try:
+        if interface := gloo_interface(world.placement, store):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=NEVER)
     except RuntimeError as error:
         raise UserError(
@@ -184,18 +187,11 @@ def _split_cores(world: World) -> None:
     """Among the ranks that may use them. srun and --enable_cpu_affinity have already given each its own."""
     host, own = socket.gethostname(), set(usable_cores())
     sharing = sum(other == host and bool(own & cores) for other, cores in world.gather((host, own)))
-    world.cores = max(1, len(own) // min(sharing, world.placement.local_size))
-    if "OMP_NUM_THREADS" not in os.environ and world.placement.local_size > 1:
+    local_size = world.placement.local_size
+    world.cores = core_count(min(sharing, local_size), among=local_size)
+    # torch's own choice heeds neither the other ranks nor a container's CPU quota.
+    if "OMP_NUM_THREADS" not in os.environ and (local_size > 1 or world.cores < torch.get_num_threads()):
         torch.set_num_threads(world.cores)
-
-
-def _network_interface(placement: Placement) -> str | None:
-    """Left to itself, gloo listens on whatever the host's name resolves to, which is often a loopback address."""
-    names = [name for _, name in socket.if_nameindex()]
-    if placement.size == placement.local_size:
-        return next((name for name in names if name in ("lo", "lo0")), None)
-    prefixes = tuple(filter(None, os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=").split(",")))
-    return next((name for name in names if name.startswith(prefixes)), None)
 
 
 def _report_once(error: BaseException, watchdog: Watchdog) -> None:
