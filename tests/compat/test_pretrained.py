@@ -107,7 +107,6 @@ def test_weights_load_whole_or_not_at_all(change, message, tmp_path):
     [
         ("config.json", lambda c: c.update(new_trick=True), "config.json.*new_trick"),
         ("config.json", lambda c: c.update(type="unheard_of"), "'unheard_of' is unknown"),
-        ("config.json", lambda c: c.update(use_peft=True), "adapter"),
         ("policy_preprocessor.json", lambda c: c["steps"].append({"class": "os.system"}), "os.system"),
         ("policy_postprocessor.json", lambda c: c.pop("steps"), "damaged"),
     ],

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from paceline.cli.flags import parse_train
-from paceline.compat.hub import check_upload, model_card
+from paceline.compat.hub import check_upload, model_card, upload_policy
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.train import TrainConfig
 from paceline.engine.run import train
@@ -75,6 +75,18 @@ def test_an_upload_that_cannot_work_is_refused_at_once(hub, monkeypatch):
     with pytest.raises(UserError, match="hf auth login"):
         check(repo_id="me/p")
     assert not hub.requests
+
+
+def test_a_private_policy_stays_out_of_a_public_repository(hub, tmp_path):
+    save(tmp_path / "old")
+    save(tmp_path / "secret")
+    hub.publish("me/public", tmp_path / "old")
+    before = hub.files("me/public")
+    with pytest.raises(PacelineError, match="It is public"):
+        upload_policy(tmp_path / "secret", TrainConfig(make_config("act", repo_id="me/public", private=True)))
+    assert hub.files("me/public") == before
+    upload_policy(tmp_path / "secret", TrainConfig(make_config("act", repo_id="me/new", private=True)))
+    assert "model.safetensors" in hub.files("me/new")
 
 
 def test_text_in_the_model_card_stays_text():

@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from paceline.compat.lora import read_base
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.stored import read_base
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
 from paceline.policies.flow.pretrained import read_config

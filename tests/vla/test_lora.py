@@ -53,6 +53,29 @@ def test_only_the_chosen_layers_change_and_the_merge_predicts_the_same(
     torch.testing.assert_close(
         outputs_of(policy, processor), outputs_of(trainers[0].policy, processor), rtol=1e-4, atol=1e-4
     )
+    from_adapter = load(folder / "checkpoints/last/pretrained_adapter")[0]
+    torch.testing.assert_close(from_adapter.state_dict(), policy.state_dict())
+
+
+def test_an_adapter_is_fine_tuned_from_its_base_or_refused_with_the_reason(data, bases, tmp_path):
+    first = run(flags(data, bases["pi0"], tmp_path / "first", *LORA, "--steps=2"))
+    path = shutil.copytree(first / "checkpoints/last/pretrained_adapter", tmp_path / "adapter")
+    from_merged, from_adapter = (
+        series(run(flags(data, base, tmp_path / f"after_{base.name}", *LORA, "--steps=2")))
+        for base in (first, path)
+    )
+    assert from_adapter == pytest.approx(from_merged, rel=1e-5)
+    settings = adapter(first)[0]
+    for change, message in (
+        ({"base_model_name_or_path": "/moved"}, "needs its base, /moved"),
+        ({"base_model_name_or_path": str(path)}, "an adapter too"),
+        ({"base_model_name_or_path": str(bases["smolvla"])}, "has the tensor"),
+        ({"use_dora": True}, "use_dora"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+    ):
+        (path / "adapter_config.json").write_text(json.dumps(settings | change))
+        with pytest.raises(UserError, match=message):
+            load(path)
 
 
 def test_adapters_start_with_no_effect(data, bases, tmp_path):

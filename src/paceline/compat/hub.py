@@ -5,6 +5,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
@@ -70,6 +71,7 @@ def upload_policy(folder: Path, config: TrainConfig, notes: Sequence[str] = ()) 
     try:
         api = HfApi()
         repo = api.create_repo(config.policy.repo_id or "", private=config.policy.private, exist_ok=True)
+        _refuse_public(api, repo.repo_id, config.policy.private)
         api.create_commit(
             repo.repo_id, [*files, card], commit_message="Upload a policy trained with Paceline"
         )
@@ -79,6 +81,14 @@ def upload_policy(folder: Path, config: TrainConfig, notes: Sequence[str] = ()) 
             f"The policy is safe in {folder}. To try again, repeat the command with that run's --output_dir."
         ) from error
     return str(repo)
+
+
+def _refuse_public(api: Any, repo_id: str, private: bool | None) -> None:
+    """A repository that exists keeps its visibility."""
+    if private and not api.repo_info(repo_id).private:
+        raise UserError(
+            "It is public, despite --policy.private=true. Make it private on the Hub, or name another."
+        )
 
 
 def model_card(config: TrainConfig, notes: Sequence[str]) -> str:

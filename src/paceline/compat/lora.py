@@ -8,20 +8,17 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from paceline.compat.adapters import adapter_for
-from paceline.compat.files import read_json, write_json
+from paceline.compat.files import write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import CONFIG
 from paceline.compat.processors import write_processors
+from paceline.compat.stored import ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Base
 from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.interface import Policy
 
-Base = tuple[str, str | None]
-"""The policy that an adapter belongs to: a folder, or a Hub id and a commit."""
-
-_SETTINGS = "adapter_config.json"
 _DEFAULT_TARGETS = (
     r".*\.(lm|gemma)_expert\..*\.[qv]_proj|model\.(state_proj|action_(in|out)_proj|action_time_mlp_(in|out))"
 )
@@ -61,8 +58,8 @@ def save_adapter(
         tensors |= {f"{_their_name(config, layer)}.{part}.weight": weight for part, weight in pair.items()}
     folder.mkdir(parents=True)
     save_file(
-        {f"base_model.model.{name}": weight for name, weight in tensors.items()},
-        folder / "adapter_model.safetensors",
+        {ADAPTER_PREFIX + name: weight for name, weight in tensors.items()},
+        folder / ADAPTER_WEIGHTS,
         metadata={"format": "pt"},
     )
     description = {
@@ -74,14 +71,9 @@ def save_adapter(
         "target_modules": [_their_name(config, layer) for layer in factors],
         "modules_to_save": sorted({stored_name(config, name).rpartition(".")[0] for name in whole}),
     }
-    write_json(folder / _SETTINGS, description)
+    write_json(folder / ADAPTER_SETTINGS, description)
     write_json(folder / CONFIG, write_policy_fields(config) | {"use_peft": True})
     write_processors(folder, config, stats, rename_map, None)
-
-
-def read_base(folder: Path) -> Base:
-    description = read_json(folder / _SETTINGS)
-    return description["base_model_name_or_path"], description["revision"]
 
 
 def _their_name(config: PolicyConfig, module: str) -> str:

@@ -15,8 +15,7 @@ def write_policy_fields(config: PolicyConfig) -> Json:
 def read_policy_fields(fields: Json) -> Json:
     """LeRobot's fields -> those that `decode` takes. Fields that it doesn't know stay, for it to refuse."""
     fields = _with_features(fields) if "input_shapes" in fields else dict(fields)
-    if fields.pop("use_peft", False):
-        raise UserError("This policy is a PEFT adapter without its base. Use the merged weights.")
+    fields.pop("use_peft", None)  # the files show whether a checkpoint is an adapter
     adapter = adapter_for(str(fields.get("type")))
     return adapter.read_config(
         {name: value for name, value in fields.items() if name not in adapter.idle_fields}

@@ -11,6 +11,7 @@ from paceline.compat.files import damaged, read_json, write_json
 from paceline.compat.hub import download_parts, download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
+from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weight_files
 from paceline.compat.trust import refuse_code
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
@@ -58,7 +59,22 @@ class Pretrained:
         from paceline.compat.weights import StoredWeights
 
         self.fetch_tensors()
-        return StoredWeights(self.folder, self.config, policy, restart_resized)
+        base = self._fetch_base() if is_adapter(self.folder) else None
+        return StoredWeights(self.folder, base, self.config, policy, restart_resized)
+
+    def _fetch_base(self) -> Path:
+        name, revision = read_base(self.folder)
+        try:
+            base = read_pretrained(name, revision)
+            if is_adapter(base.folder):
+                raise UserError("That is an adapter too.")
+        except UserError as error:
+            raise UserError(
+                f"This policy is a LoRA adapter, and needs its base, {name}. {error}\n"
+                f"If the base has moved, correct base_model_name_or_path in {self.folder / ADAPTER_SETTINGS}."
+            ) from error
+        base.fetch_tensors()
+        return base.folder
 
     def with_tokenizer(self, config: PolicyConfig) -> PolicyConfig:
         """`config` with the tokenizer that this checkpoint carries, unless it names another."""
@@ -69,8 +85,6 @@ class Pretrained:
         return config
 
     def fetch_tensors(self) -> None:
-        from paceline.compat.weights import weight_files
-
         needed = [*weight_files(self.folder), *(self.processing.stat_files if self.processing else ())]
         if self.repo_id is not None and not all(path.exists() for path in needed):
             download_policy(self.repo_id, self.folder.name, "*.safetensors")

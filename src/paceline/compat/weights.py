@@ -5,15 +5,15 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from paceline.compat.adapters import adapter_for
-from paceline.compat.files import WEIGHTS_FILE, damaged, open_tensors, read_json
+from paceline.compat.files import WEIGHTS_FILE, damaged, open_tensors
 from paceline.compat.processors import PREPROCESSOR
+from paceline.compat.stored import StoredTensors, weight_files
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
@@ -35,22 +35,6 @@ def write_weights(folder: Path, config: PolicyConfig, weights: Mapping[str, Tens
         stored[name] = tensor.clone().contiguous() if tensor.data_ptr() in seen else tensor.contiguous()
         seen.add(tensor.data_ptr())
     save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """One file, or the shards that an index lists."""
-    index = folder / f"{WEIGHTS_FILE}.index.json"
-    if (folder / WEIGHTS_FILE).exists() or not index.exists():
-        return [folder / WEIGHTS_FILE]
-    try:
-        return sorted({folder / Path(name).name for name in read_json(index)["weight_map"].values()})
-    except (KeyError, TypeError, AttributeError) as error:
-        raise damaged(index, repr(error)) from error
-
-
-def _open_weights(folder: Path) -> dict[str, Any]:
-    """The open file that holds each tensor."""
-    return {name: file for file in map(open_tensors, weight_files(folder)) for name in file.keys()}  # noqa: SIM118
 
 
 def tied_names(policy: Policy) -> list[list[str]]:
@@ -89,16 +73,19 @@ class StoredWeights(Mapping[str, Tensor]):
     """A value for each key of `policy.state_dict()`, read from the file and checked when it is asked for."""
 
     def __init__(
-        self, folder: Path, saved_config: PolicyConfig, policy: Policy, restart_resized: bool
+        self,
+        folder: Path,
+        base: Path | None,
+        saved_config: PolicyConfig,
+        policy: Policy,
+        restart_resized: bool,
     ) -> None:
-        self._path = folder / WEIGHTS_FILE
-        self._files = _open_weights(folder)
+        self._path = files[0] if len(files := weight_files(folder)) == 1 else folder
         self._configs = (saved_config, policy.config)
         self._adapter = adapter = adapter_for(saved_config.type)
+        self._stored = StoredTensors(folder, base, adapter.current_name)
         shapes = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
-        stored = {
-            adapter.current_name(name): name for name in self._files if not name.startswith(_STAT_MODULES)
-        }
+        stored = dict.fromkeys(name for name in self._stored.places if not name.startswith(_STAT_MODULES))
         wanted = {name: adapter.source_name(name, *self._configs) for name in shapes}
         used = set(wanted.values())
         for names in tied_names(policy):  # of which a file may hold only one
@@ -112,7 +99,7 @@ class StoredWeights(Mapping[str, Tensor]):
                 name for name in stored if name not in used and not adapter.is_extra(name, *self._configs)
             ],
         )
-        self._sources = {name: stored[source] for name, source in wanted.items()}
+        self._sources = wanted
 
         resized = {name: saved for name in shapes if (saved := self._shape(name)) != shapes[name]}
         changes = [f"{name} {saved} -> {shapes[name]}" for name, saved in resized.items()]
@@ -132,15 +119,14 @@ class StoredWeights(Mapping[str, Tensor]):
             raise UserError("\n".join([f"The tensors in {self._path} don't fit the policy.", *lines, remedy]))
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        source = self._sources[name]
-        outline = torch.empty(self._files[source].get_slice(source).get_shape(), device="meta")
+        outline = torch.empty(self._stored.shape(self._sources[name]), device="meta")
         return tuple(self._adapter.our_form(name, outline, *self._configs).shape)
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self.restarted:
             return self.restarted[name]
         source = self._sources[name]
-        tensor = self._files[source].get_tensor(source)
+        tensor = self._stored.read(source)
         if not is_sound(tensor, is_buffer=name in self._buffers):
             raise UserError(f"{source} in {self._path} has non-finite values. Use an earlier checkpoint.")
         return self._adapter.our_form(name, tensor, *self._configs)

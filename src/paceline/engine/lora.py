@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from paceline.compat.lora import Base, choose_modules, read_base, save_adapter
+from paceline.compat.lora import choose_modules, save_adapter
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.stored import Base, is_adapter, read_base
 from paceline.config.peft import PeftConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.shards import whole
@@ -97,8 +98,10 @@ def find_base(config: TrainConfig, resumed: Path | None) -> Base | None:
     if config.peft is None or config.policy.pretrained_path is None:
         return None
     if resumed is not None:
-        return read_base(resumed / ADAPTER)
+        return read_base(resumed / ADAPTER) if (resumed / ADAPTER).exists() else None
     base = read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
+    if is_adapter(base.folder):  # LeRobot can't put one adapter on another, so only merged weights are saved
+        return None
     return (str(base.folder), None) if base.repo_id is None else (base.repo_id, base.folder.name)
 
 
