@@ -7,6 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from paceline.compat.adapters.base import Json
+from paceline.config import text
 from paceline.errors import UserError
 
 WEIGHTS_FILE = "model.safetensors"
@@ -14,9 +15,9 @@ WEIGHTS_FILE = "model.safetensors"
 
 def read_json(path: Path) -> Json:
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise damaged(path, error) from error
+        content = text.read_json(path)
+    except text.Malformed as error:
+        raise damaged(path, f"it {error.problem}") from None
     if not isinstance(content, dict):
         raise damaged(path, "it holds no JSON object")
     return content

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
-_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"(?!.{400})[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")  # longer ones overflow
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -55,6 +55,7 @@ def decode(cls: type[T], data: Any, name: str = "") -> T:
         except _Mismatch:
             continue
     shown = data if isinstance(data, Text) else json.dumps(data, default=str, ensure_ascii=False)
+    shown = shown if len(shown) < 500 else f"{shown[:80]}…"
     expected = " or ".join(map(_describe, options))
     raise UserError(f"--{name}={shown} is not valid. Give {expected}." if name else f"Expected {expected}.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
-from paceline.config.text import Text, is_null, load_yaml
+from paceline.config.text import MAX_DEPTH, Malformed, Text, is_null, load_yaml
 
 Dotted: TypeAlias = dict[str, Any]
 """Flag name -> value. The order matters: a null for a whole section clears what came before it."""
@@ -27,6 +27,8 @@ def nest(flat: Dotted) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for name, value in flat.items():
         *sections, key = name.split(".")
+        if len(sections) > MAX_DEPTH:
+            raise Malformed(f"--{name}", f"has more than {MAX_DEPTH} parts, which is the limit")
         node = tree
         for section in sections:
             if not isinstance(node.get(section), dict):
