@@ -1,15 +1,16 @@
-"""checkpoints/: folders that appear whole or not at all, checksums, links and pruning."""
+"""checkpoints/: folders that appear whole or not at all, links and pruning."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-CHECKSUMS = "training_state/checksums.json"
+from paceline.compat.checkpoints import CHECKSUMS, LINKS, checksum, copied_step, step_folders
+from paceline.compat.checkpoints import find_damage as find_damage
+
 _UNFINISHED = ".unfinished-"
 
 
@@ -22,8 +23,7 @@ class CheckpointFolder:
 
     def all(self) -> list[Path]:
         """Oldest first."""
-        found = [path for path in self.root.glob("[0-9]*") if path.name.isdigit() and path.is_dir()]
-        return sorted(found, key=lambda path: int(path.name))
+        return step_folders(self.root)
 
     @contextlib.contextmanager
     def writing(self, step: int) -> Iterator[Path]:
@@ -34,8 +34,12 @@ class CheckpointFolder:
             (draft / CHECKSUMS).parent.mkdir(parents=True)
             yield draft
             files = sorted(path for path in draft.rglob("*") if path.is_file())
-            checksums = {path.relative_to(draft).as_posix(): _checksum(path) for path in files}
+            checksums = {path.relative_to(draft).as_posix(): checksum(path) for path in files}
             (draft / CHECKSUMS).write_text(json.dumps({"sha256": checksums}, indent=2) + "\n")
+            for path in files:
+                # safetensors writes through a temporary file, which only its owner may read.
+                with contextlib.suppress(PermissionError):  # on a mount that fixes all modes
+                    shutil.copymode(draft / CHECKSUMS, path)
             for path in [*draft.rglob("*"), draft]:
                 sync(path)
             draft.rename(final)
@@ -54,20 +58,28 @@ class CheckpointFolder:
         draft.replace(link)
         sync(self.root)
 
-    def prune(self, keep: int) -> None:
-        best = (self.root / "best").resolve()
-        for checkpoint in self.all()[:-keep] if keep else []:
-            if checkpoint.resolve() != best:
+    def prune(self, keep: int, spared: Collection[int] = ()) -> None:
+        old = self.all()[:-keep] if keep else []
+        staying = {path for path in self.all() if path not in old or int(path.name) in spared}
+        # What a link that stays leads to must stay too.
+        needed = {os.path.realpath(path) for path in (*staying, self.root / "best")}
+        for checkpoint in old:
+            if os.path.realpath(checkpoint) not in needed:
                 # Out of sight first, so that a kill can't leave half a checkpoint under its name.
-                shutil.rmtree(checkpoint.rename(self._hidden(checkpoint.name)))
+                _remove(checkpoint.rename(self._hidden(checkpoint.name)))
 
     def sweep(self) -> None:
         """Remove what a killed run left half done."""
         for path in self.root.glob(f"{_UNFINISHED}*"):
-            if path.is_symlink():
-                path.unlink()
-            else:
-                shutil.rmtree(path)
+            _remove(path)
+
+    def adopt_copies(self) -> None:
+        """A link that was turned into a copy may be all that there is of its step."""
+        for name in LINKS:
+            link = self.root / name
+            step = None if link.is_symlink() else copied_step(link)
+            if step is not None and not os.path.lexists(self.path(step)):
+                self.link(name, link.rename(self.path(step)))
 
     def check_links(self) -> None:
         """Find out now, and not at the first save, whether this file system has symbolic links."""
@@ -80,35 +92,21 @@ class CheckpointFolder:
         return self.root / f"{_UNFINISHED}{name}"
 
 
-def set_aside(path: Path, reason: str) -> Path:
+def _remove(path: Path) -> None:
+    """Of a link, only the link: what it leads to lies where someone has put it."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
+
+
+def spare_name(path: Path, reason: str) -> Path:
     names = (path.with_name(f"{path.name}.{reason}{n or ''}") for n in itertools.count())
-    return path.rename(next(name for name in names if not name.exists()))
+    return next(name for name in names if not os.path.lexists(name))
 
 
-def find_damage(checkpoint: Path) -> str | None:
-    try:
-        checksums = dict(json.loads((checkpoint / CHECKSUMS).read_bytes())["sha256"])
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
-        return f"{CHECKSUMS} is missing or unreadable"
-    for name, checksum in checksums.items():
-        path = checkpoint / name
-        if not path.is_file():
-            return f"{name} is missing"
-        if _checksum(path) != checksum and not _is_edited_config(path):
-            return f"{name} doesn't match its checksum"
-    return None
-
-
-def _is_edited_config(path: Path) -> bool:
-    """People set n_action_steps and the like in there for deployment. A resume has its own copy of them."""
-    with contextlib.suppress(ValueError, TypeError):
-        return path.name == "config.json" and "type" in json.loads(path.read_bytes())
-    return False
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def set_aside(path: Path, reason: str) -> Path:
+    return path.rename(spare_name(path, reason))
 
 
 def sync(path: Path) -> None:
