@@ -108,4 +108,5 @@ def _describe(setup: Setup, trainer: Trainer, reporter: Reporter) -> SavedRun:
         config=encode(setup.config),
         data_fingerprint=setup.dataset.fingerprint,
         unlogged=dict(trainer.meter.totals),
+        held_out=getattr(setup.dataset, "held_out_episodes", []),
     )

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from paceline.config.optimizer import EmaConfig
 from paceline.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHTS = "pretrained_model"
 AVERAGED_WEIGHTS = "pretrained_model_ema"
 STATE = "training_state/state.json"
@@ -31,6 +31,10 @@ class SavedRun:
     data_fingerprint: str
     unlogged: dict[str, list[float]]
     """Sum and count of each metric, over the steps since the last logged one."""
+    held_out: list[tuple[int, int, str]] = field(default_factory=list)
+    """The source's number, the index and the digest of each held-out episode. Format 1 has none."""
+    format_version: int = FORMAT_VERSION
+    """Of the checkpoint that this was read from. A run's format never goes down."""
 
 
 def scored_weights(ema: EmaConfig) -> str:
@@ -40,9 +44,7 @@ def scored_weights(ema: EmaConfig) -> str:
 
 def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> None:
     save_file(tensors, checkpoint / TENSORS)
-    (checkpoint / STATE).write_text(
-        json.dumps({"format_version": FORMAT_VERSION, **asdict(run)}, indent=2) + "\n"
-    )
+    (checkpoint / STATE).write_text(json.dumps(asdict(run), indent=2) + "\n")
 
 
 def refuse_newer_format(checkpoint: Path) -> None:
@@ -57,7 +59,8 @@ def refuse_newer_format(checkpoint: Path) -> None:
 
 def read_state(checkpoint: Path) -> SavedRun:
     stored = json.loads((checkpoint / STATE).read_bytes())
-    return SavedRun(**{field.name: stored[field.name] for field in fields(SavedRun)})
+    stored["held_out"] = [tuple(episode) for episode in stored.get("held_out", [])]
+    return SavedRun(**{each.name: stored[each.name] for each in fields(SavedRun)})
 
 
 class SavedTensors(Mapping[str, Tensor]):
