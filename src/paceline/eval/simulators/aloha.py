@@ -10,11 +10,15 @@ import numpy as np
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import UserError
 from paceline.eval.simulators.interface import Description, Observation, Outcome, Simulator, camera
+from paceline.eval.simulators.opengl import select_egl_device
 from paceline.eval.simulators.packaged import make_unwrapped, offered, task_name
 from paceline.features import ACTION, STATE, Feature, FeatureType
 
 TOP = "observation.images.top"
-_TASKS = ("AlohaInsertion-v0", "AlohaTransferCube-v0")
+_TASKS = {
+    "AlohaInsertion-v0": "Insert the peg into the socket.",
+    "AlohaTransferCube-v0": "Pick up the cube with the right arm and transfer it to the left arm.",
+}
 _OBS_TYPES = {"pixels_agent_pos": (TOP, STATE), "pixels": (TOP,)}
 
 
@@ -22,8 +26,9 @@ class Aloha(Simulator):
     def __init__(self, config: EnvConfig) -> None:
         if sys.platform == "linux":
             os.environ.setdefault("MUJOCO_GL", "egl")
+        select_egl_device()
         try:
-            self.env = make_unwrapped(config, _TASKS, (480, 640), obs_type="pixels_agent_pos")
+            self.env = make_unwrapped(config, list(_TASKS), (480, 640), obs_type="pixels_agent_pos")
             self._physics = self.env._env.physics
             self._physics.contexts  # noqa: B018 (opens OpenGL now, and not at the first evaluation)
         except ModuleNotFoundError:
@@ -42,9 +47,8 @@ class Aloha(Simulator):
             STATE: Feature(FeatureType.STATE, (14,)),
             ACTION: Feature(FeatureType.ACTION, (14,)),
         }
-        self.description = Description(
-            task_name(self.env), offered(features, config, _OBS_TYPES), episode_length=400, fps=50
-        )
+        name, features = task_name(self.env), offered(features, config, _OBS_TYPES)
+        self.description = Description(name, features, episode_length=400, fps=50, usual_prompt=_TASKS[name])
 
     def reset(self, seed: int) -> None:
         self._frames.clear()

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import UserError
 from paceline.eval.simulators.interface import Description, Observation, Outcome, Simulator, camera
+from paceline.eval.simulators.opengl import OwnContext, select_egl_device
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType
 
 _Path = tuple[str, ...]  # the keys that lead to an array in nested dictionaries
@@ -30,16 +31,19 @@ def make(gym_id: str, **kwargs: Any) -> Any:
 
 class GymSimulator(Simulator):
     def __init__(self, config: EnvConfig) -> None:
+        select_egl_device()
+        self._context = OwnContext()
+        self._context.restore()
         self.env = make(str(config.task), **config.kwargs)
         if self.env.render_mode is None and "rgb_array" in self.env.metadata.get("render_modes", ()):
-            self.env.close()
+            self.close()
             self.env = make(str(config.task), **config.kwargs | {"render_mode": "rgb_array"})
         length = config.episode_length or self.env.spec.max_episode_steps
         if length is None:
             raise UserError(f"{config.task} has no step limit. Pass --env.episode_length.")
         if self.env.spec.max_episode_steps not in (None, length):
             spec = self.env.spec
-            self.env.close()
+            self.close()
             self.env = gymnasium.make(spec, max_episode_steps=length)
 
         self._paths: dict[str, _Path] = {}
@@ -58,6 +62,7 @@ class GymSimulator(Simulator):
         )
 
     def reset(self, seed: int) -> str | None:
+        self._context.restore()
         self._observed, _ = self.env.reset(seed=seed)
         return self.env.unwrapped.task_description if self.description.gives_prompts else None
 
@@ -68,6 +73,7 @@ class GymSimulator(Simulator):
             command = int(np.clip(np.rint(action[0]), space.start, space.start + space.n - 1))
         else:
             command = action.reshape(space.shape).astype(space.dtype)
+        self._context.restore()
         self._observed, reward, terminated, truncated, info = self.env.step(command)
         success = info.get("is_success", info.get("success"))
         return Outcome(
@@ -82,9 +88,11 @@ class GymSimulator(Simulator):
         return observation
 
     def film(self) -> np.ndarray:
+        self._context.restore()
         return np.array(self.env.render())
 
     def close(self) -> None:
+        self._context.restore()
         self.env.close()
 
 

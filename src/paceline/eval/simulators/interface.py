@@ -21,6 +21,8 @@ class Description:
     fps: float
     can_film: bool = True
     gives_prompts: bool = False
+    usual_prompt: str | None = None
+    """The task of the public dataset that was recorded here, which is LeRobot's default prompt."""
 
 
 class Outcome(NamedTuple):

@@ -29,7 +29,11 @@ class PushT(Simulator):
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
         self.description = Description(
-            task_name(self.env), offered(features, config, _OBS_TYPES), episode_length=300, fps=10
+            task_name(self.env),
+            offered(features, config, _OBS_TYPES),
+            episode_length=300,
+            fps=10,
+            usual_prompt="Push the T-shaped block onto the T-shaped target.",
         )
 
     def reset(self, seed: int) -> None:
