@@ -69,5 +69,5 @@ $(BIN)/python:
 .venv-oracle/installed: pyproject.toml | .venv/installed-dev
 	$(BIN)/uv venv -q --allow-existing --python $(ORACLE_PYTHON) .venv-oracle
 	$(BIN)/uv pip install -q --python $(ORACLE)/python -e '.[tensorboard]' hypothesis pytest pytest-xdist \
-		'lerobot[training,diffusion,smolvla,pusht,aloha,pi,peft]==0.6.1'
+		'lerobot[training,diffusion,smolvla,pusht,aloha,pi,peft]==0.7.1'
 	touch $@

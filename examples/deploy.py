@@ -1,6 +1,6 @@
 """A control loop: observe, act, wait for the next tick.
 
-    python examples/deploy.py outputs/my_run --fps=30 --seconds=10
+    python examples/deploy.py outputs/my_run --seconds=10
 
 Put your robot's driver in the place of `StandInRobot`.
 """
@@ -16,16 +16,16 @@ import paceline
 class StandInRobot:
     """Has whatever sensors the policy reads, all at rest."""
 
-    def __init__(self, config):
-        self._config = config
+    def __init__(self, features):
+        self._features = features
 
     def observe(self):
         """Vectors in the dataset's units and uint8 (H, W, C) images, under the dataset's names."""
         return {
-            key: np.zeros((*feature.shape[1:], 3), np.uint8)
-            if key in self._config.cameras
+            name: np.zeros((*feature.shape[1:], 3), np.uint8)
+            if feature.type == "VISUAL"
             else np.zeros(feature.shape)
-            for key, feature in self._config.input_features.items()
+            for name, feature in self._features.items()
         }
 
     def send(self, action):
@@ -36,16 +36,24 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("checkpoint")
     parser.add_argument("--task", default="", help="the instruction, for a policy that reads one")
-    parser.add_argument("--fps", type=float, default=30, help="the dataset's frame rate")
+    parser.add_argument(
+        "--fps", type=float, help="the dataset's frame rate, if the checkpoint doesn't say it"
+    )
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--trust_remote_code", action="store_true", help="import a policy's own class")
     flags = parser.parse_args()
 
     agent = paceline.load_policy(flags.checkpoint, trust_remote_code=flags.trust_remote_code)
-    robot = StandInRobot(agent.config)
+    if (fps := agent.fps or flags.fps) is None:
+        parser.error("this checkpoint doesn't say its frame rate: give the dataset's as --fps")
+    if flags.fps not in (None, fps):
+        parser.error(
+            f"the policy was trained at {fps:g} fps, and would move at another speed: leave out --fps"
+        )
+    robot = StandInRobot(agent.features)
     agent.reset()  # before every episode
-    for _ in range(round(flags.seconds * flags.fps)):
-        next_tick = time.monotonic() + 1 / flags.fps
+    for _ in range(round(flags.seconds * fps)):
+        next_tick = time.monotonic() + 1 / fps
         robot.send(agent.act(robot.observe() | {"task": flags.task}))
         time.sleep(max(0, next_tick - time.monotonic()))
 

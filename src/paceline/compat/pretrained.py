@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.compat.adapters.base import Json
+from paceline.compat.checkpoints import locate, through_links, verify_processors, verify_weights
 from paceline.compat.files import damaged, read_json, write_json
 from paceline.compat.hub import download_parts, download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
+from paceline.compat.robot import in_policy_order
 from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weight_files
+from paceline.compat.train_config import OUR_NAME
 from paceline.compat.trust import refuse_code
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
@@ -20,6 +23,7 @@ from paceline.features import Stats
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.pretrained import read_folder
 from paceline.policies.registry import import_config_class
+from paceline.robot import Robot
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +32,9 @@ if TYPE_CHECKING:
     from paceline.policies.interface import Policy
 
 CONFIG = "config.json"
+WEIGHTS, AVERAGED_WEIGHTS = "pretrained_model", "pretrained_model_ema"
+SCORED = "policy"
+"""In each checkpoint, a link to the one of those two that the run scores."""
 # These described the run that wrote the checkpoint. Inherited, they would upload to its author's repository.
 _RUN_FIELDS = ("device", "use_amp", "push_to_hub", "repo_id", "private", "tags", "license")
 
@@ -42,8 +49,8 @@ class Pretrained:
     """The Hub repository, whose tensors are fetched when they are first needed: that may take minutes."""
 
     @property
-    def rename_map(self) -> dict[str, str]:
-        return self.processing.rename_map if self.processing else {}
+    def robot(self) -> Robot:
+        return self.processing.robot if self.processing else Robot()
 
     @cached_property
     def stats(self) -> Stats:
@@ -59,6 +66,7 @@ class Pretrained:
         from paceline.compat.weights import StoredWeights
 
         self.fetch_tensors()
+        verify_weights(self.folder)
         base = self._fetch_base() if is_adapter(self.folder) else None
         return StoredWeights(self.folder, base, self.config, policy, restart_resized)
 
@@ -74,6 +82,7 @@ class Pretrained:
                 f"If the base has moved, correct base_model_name_or_path in {self.folder / ADAPTER_SETTINGS}."
             ) from error
         base.fetch_tensors()
+        verify_weights(base.folder)
         return base.folder
 
     def with_tokenizer(self, config: PolicyConfig) -> PolicyConfig:
@@ -118,6 +127,7 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     local = Path(path).expanduser()
     repo_id = str(path) if is_hub_id(str(path)) and not local.exists() else None
     folder = _locate(local) if repo_id is None else download_policy(repo_id, revision, "*.json")
+    verify_processors(folder)
     fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in _RUN_FIELDS}
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
@@ -136,6 +146,8 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     changes: Json = {"normalization_mapping": raw | modes}
     if processing and processing.tokenizer_name and hasattr(config, "tokenizer_name"):
         changes["tokenizer_name"] = processing.tokenizer_name
+    if processing and (names := getattr(config, "action_feature_names", None)):
+        changes["action_feature_names"] = in_policy_order(processing.robot, names)
     if processing and processing.artifacts:
         changes |= _read_artifacts(folder, config, processing.artifacts, repo_id)
     return Pretrained(folder, replace(config, **changes), processing, repo_id)
@@ -173,12 +185,17 @@ def load_config(
 
 
 def _locate(path: Path) -> Path:
-    if not path.exists():
-        raise UserError(f"{path} doesn't exist. Give a checkpoint, a run's folder or a Hub id (owner/name).")
-    path = path.parent if path.is_file() else path
-    for checkpoint in (path / "checkpoints" / "last", path / "last", path):
-        if (checkpoint / "pretrained_model").is_dir():
-            return (checkpoint / "pretrained_model").resolve()  # `last` may move while we read
-    if not (path / CONFIG).exists() or (path / "metrics.jsonl").exists():
-        raise UserError(f"{path} holds no saved policy. Give a checkpoint, or a run's folder that has one.")
-    return path.resolve()
+    """A folder of weights means itself. A run or a checkpoint means the weights that it scored."""
+    if path.name == SCORED and not path.is_dir():  # a link that a copy has lost
+        path = path.parent
+    folder = locate(path)
+    named = through_links(path).resolve()
+    names_weights = folder.resolve() in (named, named.parent)
+    if (
+        names_weights
+        or folder.name != WEIGHTS
+        or not (average := folder.with_name(AVERAGED_WEIGHTS)).is_dir()
+    ):
+        return folder
+    settings = read_json(folder / OUR_NAME) if (folder / OUR_NAME).exists() else {}
+    return average if settings.get("ema", {}).get("use_for_eval", True) else folder

@@ -11,27 +11,24 @@ from safetensors.numpy import save_file
 from paceline.compat.adapters import adapter_for
 from paceline.compat.adapters.base import TOKENIZER, Json, step
 from paceline.compat.files import damaged, open_tensors, read_json, write_json
+from paceline.compat.robot import POSTPROCESSOR, PREPROCESSOR, RENAMER, take_robot
 from paceline.config.codec import encode
 from paceline.config.policy import NORMALIZATION_EPSILON, PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.pretrained import pack_tokenizer, write_folder
+from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)
 
-PREPROCESSOR, POSTPROCESSOR = "policy_preprocessor", "policy_postprocessor"
-_RENAMER, _NORMALIZER, _UNNORMALIZER = (
-    "rename_observations_processor",
-    "normalizer_processor",
-    "unnormalizer_processor",
-)
+_NORMALIZER, _UNNORMALIZER = "normalizer_processor", "unnormalizer_processor"
 
 
 @dataclass
 class Processing:
     stat_files: list[Path] = field(default_factory=list)
-    rename_map: dict[str, str] = field(default_factory=dict)
+    robot: Robot = field(default_factory=Robot)
     normalization_mapping: dict[str, str] | None = None
     """The mapping that LeRobot applies, whatever config.json says."""
     tokenizer_name: str | None = None
@@ -50,7 +47,7 @@ def _pipelines(
     device = step("device_processor", device=config.device, float_dtype=None)
     return {
         PREPROCESSOR: [
-            step(_RENAMER, rename_map=dict(rename_map)),
+            step(RENAMER, rename_map=dict(rename_map)),
             step("to_batch_processor"),
             *adapter.input_steps(config, device, normalizer, action_names),
         ],
@@ -90,26 +87,31 @@ def write_processors(
 
 
 def read_processors(folder: Path, config: PolicyConfig) -> Processing:
-    processing = Processing()
-    for pipeline, ours in _pipelines(config, {}, None).items():
-        path = folder / f"{pipeline}.json"
-        known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
-        try:
-            for each in read_json(path)["steps"]:
+    saved = {pipeline: _read_steps(folder / f"{pipeline}.json") for pipeline in (PREPROCESSOR, POSTPROCESSOR)}
+    processing, path = Processing(), folder / f"{PREPROCESSOR}.json"
+    try:
+        processing.robot = take_robot(folder, config, saved[PREPROCESSOR], saved[POSTPROCESSOR])
+        for pipeline, ours in _pipelines(config, {}, None).items():
+            path = folder / f"{pipeline}.json"
+            known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
+            for each in saved[pipeline]:
                 if (name := each.get("registry_name") or each["class"]) not in known and not config.bridged:
                     raise UserError(
-                        f"{path} has the step {name}, which Paceline can't apply. "
-                        "If the policy works without it, remove it from that file."
+                        f"{path} has the step {name}, which Paceline can't apply. Run this policy in LeRobot."
                     )
                 _read_step(folder, name, each, processing)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise damaged(path, repr(error)) from error
+    except (LookupError, TypeError, AttributeError) as error:
+        raise damaged(path, repr(error)) from error
     return processing
 
 
+def _read_steps(path: Path) -> list[Json]:
+    if not isinstance(steps := read_json(path).get("steps"), list):
+        raise damaged(path, "it lists no steps")
+    return steps
+
+
 def _read_step(folder: Path, name: str, entry: Json, processing: Processing) -> None:
-    if name == _RENAMER:
-        processing.rename_map = dict(entry["config"].get("rename_map", {}))
     if name == _NORMALIZER:
         processing.normalization_mapping = entry["config"]["norm_map"]
     for setting, path in (artifacts := entry.get("artifacts", {})).items():
@@ -130,7 +132,7 @@ def read_stats(config: PolicyConfig, processing: Processing) -> Stats:
         for stored in tensors.keys():  # noqa: SIM118 (not a dict)
             key, _, name = stored.rpartition(".")
             stats.setdefault(key, {})[name] = tensors.get_tensor(stored).float().numpy().copy()
-    _keep_renamed_raw(config, processing.rename_map, stats)
+    _keep_renamed_raw(config, processing.robot.rename_map, stats)
     return stats
 
 

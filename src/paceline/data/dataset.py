@@ -2,9 +2,8 @@
 
 import hashlib
 import logging
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,16 +16,39 @@ from paceline.data.camera import Camera, media_file
 from paceline.data.files import content_mark
 from paceline.data.findings import abridge
 from paceline.data.frames import Frames
+from paceline.data.joints import match_joints
 from paceline.data.mixing import check_flags_matched, shared_features
 from paceline.data.source import Source, check_limits, open_source
+from paceline.data.split import Mark, mark, split
 from paceline.data.table import Episode, Table, load_table
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
+from paceline.robot import Robot
 
 if TYPE_CHECKING:
     from paceline.data.samples import Samples
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Precedent:
+    """What the data must agree with: the checkpoint that is fine-tuned, or the run's own last one."""
+
+    robot: Robot = field(default_factory=Robot)
+    is_own: bool = False
+    sets_features: bool = True
+    """Whether what the flags leave open is joined, renamed and resized as it was for the robot."""
+    held_out: Sequence[Mark] = ()
+    may_resize: bool = False
+    """The user has said that a vector may have another size, and so other joints."""
+
+    def robot_for(self, source: int, sources: int) -> Robot | None:
+        if not self.sets_features:
+            return None
+        return (
+            self.robot.only(source) if self.is_own and len(self.robot.recordings) == sources else self.robot
+        )
 
 
 def open_dataset(
@@ -35,24 +57,44 @@ def open_dataset(
     rename_map: Mapping[str, str] | None = None,
     tolerance_s: float = 1e-4,
     checks_renames: bool = True,
+    precedent: Precedent | None = None,
 ) -> "Dataset":
     """Read the metadata and the rows. Cameras are left alone until `Dataset.samples` asks for them."""
     if config.video_backend not in (None, "pyav"):
         log.info("Video is decoded with PyAV, not with %s.", config.video_backend)
-    sources = [open_source(source, config, rename_map or {}) for source in config.each_source()]
+    precedent, each = precedent or Precedent(), config.each_source()
+    if precedent.sets_features and config.image_size is None and (size := precedent.robot.image_size):
+        log.info("Cameras are resized to %d×%d, as they were for the checkpoint.", *size)
+        config = replace(config, image_size=size)
+    sources = [
+        open_source(source, config, rename_map or {}, precedent.robot_for(number, len(each)))
+        for number, source in enumerate(each)
+    ]
     check_flags_matched(config, (rename_map or {}) if checks_renames else {}, sources)
     _report(sources)
     features = shared_features(sources, config.image_size)
+    sizes = {key: feature.shape[0] for key, feature in features.items() if precedent.may_resize}
+    kept = {
+        key: names for key, names in precedent.robot.joints.items() if sizes.get(key) in (None, len(names))
+    }
+    joints = match_joints(sources, config, replace(precedent.robot, joints=kept))
+    recordings = tuple({key: recipe.origin for key, recipe in each.recipes.items()} for each in sources)
+    # Of the checkpoint's renames, those that the data has no use for are a simulator's.
+    inherited = precedent.robot.rename_map if precedent.sets_features and not config.new_robot else {}
+    known = {name for source in sources for name in source.known_names}
+    renames = {old: new for old, new in inherited.items() if old not in known} | dict(rename_map or {})
+    robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames)
     check_limits(sources)
     for source in sources:
         source.fetch()
     table = load_table(sources)
     _report(sources)
 
-    training, held_out = _split(table.episodes, config.eval_split)
-    dataset = Dataset(config, features, table, training, tolerance_s)
+    training, held_out = split(table, sources, config, precedent.held_out)
+    dataset = Dataset(config, features, robot, table, training, tolerance_s)
     if held_out:
-        dataset.held_out = Dataset(config, features, table, held_out, tolerance_s, training=dataset)
+        dataset.held_out = Dataset(config, features, robot, table, held_out, tolerance_s, training=dataset)
+        dataset.held_out_episodes = [mark(episode, table, sources) for episode in held_out]
     return dataset
 
 
@@ -61,6 +103,7 @@ class Dataset:
         self,
         config: DatasetConfig,
         features: dict[str, Feature],
+        robot: Robot,
         table: Table,
         episodes: list[Episode],
         tolerance_s: float,
@@ -71,8 +114,9 @@ class Dataset:
         self._training = training
         self._cameras: dict[str, Camera] = {}
         self._stats: Stats = {}
-        self.features = features
+        self.features, self.robot = features, robot
         self.held_out: Dataset | None = None
+        self.held_out_episodes: list[Mark] = []
         self.num_episodes = len(episodes)
         self.num_frames = sum(episode.length for episode in episodes)
         fps = self._sources[0].info.fps
@@ -130,36 +174,6 @@ class Dataset:
             digest.update(content_mark(source.root / name))
         return digest.hexdigest()[:32]
 
-    def export_notes(self) -> list[str]:
-        """What whoever runs the policy must do by hand, because LeRobot's processors can't be told to."""
-        notes = []
-        for key, feature in self.features.items():
-            recipes = [source.recipes[key] for source in self._sources]
-            if any(recipe.feature != feature for recipe in recipes):
-                height, width = feature.shape[1:]
-                notes.append(
-                    f"LeRobot won't resize {key}: give it at {height}×{width} (bilinear, antialiased)."
-                )
-            if parts := next((recipe.columns for recipe in recipes if len(recipe.columns) > 1), ()):
-                verb = "split" if key == ACTION else "assemble"
-                notes.append(f"LeRobot won't {verb} {key}: it is {' + '.join(part.name for part in parts)}.")
-            elif key != ACTION and (others := self._unexported_names(key)):
-                notes.append(f"LeRobot won't rename {abridge(others)}: give it as {key}.")
-            if key != ACTION and not key.startswith("observation."):
-                notes.append(
-                    f"LeRobot discards {key}: train with a --rename_map to a name under observation."
-                )
-        return notes
-
-    def _unexported_names(self, key: str) -> list[str]:
-        names = {source.recipes[key].columns[0].name: source.exported_renames for source in self._sources}
-        # LeRobot discards what lacks this prefix before it renames anything.
-        return [
-            name
-            for name, renames in names.items()
-            if name != key and (renames.get(name) != key or not name.startswith("observation."))
-        ]
-
     def samples(self, windows: Windows) -> "Samples":
         """Refuses any fault in what these windows read."""
         from paceline.data.samples import Samples
@@ -211,18 +225,3 @@ class Dataset:
 def _report(sources: list[Source]) -> None:
     for source in sources:
         source.findings.report()
-
-
-def _split(episodes: list[Episode], share: float) -> tuple[list[Episode], list[Episode]]:
-    """As in LeRobot, the last episodes of each task are held out, rounding up."""
-    groups = defaultdict(list)
-    for episode in episodes:
-        groups[episode.source, episode.entry.task].append(episode)
-    held = {e for group in groups.values() for e in group[len(group) - math.ceil(len(group) * share) :]}
-    training = [episode for episode in episodes if episode not in held]
-    if emptied := {episode.source for episode in held} - {episode.source for episode in training}:
-        raise UserError(
-            f"--dataset.eval_split={share} holds out every episode of {emptied.pop().findings.name}, since "
-            "it takes at least one of each task. Lower it, or use more episodes of each task."
-        )
-    return training, [episode for episode in episodes if episode in held]

@@ -35,6 +35,7 @@ from paceline.features import (
     pad_key,
     vector_type,
 )
+from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,9 @@ class ItemDataset:
         self._seed, self._rename_map = config.seed, config.rename_map
         self._reader, self._number, self._rows = reader, number, rows
         self.opaque = opaque
+        self.robot = Robot(rename_map=config.rename_map)
         self.held_out: ItemDataset | None = None
+        self.held_out_episodes: list[tuple[int, int, str]] = []
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -146,9 +149,6 @@ class ItemDataset:
                 "Draw its random numbers from the global generator of torch, numpy or random."
             )
         return digest.hexdigest()[:32]
-
-    def export_notes(self) -> list[str]:
-        return []
 
     def samples(self, windows: Windows) -> "ItemSamples":
         return ItemSamples(self, windows)

@@ -56,9 +56,6 @@ def shared_features(sources: list[Source], image_size: tuple[int, int] | None) -
                         f"{key} is {' + '.join(parts)} in {one}, but {' + '.join(others_parts)} in {two}. "
                         "List the columns by name, in one order, in --dataset.concat_features."
                     )
-                ours, theirs = (recipe.joints for recipe in recipes)
-                if ours != theirs and set(ours) == set(theirs):
-                    log.warning("%s lists the same joints in another order in %s than in %s.", key, two, one)
     return shared
 
 

@@ -1,5 +1,6 @@
 """Which columns become which features: dropping, joining and renaming, in that order."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,12 @@ from paceline.config.dataset import MixedSourceConfig
 from paceline.data.findings import Findings, abridge
 from paceline.data.info import Column
 from paceline.errors import UserError
-from paceline.features import ACTION, STATE, Feature, FeatureType, vector_type
+from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, vector_type
+from paceline.robot import Origin, Robot
 
+log = logging.getLogger(__name__)
+
+_VECTORS = (ACTION, STATE, ENV_STATE)
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
@@ -34,16 +39,28 @@ class Recipe:
         return recorded if self.order is None else recorded[..., self.order]
 
     @property
+    def is_named(self) -> bool:
+        """Whether the dataset names each joint, and none twice."""
+        return len({joint for column in self.columns for joint in column.joints}) == math.prod(
+            self.feature.shape
+        )
+
+    @property
     def joints(self) -> list[str]:
-        """Where the dataset gives no names, or the same one twice, joints are numbered."""
-        named = [joint for column in self.columns for joint in column.joints]
-        if len(set(named)) == math.prod(self.feature.shape):
-            return named
-        return [
-            f"{column.name}.{i}" if len(self.columns) > 1 else str(i)
+        """In the policy's order. Joints without names are numbered."""
+        names = [
+            column.joints[i] if self.is_named else f"{column.name}.{i}" if len(self.columns) > 1 else str(i)
             for column in self.columns
             for i in range(math.prod(column.shape))
         ]
+        return names if self.order is None else [names[place] for place in self.order]
+
+    @property
+    def origin(self) -> Origin:
+        shapes = {
+            column.name: self.feature.shape if self.is_camera else column.shape for column in self.columns
+        }
+        return Origin({**shapes}, tuple(self.joints) if self.is_named else (), self.order)
 
 
 @dataclass(frozen=True)
@@ -63,7 +80,9 @@ def select_features(
     concat: Mapping[str, Sequence[str]],
     renames: Sequence[Mapping[str, str]],
     findings: Findings,
+    robot: Robot | None = None,
 ) -> Selection:
+    """What the flags leave alone is joined and renamed as it was for `robot`, a checkpoint's."""
     groups: dict[str, tuple[Column, ...]] = {name: (column,) for name, column in columns.items()}
     seen = set(groups)
     groups = _join(_without(groups, drop), concat, findings)
@@ -71,18 +90,28 @@ def select_features(
         seen |= set(groups)
         groups = _rename(groups, rename_map)
     seen |= set(groups)
+    if robot is not None:
+        mentioned = {*concat, *(name for each in renames for pair in each.items() for name in pair)}
+        groups = _as_for(robot, groups, mentioned, findings)
+        seen |= set(groups)
 
     recipes, unused = {}, []
     for key, group in _without(groups, drop).items():
         first = group[0]
-        if first.is_camera:
+        if first.is_camera and key in _VECTORS:
+            message = f"{key} must hold numbers, but is the camera {first.name}."
+            findings.fault(
+                "camera_as_vector", message, "Give it a name under observation.images with --rename_map"
+            )
+        elif first.is_camera:
             recipes[key] = Recipe(Feature(FeatureType.VISUAL, (3, *first.shape[1:])), group)
         elif first.kind == "other":
             findings.notice("text_column", f"{key} holds text, bytes or nothing, and is ignored.", key)
         elif key == ACTION or key.startswith("observation"):
-            kind = vector_type(key)
-            shape = first.shape if len(group) == 1 else (sum(math.prod(part.shape) for part in group),)
-            recipes[key] = Recipe(Feature(kind, shape), group)
+            # Any other feature keeps its axes, as a point cloud for a user's own policy must.
+            keeps_axes = len(group) == 1 and key not in _VECTORS
+            shape = first.shape if keeps_axes else (sum(math.prod(part.shape) for part in group),)
+            recipes[key] = Recipe(Feature(vector_type(key), shape), group)
         elif key not in _BOOKKEEPING:
             unused.append(key)
 
@@ -133,6 +162,31 @@ def _rename(
     return {key: groups[name] for key, name in origins.items()}
 
 
+def _as_for(
+    robot: Robot, groups: dict[str, tuple[Column, ...]], mentioned: set[str], findings: Findings
+) -> dict[str, tuple[Column, ...]]:
+    plain = [name for name in groups if name not in mentioned]
+    known = [*(key for recording in robot.recordings for key in recording), *robot.rename_map.values()]
+    # A column of another robot that has the policy's name means what that says.
+    displaces = not findings.config.new_robot
+    keys = [key for key in dict.fromkeys(known) if key not in groups or (displaces and key in plain)]
+    made, *others = (
+        {key: list(origin.columns) for key, origin in reading.items() if list(origin.columns) != [key]}
+        for reading in robot.readings(plain, keys)
+    )
+    if disputed := [key for other in others for key in made | other if made.get(key) != other.get(key)]:
+        raise UserError(
+            f"The checkpoint's datasets made {disputed[0]} in different ways, and {findings.name} fits several. "
+            f"Say which of its columns that is, as in {findings.flag('rename_map', {'COLUMN': disputed[0]})}"
+        )
+    if made:
+        steps = "; ".join(f"{key} is {' + '.join(names)}" for key, names in made.items())
+        log.info("%s is read as the checkpoint's data was: %s.", findings.name, steps)
+    used = {name for names in made.values() for name in names}
+    kept = {name: group for name, group in groups.items() if name not in used and name not in made}
+    return kept | {key: tuple(groups[name][0] for name in names) for key, names in made.items()}
+
+
 def _refuse_no_action(
     unused: list[str], observed: list[str], renames: Sequence[Mapping[str, str]], findings: Findings
 ) -> None:
@@ -141,7 +195,8 @@ def _refuse_no_action(
     if not (candidates := likely or unused + observed):
         findings.fault("no_action", message, "Training needs demonstrated actions")
         return
-    parts = [key for key in likely if key.startswith("action.")] or candidates[:1]
+    # Any other column, such as a reward, would train as well, and mean nothing.
+    parts = [key for key in likely if key.startswith("action.")] or likely[:1] or ["COLUMN"]
     wanted = {ACTION: parts}
     if states := [key for key in unused if key.split(".")[0] == "state"]:
         wanted[STATE] = states

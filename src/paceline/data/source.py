@@ -13,6 +13,7 @@ from paceline.data.findings import Findings, abridge
 from paceline.data.info import INFO, Column, Info, read_info
 from paceline.data.selection import Recipe, select_features
 from paceline.errors import UserError
+from paceline.robot import Robot
 
 MAX_FRAMES = 100_000_000
 _BYTES_PER_ROW = 32  # times, tasks and the order of an epoch
@@ -28,7 +29,6 @@ class Source:
     entries: list[Entry]
     recipes: dict[str, Recipe]
     known_names: set[str]
-    exported_renames: Mapping[str, str]
     findings: Findings
 
     @property
@@ -47,7 +47,9 @@ class Source:
         self.folder.fetch({entry.table for entry in self.entries} | videos)
 
 
-def open_source(config: SourceConfig, shared: DatasetConfig, rename_map: Mapping[str, str]) -> Source:
+def open_source(
+    config: SourceConfig, shared: DatasetConfig, rename_map: Mapping[str, str], robot: Robot | None = None
+) -> Source:
     """Reads metadata alone. `shared` holds what applies to each of several datasets."""
     findings = Findings(config)
     folder = _locate(config)
@@ -61,11 +63,9 @@ def open_source(config: SourceConfig, shared: DatasetConfig, rename_map: Mapping
         config.drop_features + shared.drop_features,
         shared.concat_features | config.concat_features,
     )
-    selection = select_features(info.columns, drop, concat, renames, findings)
+    selection = select_features(info.columns, drop, concat, renames, findings, robot)
     entries = _choose(catalog.entries, config, findings)
-    return Source(
-        config, folder, info, catalog, entries, selection.recipes, selection.names, rename_map, findings
-    )
+    return Source(config, folder, info, catalog, entries, selection.recipes, selection.names, findings)
 
 
 def check_limits(sources: list[Source]) -> None:

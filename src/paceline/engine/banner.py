@@ -6,6 +6,7 @@ from torch import nn
 from paceline.bridge.limits import CAVEATS
 from paceline.config.codec import encode
 from paceline.config.module import ModuleConfig
+from paceline.data.findings import abridge
 from paceline.data.items import ItemDataset
 from paceline.engine.setup import Setup
 from paceline.engine.trainer import Trainer
@@ -54,7 +55,11 @@ def describe_data(setup: Setup) -> str:
     if isinstance(data, ItemDataset):
         held_out = "" if data.held_out is None else f", and {len(data.held_out):,} held out"
         return f"{len(data):,} items{held_out}" + "; nothing is normalized" * data.opaque
-    held_out = f", and {data.held_out.num_episodes} held out" if data.held_out else ""
+    mixed = len(data.robot.recordings) > 1
+    names = [
+        f"{index} of dataset {source}" if mixed else index for source, index, _ in data.held_out_episodes
+    ]
+    held_out = f", and {len(names)} held out ({abridge(names, 12)})" if names else ""
     return (
         f"{counted(data.num_episodes, 'episode')}{held_out}; {data.num_frames:,} frames at {data.fps:g} fps"
     )

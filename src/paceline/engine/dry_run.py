@@ -39,7 +39,9 @@ def dry_run(config: TrainConfig, given: Given, folder: Path) -> None:
 def _examine(setup: Setup) -> str:
     config, dataset = setup.config, setup.dataset
     refuse_foreign(setup.folder)
-    resume = find_resume(setup.checkpoints, config, setup.batching, dataset.fingerprint, dry=True)
+    resume = find_resume(
+        setup.checkpoints, config, setup.batching, dataset.fingerprint, setup.corrections, dry=True
+    )
     progress = progress_at(resume)
     plan = Plan(config, setup.batching, len(setup.samples), progress)
     check_profiler(config.profiler, plan.steps)

@@ -71,8 +71,9 @@ def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str,
             pretrained = choose_weights(
                 policy.pretrained_path, policy.pretrained_revision, config.ema.use_for_eval
             )
-            config = replace(config, rename_map=config.rename_map or dict(pretrained.rename_map))
-            simulation = stack.enter_context(contextlib.closing(Simulation(config, world, policy)))
+            simulation = stack.enter_context(
+                contextlib.closing(Simulation(config, world, policy, robot=pretrained.robot))
+            )
             predictor = load_predictor(pretrained, simulation.policy_config, world.device, precision.autocast)
         folder = world.from_main(lambda: _make_folder(own_choice))
         episodes = config.eval.n_episodes

@@ -8,10 +8,11 @@ from torch import Tensor
 from paceline.bridge.processor import BridgedProcessor
 from paceline.bridge.saving import save_bridged
 from paceline.compat.lora import Base
-from paceline.compat.pretrained import save_pretrained
+from paceline.compat.pretrained import SCORED, save_pretrained
+from paceline.compat.robot import write_robot
 from paceline.compat.train_config import write_train_config
 from paceline.engine.lora import ADAPTER, export_adapter, merged
-from paceline.engine.saved_run import WEIGHTS
+from paceline.engine.saved_run import WEIGHTS, scored_weights
 from paceline.engine.setup import Setup
 from paceline.engine.trainer import Trainer
 from paceline.features import ACTION
@@ -31,6 +32,7 @@ class Exporter:
         if self.base is not None and folder.name == WEIGHTS:
             trainable = set(self.trainer.optimizer.parameters)
             export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
+            write_robot(folder.with_name(ADAPTER), config.policy, setup.dataset.robot)
         if isinstance(processor, BridgedProcessor):
             save_bridged(folder, self.trainer.policy, weights, processor, config.rename_map)
         else:
@@ -39,9 +41,11 @@ class Exporter:
                 config.policy,
                 merged(weights, config.peft),
                 processor.stats,
-                rename_map=config.rename_map,
                 action_names=setup.dataset.names(ACTION),
             )
+        write_robot(folder, config.policy, setup.dataset.robot)
+        if folder.name == scored_weights(config.ema):
+            folder.with_name(SCORED).symlink_to(folder.name)
         write_train_config(
             folder,
             replace(setup.asked, policy=config.policy, output_dir=str(setup.folder)),

@@ -25,6 +25,7 @@ from paceline.eval.agent import Agent, Autocast, Predictor
 from paceline.eval.seeding import SeededPredictor
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
+from paceline.wording import counted
 
 CANNOT_ACT = (
     "This policy can't act: that takes a method predict and, for a plain module, a LeRobot dataset, "
@@ -33,15 +34,13 @@ CANNOT_ACT = (
 
 
 def choose_weights(path: str, revision: str | None = None, averaged: bool | None = None) -> Pretrained:
-    """By default the weights that `path` names; of a run or a checkpoint, the average if it has one."""
+    """By default the weights that `path` names; of a run or a checkpoint, those that it scored."""
     named = read_pretrained(path, revision)
+    if averaged is None:
+        return named
     folder = named.folder
     is_one_of_a_pair = folder.name in (WEIGHTS, AVERAGED_WEIGHTS)
     has_average = is_one_of_a_pair and folder.with_name(AVERAGED_WEIGHTS).is_dir()
-    if averaged is None:
-        if folder.resolve() == Path(path).expanduser().resolve():
-            return named
-        averaged = has_average
     if averaged and not has_average:
         raise UserError(
             f"{path} has no averaged weights, which training keeps with --ema.enable. "
@@ -55,6 +54,7 @@ def load_predictor(
     pretrained: Pretrained, config: PolicyConfig, device: torch.device, autocast: Autocast = nullcontext
 ) -> Predictor:
     """`config` is the checkpoint's, with any overrides."""
+    config = pretrained.with_tokenizer(config)
     if config.bridged:
         config = replace(config, device=device.type)
     pipelines = read_pipelines(pretrained, keep_stats=True) if config.bridged else None
@@ -85,12 +85,14 @@ def load_policy(
     policy: nn.Module | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    source: int | None = None,
     **settings: Any,
 ) -> Agent:
     """An agent that takes raw observations and returns actions in the robot's units.
 
     `path` and `settings`, such as `device`, are as for `load_config`. `policy` is for a checkpoint of a plain
-    module: an instance of it, of which a copy gets the weights.
+    module: an instance of it, of which a copy gets the weights. `source` is for a policy that was trained on a
+    mixture: the place, from 0, of the dataset whose robot this is.
     """
     config = load_config(path, revision=revision, trust_remote_code=trust_remote_code, **settings)
     if policy is not None:
@@ -98,4 +100,10 @@ def load_policy(
     device = take_device(config.device, Placement())
     precision = resolve_precision(None, config, None, device)
     pretrained = choose_weights(str(path), revision)
-    return Agent(load_predictor(pretrained, config, device, precision.autocast), pretrained.rename_map)
+    robot, count = pretrained.robot, len(pretrained.robot.recordings) or 1
+    if source not in (None, *range(count)):
+        raise UserError(
+            f"source={source} is out of range: the policy was trained on {counted(count, 'dataset')}."
+        )
+    robot = robot if source is None else robot.only(source)
+    return Agent(load_predictor(pretrained, config, device, precision.autocast), robot)

@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 _MOST_CHUNKS = 20_000
 
 
-def with_joint_names(config: PolicyConfig, dataset: Dataset) -> PolicyConfig:
+def with_joint_names(config: PolicyConfig, dataset: Dataset, resumes: bool) -> PolicyConfig:
     if not isinstance(config, Pi0Config):
         return config
     names, given = dataset.names(ACTION), config.action_feature_names
-    if given is not None and given != names and given != _names_of_base(config):
+    if given is not None and given != names and given != getattr(_base(config), "action_feature_names", None):
         if len(given) != len(names):
             raise UserError(
                 f"--policy.action_feature_names has {len(given)} names for {len(names)} joints. "
@@ -33,22 +33,24 @@ def with_joint_names(config: PolicyConfig, dataset: Dataset) -> PolicyConfig:
             )
         names = given
     for word in config.relative_exclude_joints if config.use_relative_actions else ():
-        if not any(word.lower() in name.lower() for name in names):
-            logger.warning(
-                "%r in --policy.relative_exclude_joints matches none of the joints %s, so it keeps none "
-                "absolute. --policy.action_feature_names renames them.",
-                word,
-                ", ".join(names),
-            )
+        if any(word.lower() in name.lower() for name in names):
+            continue
+        message = (
+            f"{word!r} in --policy.relative_exclude_joints matches none of the joints {', '.join(names)}, so it "
+            "keeps none absolute. Name the joints there, or rename them with --policy.action_feature_names."
+        )
+        if not resumes and word not in (_base(config) or Pi0Config()).relative_exclude_joints:
+            raise UserError(message)
+        logger.warning(message)
     return replace(config, action_feature_names=names)
 
 
-def _names_of_base(config: Pi0Config) -> list[str] | None:
-    """These describe another robot, and give way to the dataset's."""
+def _base(config: Pi0Config) -> Pi0Config | None:
+    """Its names may describe another robot, and give way to the dataset's."""
     if config.pretrained_path is None:
         return None
     base = read_pretrained(config.pretrained_path, config.pretrained_revision).config
-    return base.action_feature_names if isinstance(base, Pi0Config) else None
+    return base if isinstance(base, Pi0Config) else None
 
 
 def check_saved_statistics(saved: PolicyConfig, config: PolicyConfig) -> None:

@@ -2,17 +2,19 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from paceline.compat.checkpoints import find_damage
 from paceline.config.codec import decode, encode
 from paceline.config.train import TrainConfig
-from paceline.engine.checkpoint_folder import CheckpointFolder, find_damage, set_aside
+from paceline.engine.checkpoint_folder import CheckpointFolder, set_aside
 from paceline.engine.plan import Batching, Progress
 from paceline.engine.saved_run import SavedRun, read_state, refuse_newer_format
+from paceline.engine.upgrades import as_it_ran
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -26,10 +28,11 @@ _FREE = """
     accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* tensorboard.* profiler.*
     env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval
     dataset.root dataset.repo_id dataset.revision dataset.cache_* dataset.video_backend
+    dataset.new_robot dataset.joint_map dataset.sources.*.new_robot dataset.sources.*.joint_map
     dataset.sources.*.root dataset.sources.*.repo_id dataset.sources.*.revision
     policy.device policy.use_amp policy.compile_* policy.gradient_checkpointing
     policy.push_to_hub policy.repo_id policy.private policy.tags policy.license
-    use_policy_training_preset finetune.restart_resized
+    use_policy_training_preset finetune.restart_resized finetune.allow_new_fps
 """.split()  # noqa: SIM905
 _MOST_LISTED = 12
 
@@ -50,10 +53,14 @@ def find_resume(
     config: TrainConfig,
     batching: Batching,
     data_fingerprint: str,
+    corrections: Sequence[str] = (),
     *,
     dry: bool = False,
 ) -> Resume | None:
-    """`config` is resolved. The folder stays untouched unless the resume is accepted, and not `dry`."""
+    """`config` is resolved. The folder stays untouched unless the resume is accepted, and not `dry`.
+
+    `corrections` say what this release computes otherwise than format 1's did, with the same settings.
+    """
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(checkpoints.all()):
         try:
@@ -68,7 +75,17 @@ def find_resume(
             damaged[checkpoint] = damage
             continue
         saved = read_state(checkpoint)
-        changed = _check_changes(checkpoints.root.parent, saved, config, batching, data_fingerprint)
+        try:
+            changed = _check_changes(
+                checkpoints.root.parent, saved, config, batching, data_fingerprint, corrections
+            )
+        except UserError:
+            if saved.step or damaged:
+                raise
+            # Nothing has been trained, as when the first step ran out of memory.
+            if not dry:
+                set_aside(checkpoint, "old")
+            break
         if dry:
             return Resume(checkpoint, saved, changed)
         for path, damage in damaged.items():
@@ -88,7 +105,12 @@ def find_resume(
 
 
 def _check_changes(
-    folder: Path, saved: SavedRun, config: TrainConfig, batching: Batching, data_fingerprint: str
+    folder: Path,
+    saved: SavedRun,
+    config: TrainConfig,
+    batching: Batching,
+    data_fingerprint: str,
+    corrections: Sequence[str],
 ) -> frozenset[str]:
     # Decoding gives a setting that is newer than the checkpoint its default.
     try:
@@ -97,6 +119,7 @@ def _check_changes(
         raise UserError(
             f"{folder} was written by a newer Paceline ({error}). Upgrade to resume it."
         ) from error
+    old, causes = as_it_ran(saved, old)
     before, now = dict(_guarded(encode(old))), dict(_guarded(encode(config)))
     if old.policy.type != config.policy.type:
         raise UserError(
@@ -108,10 +131,14 @@ def _check_changes(
         if before.get(name) != now.get(name)
     }
     for name in changes:
+        if name in causes:
+            changes[name] += f" ({causes[name]})"
         if name.startswith("policy.pretrained_"):
             changes[name] += " (which only a new run starts from)"
     if saved.data_fingerprint != data_fingerprint:
         changes = {"data": "the data's content is not what it was"} | changes
+    if saved.format_version == 1:
+        changes = {f"correction {number}": text for number, text in enumerate(corrections)} | changes
     if "global_batch_size" in changes:
         changes["global_batch_size"] = _batch_change(old.global_batch_size or 0, batching)
     lines = [f"  {change}" for change in changes.values()]
@@ -119,9 +146,11 @@ def _check_changes(
         lines[:_MOST_LISTED] + [f"  and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
     )
     if changes and not config.allow_changes:
+        is_fixed = saved.format_version == 1 and corrections
+        restore = "" if is_fixed else "Restore these to resume it, "
         raise UserError(
             f"{folder} holds a run at step {saved.step} that differs from this command:\n{listed}\n"
-            "Restore these to resume it, add --allow_changes=true to resume it with them, "
+            f"{restore}{'Add' if is_fixed else 'add'} --allow_changes=true to resume it with them, "
             "or choose another --output_dir."
         )
     if changes:

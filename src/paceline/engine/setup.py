@@ -8,19 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from paceline.bridge.config import REWARD, REWARD_AS_OBSERVED, BridgedConfig
+from paceline.bridge.config import REWARD, BridgedConfig
 from paceline.bridge.limits import bridged_layout
 from paceline.compat.hub import check_upload
+from paceline.compat.robot import why_lerobot_refuses
 from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.data.dataset import Dataset, open_dataset
+from paceline.data.dataset import Dataset, Precedent, open_dataset
 from paceline.data.items import ItemDataset, ItemSamples, open_items
 from paceline.data.mixing import warn_of_unmatched
 from paceline.data.samples import Samples
 from paceline.engine.accelerate import launcher_settings
 from paceline.engine.checkpoint_folder import CheckpointFolder
 from paceline.engine.given import Given
+from paceline.engine.inheritance import check_frame_rate, find_precedent
 from paceline.engine.judge import Judge
 from paceline.engine.layout import Layout, resolve_layout
 from paceline.engine.plan import Batching, resolve_batching
@@ -28,7 +30,7 @@ from paceline.engine.precision import Precision, resolve_precision
 from paceline.engine.presets import resolve_optimization
 from paceline.engine.relative_actions import with_joint_names
 from paceline.engine.run_folder import CHECKPOINTS
-from paceline.engine.starting_point import saved_rename_map
+from paceline.engine.upgrades import corrections
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.features import ACTION
@@ -62,11 +64,17 @@ class Setup:
         return CheckpointFolder(self.folder / CHECKPOINTS)
 
     @property
+    def corrections(self) -> list[str]:
+        return corrections(self.config, self.dataset, self.samples)
+
+    @property
     def export_notes(self) -> list[str]:
-        """What whoever runs the policy in LeRobot must do by hand."""
+        """Why the policy won't run in LeRobot, if its kind would."""
         policy = self.config.policy
-        notes = self.dataset.export_notes() if policy.bridged or not policy.foreign else []
-        return [note for note in notes if REWARD_AS_OBSERVED not in note]
+        reason = (
+            why_lerobot_refuses(policy, self.dataset.robot) if policy.bridged or not policy.foreign else None
+        )
+        return [f"LeRobot will refuse this policy: {reason}. paceline.load_policy runs it."] if reason else []
 
 
 def set_up(
@@ -90,9 +98,10 @@ def set_up(
     batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
     flag = asked.accelerator.mixed_precision
     precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
+    precedent = world.from_main(partial(find_precedent, asked, folder / CHECKPOINTS))
     with world.patient():
-        dataset = _open_data(asked, given, world, stack)
-        policy = _fit_to_data(asked, dataset, world)
+        dataset = _open_data(asked, given, precedent, world, stack)
+        policy = _fit_to_data(asked, dataset, precedent, world)
         # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
         optimizer, scheduler = resolve_optimization(replace(asked, policy=policy), launcher.grad_clip_norm)
         samples = dataset.samples(policy.windows())
@@ -125,16 +134,19 @@ def set_up(
 
 
 def _open_data(
-    asked: TrainConfig, given: Given, world: World, stack: contextlib.ExitStack
+    asked: TrainConfig, given: Given, precedent: Precedent, world: World, stack: contextlib.ExitStack
 ) -> Dataset | ItemDataset:
     if given.dataset is None:
         renames = asked.policy.data_renames() if isinstance(asked.policy, BridgedConfig) else {}
-        return open_dataset(
+        data = open_dataset(
             asked.dataset,
             rename_map=asked.rename_map | renames,
             tolerance_s=asked.tolerance_s,
             checks_renames=False,
+            precedent=precedent,
         )
+        check_frame_rate(asked, precedent, data.fps)
+        return data
     dataset = open_items(asked, given.dataset, given.held_out, opaque=isinstance(asked.policy, ModuleConfig))
     stack.callback(dataset.close)
     if len(set(world.gather(dataset.fingerprint))) > 1:
@@ -144,7 +156,7 @@ def _open_data(
     return dataset
 
 
-def _fit_to_data(asked: TrainConfig, dataset: Any, world: World) -> PolicyConfig:
+def _fit_to_data(asked: TrainConfig, dataset: Any, precedent: Precedent, world: World) -> PolicyConfig:
     policy = asked.policy
     if isinstance(policy, BridgedConfig) and {*policy.data_renames().values()} - dataset.features.keys():
         raise UserError(
@@ -157,7 +169,6 @@ def _fit_to_data(asked: TrainConfig, dataset: Any, world: World) -> PolicyConfig
             policy,
             dataset.features,
             rename_map=asked.rename_map,
-            saved_rename_map=partial(saved_rename_map, asked),
             allow_new_sizes=asked.finetune.restart_resized,
         )
     if isinstance(policy, ModuleConfig):
@@ -165,7 +176,7 @@ def _fit_to_data(asked: TrainConfig, dataset: Any, world: World) -> PolicyConfig
         return replace(policy, module=None if policy.module is None else copy.deepcopy(policy.module).cpu())
     if isinstance(policy, BridgedConfig):
         return policy.for_run(dataset.names(ACTION), world.device.type, asked.use_policy_training_preset)
-    return with_joint_names(policy, dataset)
+    return with_joint_names(policy, dataset, resumes=precedent.is_own)
 
 
 def _warn_of_idle_settings(config: TrainConfig) -> None:

@@ -19,10 +19,11 @@ from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.eval.agent import Predictor
-from paceline.eval.matching import without_unused_inputs
+from paceline.eval.matching import match_features, without_unused_inputs
 from paceline.eval.player import Episode
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
+from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ _LOGGED = (
     "n_episodes",
 )
 _VIDEOS_IN_TRAINING, _VIDEOS_IN_EVAL = 4, 10
+CHOOSING_SEED = 1_000_000_000
+"""Training's first episode. It is the same for every run, and far from those that `paceline eval` reports."""
 
 
 class Simulation:
@@ -44,6 +47,7 @@ class Simulation:
         world: World,
         policy_config: PolicyConfig,
         tasks: Sequence[str] = (),
+        robot: Robot = Robot(),  # noqa: B008 (it is frozen)
     ) -> None:
         """`tasks` are the instructions in the training data."""
         assert config.env is not None
@@ -57,13 +61,17 @@ class Simulation:
         settings = replace(config.eval, batch_size=1) if policy_config.bridged else config.eval
         self.simulators = Simulators(config.env, settings, processes)
         try:
+            offered = self.simulators.description.features
+            # A run's own map is part of its robot.
+            self._first_seed, typed = CHOOSING_SEED, {}
             if isinstance(config, EvalRunConfig):
-                offered = self.simulators.description.features
-                policy_config = without_unused_inputs(policy_config, offered, config.rename_map)
+                self._first_seed, typed = config.seed, config.rename_map
+                policy_config = without_unused_inputs(policy_config, offered, robot, typed)
+            self._translator = match_features(policy_config, config.env, offered, robot, typed)
             self.policy_config = policy_config
             self._prompt = self._fallback_prompt(policy_config, tasks)
             self._n_videos = self._count_videos()
-            self.simulators.rehearse(policy_config, config.rename_map, config.seed, self._n_videos > 0)
+            self.simulators.rehearse(self._translator, self._first_seed, self._n_videos > 0)
         except BaseException:
             self.close()
             raise
@@ -84,13 +92,13 @@ class Simulation:
         started = time.monotonic()
         own = [
             Episode(
-                seed=self._config.seed + i,
+                seed=self._first_seed + i,
                 video=folder / "videos" / f"eval_episode_{i}.mp4" if i < self._n_videos else None,
                 prompt=self._prompt,
             )
             for i in self._own
         ]
-        work = partial(self.simulators.play, predictor, own, self._config.rename_map, on_finish)
+        work = partial(self.simulators.play, predictor, own, self._translator, on_finish)
         try:
             shares = on_all_ranks(self._world, work, stopping)
         except ScoringAbandoned:

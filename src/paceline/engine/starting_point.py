@@ -19,6 +19,8 @@ from paceline.engine.saved_run import WEIGHTS
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.flow.config import FlowConfig
+from paceline.policies.flow.pretrained import pack_tokenizer
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
 
@@ -29,11 +31,6 @@ _CHOOSE_STATISTICS = {
     "policy.relative_exclude_joints",
     "policy.action_feature_names",
 }
-
-
-def saved_rename_map(config: TrainConfig) -> dict[str, str]:
-    """How the checkpoint that is fine-tuned had its own data renamed."""
-    return {} if config.policy.pretrained_path is None else _base(config).rename_map
 
 
 def _base(config: TrainConfig) -> Pretrained:
@@ -75,10 +72,21 @@ def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
 def first_processor(config: TrainConfig, dataset: Any, resume: Resume | None, world: World) -> Processor:
     """Rank 0 alone reads the checkpoint."""
     policy = config.policy
+    if isinstance(policy, FlowConfig):
+        # In place, since the scorers share this config.
+        policy.tokenizer_files = world.from_main(partial(_first_tokenizer, config, policy, resume))
     stats = world.from_main(partial(_first_statistics, config, dataset, resume))
     pipelines = world.from_main(partial(_first_pipelines, config, resume)) if policy.bridged else None
     with world.patient():
         return BridgedProcessor(policy, stats, pipelines) if pipelines else policy.build_processor(stats)
+
+
+def _first_tokenizer(config: TrainConfig, policy: Any, resume: Resume | None) -> dict[str, bytes]:
+    if resume is not None or policy.pretrained_path is not None:
+        policy = (read_pretrained(resume.checkpoint / WEIGHTS) if resume else _base(config)).with_tokenizer(
+            policy
+        )
+    return pack_tokenizer(policy)
 
 
 def _first_pipelines(config: TrainConfig, resume: Resume | None) -> SavedPipelines | None:

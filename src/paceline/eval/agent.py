@@ -16,16 +16,14 @@ from paceline.config.policy import PolicyConfig
 from paceline.draws import draw
 from paceline.errors import UserError
 from paceline.eval.simulators.interface import Observation
-from paceline.features import TASK, Batch
+from paceline.eval.translation import Translator, observed_keys
+from paceline.features import ACTION, TASK, Batch, Feature
 from paceline.graphs import Graphed, refuse_if_foreign
 from paceline.policies.interface import Draws, Policy
 from paceline.policies.processor import Processor
+from paceline.robot import Robot
 
 Autocast = Callable[[], AbstractContextManager[Any]]
-
-
-def observed_keys(config: PolicyConfig) -> list[str]:
-    return [key for key in config.windows().offsets if key in config.input_features]
 
 
 def history_depth(config: PolicyConfig) -> int:
@@ -160,16 +158,33 @@ class Executor:
 class Agent:
     """Drives one robot: call `reset` before each episode, and `act` at each frame."""
 
-    def __init__(self, predictor: Predictor, rename_map: Mapping[str, str] | None = None) -> None:
+    def __init__(self, predictor: Predictor, robot: Robot | None = None) -> None:
         self.config = predictor.policy.config
-        self._predictor = predictor
-        self._rename_map = dict(rename_map or {})
-        self._keys = observed_keys(self.config)
+        self._predictor, self._robot = predictor, robot or Robot()
+        self.fps = self._robot.fps
+        """The rate at which to call `act`. None if the checkpoint doesn't say."""
+        self.features: dict[str, Feature] = {}
+        """What `act` reads, by the names and in the shapes that were recorded."""
+        self.joints: dict[str, list[str]] = {}
+        """The names of the joints of the action and of each vector, in the recorded order, where there are names."""
+        recording, *_ = self._robot.recordings or ({},)
+        for key in [*observed_keys(self.config), ACTION]:
+            feature, origin = self.config.features[key], recording.get(key)
+            if key != ACTION:
+                columns = origin.columns if origin and all(origin.columns.values()) else {key: None}
+                self.features |= {
+                    name: Feature(feature.type, shape or feature.shape) for name, shape in columns.items()
+                }
+            if origin and origin.joints:
+                self.joints[key] = [
+                    origin.joints[place] for place in origin.places or range(len(origin.joints))
+                ]
         self.reset()
 
     def reset(self, seed: int = 0) -> None:
         """Forget the last episode. `seed` decides the policy's noise in the next."""
         self._seed, self._step = seed, 0
+        self._translator: Translator | None = None
         self._history: deque[Observation] = deque(maxlen=history_depth(self.config))
         self._queue: deque[np.ndarray] = deque()
         self._executor = Executor(self.config)
@@ -178,33 +193,44 @@ class Agent:
         """The next action, from vectors in the robot's units, uint8 (H, W, C) images and a VLA's "task"."""
         if not isinstance(observation, Mapping):
             raise UserError(
-                f"act takes a dict with {', '.join(self._keys)}, not {type(observation).__name__}."
+                f"act takes a dict with {', '.join(self.features)}, not {type(observation).__name__}."
             )
-        frame = self._frame({self._rename_map.get(key, key): value for key, value in observation.items()})
+        translator = self._translator or Translator(self.config, self._robot, observation)
+        frame = self._frame(observation, translator)
+        self._translator = translator
         self._history.extend([frame] * (1 if self._history else history_depth(self.config)))
         if not self._queue:
-            situation = Situation(self._history, observation.get(TASK, ""), self._seed, self._step)
+            # Translated only now, since most frames are never read.
+            history = [translator.observation(each) for each in self._history]
+            situation = Situation(history, observation.get(TASK, ""), self._seed, self._step)
             with self._predictor.evaluating():
-                self._queue.extend(self._executor.take(self._predictor.chunks([situation])[0]))
+                (chunk,) = self._predictor.chunks([situation])
+            self._queue.extend(translator.actions(self._executor.take(chunk)))
         self._step += 1
         return self._queue.popleft()
 
-    def _frame(self, observation: Mapping[str, Any]) -> Observation:
-        needed = [*self._keys, TASK] if self.config.reads_task else self._keys
-        if missing := [key for key in needed if key not in observation]:
+    def _frame(self, observation: Mapping[str, Any], translator: Translator) -> Observation:
+        needed = [
+            *(self.features if translator.missing else translator.names),
+            *[TASK] * self.config.reads_task,
+        ]
+        if missing := [name for name in needed if name not in observation] or translator.missing:
             raise UserError(f"The observation lacks {', '.join(missing)}. It has {', '.join(observation)}.")
         # Copies, because cameras and robots reuse their buffers.
-        frame = {key: np.asarray(observation[key]).copy() for key in self._keys}
-        for key, values in frame.items():
-            shape = self.config.input_features[key].shape
+        frame = {name: np.asarray(observation[name]).copy() for name in translator.names}
+        for key, origin in translator.origins.items():
             if key in self.config.cameras:
-                size = values.shape[:2] if self.config.resizes_images else shape[1:]
-                if values.dtype != np.uint8 or values.shape != (*size, shape[0]):
+                (name,) = origin.columns
+                values, shape = frame[name], self.config.input_features[key].shape
+                misfit = translator.misfit(key, {name: values.shape[2:] + values.shape[:2]})
+                if misfit or values.dtype != np.uint8:
+                    channels, *size = misfit[1] if misfit else (shape[0], *values.shape[:2])
                     raise UserError(
-                        f"{key} is {values.dtype} {values.shape}. Pass uint8 {(*shape[1:], shape[0])}."
+                        f"{name} is {values.dtype} {values.shape}. Pass uint8 {(*size, channels)}."
                     )
-            elif values.shape != shape:
-                raise UserError(f"{key} has the shape {values.shape}. The policy reads {shape}.")
-            elif not np.isfinite(values).all():
-                raise UserError(f"{key} is {values}, which isn't finite. Check the sensor.")
+            elif misfit := translator.misfit(key, {name: frame[name].shape for name in origin.columns}):
+                name, shape = misfit
+                raise UserError(f"{name} has the shape {frame[name].shape}. The policy reads {shape}.")
+            elif broken := [name for name in origin.columns if not np.isfinite(frame[name]).all()]:
+                raise UserError(f"{broken[0]} is {frame[broken[0]]}, which isn't finite. Check the sensor.")
         return frame

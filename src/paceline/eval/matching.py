@@ -8,9 +8,10 @@ from dataclasses import replace
 from paceline.config.evaluation import EnvConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
-from paceline.eval.agent import observed_keys
+from paceline.eval.translation import Translator
 from paceline.features import ACTION, Feature, FeatureType
 from paceline.policies.features import bind_features
+from paceline.robot import Robot
 
 _SIZE_KWARGS = {
     "pusht": '{{"observation_height": {0}, "observation_width": {1}}}',
@@ -20,35 +21,46 @@ _SIZE_KWARGS = {
 
 
 def match_features(
-    policy: PolicyConfig, env: EnvConfig, features: Mapping[str, Feature], rename_map: Mapping[str, str]
-) -> dict[str, str]:
-    """The simulator's name -> the policy's, for each observation that the policy reads."""
+    policy: PolicyConfig,
+    env: EnvConfig,
+    features: Mapping[str, Feature],
+    robot: Robot,
+    rename_map: Mapping[str, str],
+) -> Translator:
     if features[ACTION].shape != policy.output_features[ACTION].shape:
         raise UserError(
             f"The policy predicts actions of {policy.action_dim} numbers, and --env.type={env.type} takes "
             f"{features[ACTION].shape[0]}. Choose the simulator that the demonstrations came from."
         )
-    sources = {key: key for key in features if key != ACTION and key not in rename_map}
-    sources |= {rename_map[key]: key for key in features if key != ACTION and key in rename_map}
-    wanted = observed_keys(policy)
-    if missing := {key: policy.input_features[key] for key in wanted if key not in sources}:
-        spare = {source: features[source] for key, source in sources.items() if key not in wanted}
+    offered = {name: feature for name, feature in features.items() if name != ACTION}
+    translator = Translator(policy, robot, offered, rename_map)
+    if missing := {key: policy.input_features[key] for key in translator.missing}:
+        spare = {name: feature for name, feature in offered.items() if name not in translator.names}
         raise UserError(
             f"The policy reads {', '.join(missing)}, but --env.type={env.type} offers only "
-            f"{', '.join(sources)}. {_remedy(missing, spare, rename_map)}"
+            f"{', '.join(offered)}. {_remedy(missing, spare, rename_map)}"
         )
-    for key in wanted:
-        _check_shape(key, policy, env, features[sources[key]])
-    return {sources[key]: key for key in wanted}
+    for key in translator.origins:
+        if misfit := translator.misfit(key, {name: feature.shape for name, feature in offered.items()}):
+            name, shape = misfit
+            raise _wrong_shape(key, Feature(policy.input_features[key].type, shape), env, offered[name])
+    return translator
 
 
 def without_unused_inputs(
-    policy: PolicyConfig, features: Mapping[str, Feature], rename_map: Mapping[str, str]
+    policy: PolicyConfig, features: Mapping[str, Feature], robot: Robot, rename_map: Mapping[str, str]
 ) -> PolicyConfig:
     """A VLA that LeRobot has fine-tuned still lists its base model's features, whatever the data had."""
-    offered = {rename_map.get(key, key): feature for key, feature in features.items()}
-    if not policy.pads_vectors or not any(key in offered for key in policy.cameras):
+    if not policy.pads_vectors or robot.fps is not None:  # our own training lists only what it read
         return policy
+    translator = Translator(policy, robot, features, rename_map)
+    if not any(key in translator.origins for key in policy.cameras):
+        return policy
+    offered = {name: feature for name, feature in features.items() if name not in translator.names}
+    for key, origin in translator.origins.items():
+        is_made = len(origin.columns) > 1 or (key in policy.cameras and robot.image_size)
+        offered[key] = policy.input_features[key] if is_made else features[next(iter(origin.columns))]
+    offered = {key: feature for key, feature in offered.items() if key not in translator.missing}
     return replace(
         bind_features(policy, offered, rename_map=rename_map), output_features=policy.output_features
     )
@@ -66,19 +78,14 @@ def _remedy(missing: Mapping[str, Feature], spare: dict[str, Feature], rename_ma
     return f"If these pairs are right, add:\n  --rename_map={shlex.quote(json.dumps(suggestion))}"
 
 
-def _check_shape(key: str, policy: PolicyConfig, env: EnvConfig, offered: Feature) -> None:
-    wanted = policy.input_features[key]
-    if wanted.shape == offered.shape:
-        return
+def _wrong_shape(key: str, wanted: Feature, env: EnvConfig, offered: Feature) -> UserError:
     remedy = "Check --env.type, --env.task and --rename_map."
     if _is_camera(wanted) and _is_camera(offered) and wanted.shape[0] == offered.shape[0]:
-        if policy.resizes_images:
-            return
         remedy = "Give the simulator's camera that size with --env.kwargs"
         remedy += (
             f"='{_SIZE_KWARGS[env.type].format(*wanted.shape[1:])}'" if env.type in _SIZE_KWARGS else "."
         )
-    raise UserError(
+    return UserError(
         f"{key} has the shape {offered.shape} in the simulator and {wanted.shape} in the policy. {remedy}"
     )
 

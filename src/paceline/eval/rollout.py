@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,10 @@ from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.eval.agent import Executor, Predictor, Situation, history_depth
-from paceline.eval.matching import match_features
 from paceline.eval.player import Episode
 from paceline.eval.pool import Check, LocalPool, ProcessPool
 from paceline.eval.simulators.interface import Description, Observation
+from paceline.eval.translation import Translator
 from paceline.eval.worker import Call
 
 _MAX_PROCESSES = 16
@@ -45,7 +45,7 @@ class Simulators:
     """The simulators of one rank, in up to `processes` processes."""
 
     def __init__(self, env: EnvConfig, settings: EvalConfig, processes: int = 1) -> None:
-        self._env, self._settings = env, settings
+        self._settings = settings
         in_processes = env.type != "demo" if settings.use_async_envs is None else settings.use_async_envs
         self._processes = min(processes, settings.batch_size or _MAX_PROCESSES) if in_processes else 1
         self._pool = ProcessPool(env, self._processes) if in_processes else LocalPool(env)
@@ -56,38 +56,36 @@ class Simulators:
             self.close()
             raise
 
-    def rehearse(self, config: PolicyConfig, rename_map: Mapping[str, str], seed: int, film: bool) -> None:
-        """Refuse a simulator that doesn't fit the policy, or can't start an episode."""
-        names = match_features(config, self._env, self.description.features, rename_map)
-        self._pool.run([Call(0, "rehearse", (seed, list(names), film))])
+    def rehearse(self, translator: Translator, seed: int, film: bool) -> None:
+        """Refuse a simulator that can't start an episode."""
+        self._pool.run([Call(0, "rehearse", (seed, translator.names, film))])
 
     def play(
         self,
         predictor: Predictor,
         episodes: Sequence[Episode],
-        rename_map: Mapping[str, str] | None = None,
+        translator: Translator,
         on_finish: Callable[[Episode], None] = lambda episode: None,
         check: Check = lambda: None,
     ) -> list[Episode]:
         """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
         config = predictor.policy.config
-        names = match_features(config, self._env, self.description.features, rename_map or {})
         width = policy_width(config, predictor.device)
         slots = range(min(self._settings.batch_size or max(width, self._processes), len(episodes)))
         waiting, finished = deque(episodes), []
         running: dict[int, _Running] = {}
 
         def situation(run: _Running) -> Situation:
-            history = [{names[key]: values for key, values in frame.items()} for frame in run.history]
+            history = [translator.observation(frame) for frame in run.history]
             return Situation(history, run.prompt, run.seed, run.step)
 
         with predictor.evaluating():
             while waiting or running:
                 starting = {slot: waiting.popleft() for slot in slots if slot not in running and waiting}
-                running |= self._start(starting, config, list(names), check)
+                running |= self._start(starting, config, translator.names, check)
                 chunks = predictor.chunks([situation(run) for run in running.values()], width)
                 calls = [
-                    Call(slot, "advance", (run.executor.take(chunk),))
+                    Call(slot, "advance", (translator.actions(run.executor.take(chunk)),))
                     for (slot, run), chunk in zip(running.items(), chunks, strict=True)
                 ]
                 for call, result in zip(calls, self._pool.run(calls, check), strict=True):

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -25,19 +25,18 @@ def bind_features(
     features: Mapping[str, Feature],
     *,
     rename_map: Mapping[str, str] | None = None,
-    saved_rename_map: Callable[[], Mapping[str, str]] = dict,
     allow_new_sizes: bool = False,
 ) -> Config:
     """A copy of `config` that reads `features`, or those of them that it already names.
 
-    `features` have been renamed by `rename_map`, which, like the checkpoint's, only helps to suggest another.
+    `features` have been renamed by `rename_map`, which only helps to suggest another.
     """
     if ACTION not in features:
         raise UserError(f"No feature is named {ACTION!r}. Rename one of {list(features)} with --rename_map.")
     offered = {key: feature for key, feature in features.items() if key != ACTION}
     inputs = offered
     if config.input_features:
-        inputs = _named_inputs(config, offered, rename_map or {}, saved_rename_map)
+        inputs = _named_inputs(config, offered, rename_map or {})
     bound = replace(config, input_features=inputs, output_features={ACTION: features[ACTION]})
     bound.check_features()
 
@@ -53,16 +52,13 @@ def _named_inputs(
     config: PolicyConfig,
     offered: Mapping[str, Feature],
     rename_map: Mapping[str, str],
-    saved_rename_map: Callable[[], Mapping[str, str]],
 ) -> dict[str, Feature]:
     """The offered features that `config` names, in its order, which is the order of its weights."""
     read = config.windows().offsets
     missing = [key for key in config.input_features if key in read and key not in offered]
     spare = {key: feature for key, feature in offered.items() if key not in config.input_features}
     sources = {target: source for source, target in rename_map.items()}
-    saved = saved_rename_map() if missing and spare else {}  # a resume must not need its base checkpoint
-    known = {have: saved.get(sources.get(have, have)) for have in spare}
-    if pairs := _pair_up({key: config.input_features[key] for key in missing}, spare, known):
+    if pairs := _pair_up({key: config.input_features[key] for key in missing}, spare):
         suggestion = {**rename_map, **{sources.get(have, have): want for have, want in pairs.items()}}
         raise UserError(
             f"The policy reads {', '.join(missing)}, but the data has {', '.join(spare)}. "
@@ -79,18 +75,16 @@ def _named_inputs(
     return {key: offered[key] for key in config.input_features if key in offered}
 
 
-def _pair_up(
-    wanted: Mapping[str, Feature], spare: Mapping[str, Feature], known: Mapping[str, str | None]
-) -> dict[str, str]:
+def _pair_up(wanted: Mapping[str, Feature], spare: Mapping[str, Feature]) -> dict[str, str]:
     """Spare name -> wanted name, for cameras and for vectors of one size.
 
-    Known pairs come first, then names that share words, then cameras that are both on the arm or both off it.
+    Names that share words come first, then cameras that are both on the arm or both off it.
     """
 
-    def likeness(pair: tuple[str, str]) -> tuple[bool, int, bool]:
+    def likeness(pair: tuple[str, str]) -> tuple[int, bool]:
         have, want = (set(re.findall(r"[a-z]+|\d+", key.lower())) - _FILLER_WORDS for key in pair)
         same_mount = bool(have & _ON_THE_ARM) == bool(want & _ON_THE_ARM)
-        return known[pair[0]] == pair[1], len(have & want), same_mount
+        return len(have & want), same_mount
 
     def fits(have: Feature, want: Feature) -> bool:
         return (
