@@ -39,6 +39,8 @@ class Robot:
     """One for each dataset of the run."""
     rename_map: dict[str, str] = field(default_factory=dict)
     """The run's, which may also name a simulator's observations."""
+    tasks: tuple[str, ...] = ()
+    """The instructions in the data, or the first thousand."""
 
     def only(self, source: int) -> "Robot":
         return replace(self, recordings=self.recordings[source : source + 1])

@@ -66,7 +66,6 @@ class Pretrained:
         from paceline.compat.weights import StoredWeights
 
         self.fetch_tensors()
-        verify_weights(self.folder)
         base = self._fetch_base() if is_adapter(self.folder) else None
         return StoredWeights(self.folder, base, self.config, policy, restart_resized)
 
@@ -82,7 +81,6 @@ class Pretrained:
                 f"If the base has moved, correct base_model_name_or_path in {self.folder / ADAPTER_SETTINGS}."
             ) from error
         base.fetch_tensors()
-        verify_weights(base.folder)
         return base.folder
 
     def with_tokenizer(self, config: PolicyConfig) -> PolicyConfig:
@@ -97,6 +95,7 @@ class Pretrained:
         needed = [*weight_files(self.folder), *(self.processing.stat_files if self.processing else ())]
         if self.repo_id is not None and not all(path.exists() for path in needed):
             download_policy(self.repo_id, self.folder.name, "*.safetensors")
+        verify_weights(self.folder)
 
 
 def save_pretrained(
@@ -125,7 +124,7 @@ def save_pretrained(
 def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: bool = False) -> Pretrained:
     """`path` is a pretrained_model folder, a checkpoint, a run or a Hub id. A `trusted` one may import its class."""
     local = Path(path).expanduser()
-    repo_id = str(path) if is_hub_id(str(path)) and not local.exists() else None
+    repo_id = str(path) if is_hub_id(str(path)) and not through_links(local).exists() else None
     folder = _locate(local) if repo_id is None else download_policy(repo_id, revision, "*.json")
     verify_processors(folder)
     fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in _RUN_FIELDS}

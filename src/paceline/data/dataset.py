@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_MOST_TASKS = 1000
+
 
 @dataclass(frozen=True)
 class Precedent:
@@ -83,13 +85,14 @@ def open_dataset(
     inherited = precedent.robot.rename_map if precedent.sets_features and not config.new_robot else {}
     known = {name for source in sources for name in source.known_names}
     renames = {old: new for old, new in inherited.items() if old not in known} | dict(rename_map or {})
-    robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames)
     check_limits(sources)
     for source in sources:
         source.fetch()
     table = load_table(sources)
     _report(sources)
 
+    tasks = tuple(table.tasks[:_MOST_TASKS])
+    robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames, tasks)
     training, held_out = split(table, sources, config, precedent.held_out)
     dataset = Dataset(config, features, robot, table, training, tolerance_s)
     if held_out:

@@ -72,7 +72,9 @@ def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str,
                 policy.pretrained_path, policy.pretrained_revision, config.ema.use_for_eval
             )
             simulation = stack.enter_context(
-                contextlib.closing(Simulation(config, world, policy, robot=pretrained.robot))
+                contextlib.closing(
+                    Simulation(config, world, policy, pretrained.robot.tasks, pretrained.robot)
+                )
             )
             predictor = load_predictor(pretrained, simulation.policy_config, world.device, precision.autocast)
         folder = world.from_main(lambda: _make_folder(own_choice))

@@ -1,7 +1,6 @@
 """Rollouts, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
 
 import logging
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
@@ -23,6 +24,7 @@ from paceline.eval.matching import match_features, without_unused_inputs
 from paceline.eval.player import Episode
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
+from paceline.eval.simulators.opengl import render_on
 from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)
@@ -55,8 +57,7 @@ class Simulation:
         self._own = range(world.rank, config.eval.n_episodes, world.size)
         processes = max(1, min(world.cores, len(self._own)))
         if world.device.type == "cuda":
-            # Otherwise every rank renders on the first GPU.
-            os.environ.setdefault("MUJOCO_EGL_DEVICE_ID", machine_gpu_number(world.device.index))
+            render_on(str(torch.cuda.get_device_properties(world.device).uuid), world.device.index)
         # LeRobot's policies keep the state of one episode in the model.
         settings = replace(config.eval, batch_size=1) if policy_config.bridged else config.eval
         self.simulators = Simulators(config.env, settings, processes)
@@ -129,6 +130,9 @@ class Simulation:
     def _fallback_prompt(self, policy_config: PolicyConfig, tasks: Sequence[str]) -> str:
         if len(tasks) == 1:
             return tasks[0]
+        usual = self.simulators.description.usual_prompt
+        if usual is not None and (not tasks or usual in tasks):
+            return usual
         if (
             policy_config.reads_task
             and self._env.prompt is None
@@ -149,9 +153,3 @@ class Simulation:
         if asked:
             raise UserError(f"{self._env.task} has no render mode rgb_array. Use --eval.n_videos=0.")
         return 0
-
-
-def machine_gpu_number(index: int) -> str:
-    """EGL numbers all the machine's GPUs, and CUDA only the visible ones."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return visible[index] if all(name.isdigit() for name in visible) else str(index)

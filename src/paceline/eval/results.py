@@ -23,6 +23,12 @@ def eval_info(episodes: Sequence[Episode], group: str, task: str, seconds: float
     maxima = [max(episode.rewards) for episode in episodes]
     successes = [bool(episode.success) for episode in episodes]
     low, high = success_interval(sum(successes), len(episodes))
+    counts = {
+        "n_episodes": len(episodes),
+        "n_success": sum(successes),
+        "pc_success": 100 * sum(successes) / len(episodes),
+        "pc_success_ci95": [low, high],
+    }
     videos = {
         "video_paths": [str(episode.video) for episode in episodes if episode.video],
         "predicted_video_paths": [],
@@ -38,14 +44,15 @@ def eval_info(episodes: Sequence[Episode], group: str, task: str, seconds: float
     summary = {
         "avg_sum_reward": fmean(sums),
         "avg_max_reward": fmean(maxima),
-        "pc_success": 100 * sum(successes) / len(episodes),
+        **counts,
         "pc_success_low": low,
         "pc_success_high": high,
-        "n_episodes": len(episodes),
         "reports_success": any(episode.success is not None for episode in episodes),
     }
     return {
-        "per_task": [{"task_group": group, "task_id": 0, "task": task, "metrics": per_episode | videos}],
+        "per_task": [
+            {"task_group": group, "task_id": 0, "task": task, "metrics": per_episode | videos, **counts}
+        ],
         "per_group": {group: summary | videos},
         "overall": summary | {"eval_s": seconds, "eval_ep_s": seconds / len(episodes)} | videos,
     }
