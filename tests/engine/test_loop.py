@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline.cli.main import main
+from paceline.compat.scoreboard import Scoreboard
 from paceline.engine.feed import Feed
 from paceline.engine.judge import Judge
 from paceline.engine.trainer import Trainer
@@ -190,7 +191,7 @@ def test_the_best_is_kept_and_patience_survives_a_resume(vectors, tmp_path, caps
     assert "already finished, at step 5.\nIt stopped early" in capsys.readouterr().out
 
 
-def test_rewards_decide_between_equal_rates_of_success(vectors, tmp_path):
+def test_rewards_decide_between_equal_rates_of_success():
     scores = {
         1: (0, 0.9, -9),
         2: (0, 0.1, -8),
@@ -199,22 +200,16 @@ def test_rewards_decide_between_equal_rates_of_success(vectors, tmp_path):
         5: (50, 0.6, 9),
         6: (10, 1, 9),
     }
-    names, improved = ("eval/pc_success", "eval/avg_max_reward", "eval/avg_sum_reward"), []
-
-    def judge_all(judge, *_):
-        judge.metric = names[0]
-        improved.extend(
-            judge.observe({"step": n, **dict(zip(names, row, strict=True))}) for n, row in scores.items()
-        )
-        return {}
-
-    run(flags(vectors, tmp_path, "--steps=1"), lambda: mock.patch.object(Judge, "score", judge_all))
+    names = ("eval/pc_success", "eval/avg_max_reward", "eval/avg_sum_reward")
+    board = Scoreboard(names[0])
+    improved = [board.add({"step": n, **dict(zip(names, row, strict=True))}) for n, row in scores.items()]
     assert improved == [True, True, True, True, False, False]
 
 
 def test_the_weights_that_were_scored_are_the_ones_named(vectors, tmp_path, capsys):
     run(flags(vectors, tmp_path, "--steps=1", "--ema.enable=true"))
-    assert capsys.readouterr().out.endswith("last/pretrained_model_ema\n")
+    assert capsys.readouterr().out.endswith("last/policy\n")
+    assert (tmp_path / "checkpoints/last/policy").resolve().name == "pretrained_model_ema"
 
 
 def test_validation_before_training(vectors, tmp_path):

@@ -49,14 +49,14 @@ def validate(root, folder, kind, stopping=lambda: False, **settings):
     config = TrainConfig(predictor.policy.config, source, **settings)
     with (
         join_world("cpu") as world,
-        contextlib.closing(Validation(config, world, config.policy, dataset.held_out)) as validation,
+        contextlib.closing(Validation(config, world, config.policy, dataset)) as validation,
     ):
         scores = validation.score(predictor, 3, folder, stopping)
     return scores, predictor, dataset
 
 
 @pytest.mark.parametrize(("kind", "dropped"), [("act", 0), ("diffusion", 1)])
-def test_action_error_is_the_mean_over_executed_actions_in_the_robots_units(root, tmp_path, kind, dropped):
+def test_action_error_is_the_mean_over_executed_actions(root, tmp_path, kind, dropped):
     scores, predictor, _ = validate(root, tmp_path, kind, batch_size=5)
     policy, errors, position = predictor.policy.eval(), [], 0
     for episode in make_episodes(**CONTENT)[2:]:
@@ -70,7 +70,10 @@ def test_action_error_is_the_mean_over_executed_actions_in_the_robots_units(root
             position += 1
     expected = np.abs(errors).mean(0)
     assert [scores[f"val/action_error/joint_{i}"] for i in range(2)] == pytest.approx(expected, rel=1e-4)
-    assert scores["val/action_error"] == pytest.approx(expected.mean(), rel=1e-4)
+    anchors = np.concatenate(
+        [each[ACTION][: len(each[ACTION]) - dropped] for each in make_episodes(**CONTENT)]
+    )
+    assert scores["val/action_error"] == pytest.approx((expected / anchors.std(0)).mean(), rel=1e-4)
 
     record = json.loads((tmp_path / "validation" / "step_000003.json").read_text())
     assert (record["n_samples"], len(record["examples"])) == (position, 4)

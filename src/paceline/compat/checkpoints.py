@@ -3,16 +3,18 @@
 import contextlib
 import functools
 import hashlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 
 from paceline.compat.scoreboard import METRICS, logged_scoreboard, read_scoreboard
+from paceline.config.text import Malformed, load_json, read_json
 from paceline.errors import UserError
 
 CHECKSUMS = "training_state/checksums.json"
 LINKS = ("last", "best")
-_WEIGHTS = "pretrained_model"
+WEIGHTS, AVERAGED_WEIGHTS = "pretrained_model", "pretrained_model_ema"
+SCORED = "policy"
+"""In each checkpoint, a link to the one of those two that the run scores."""
 # People set n_action_steps and the like in the first. The others are read only as a --config_path.
 _SETTINGS = ("config.json", "train_config.json", "paceline_config.json", "adapter_config.json")
 
@@ -36,19 +38,19 @@ def linked(checkpoints: Path, name: str) -> Path | None:
         step = _best_step(link, copied)
     if step in steps:
         return steps[step]
-    return link if (link / _WEIGHTS).is_dir() else None
+    return link if (link / WEIGHTS).is_dir() else None
 
 
 def copied_step(checkpoint: Path) -> int | None:
     """The step that a checkpoint holds, whatever its folder is called."""
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        return int(json.loads((checkpoint / "training_state/state.json").read_bytes())["step"])
+    with contextlib.suppress(Malformed, ValueError, TypeError, KeyError):
+        return int(read_json(checkpoint / "training_state/state.json")["step"])
     return None
 
 
 def _best_step(link: Path, copied: int | None) -> int | None:
     run = link.absolute().parent.parent
-    if (board := read_scoreboard(run)) is None:
+    if (board := read_scoreboard(run)) is None or board.best is None:
         if copied is not None:
             return copied
         with contextlib.suppress(OSError, ValueError):
@@ -79,8 +81,8 @@ def locate(given: Path) -> Path:
     path = path.parent if path.is_file() else path
     # Links are resolved, since `last` may move while we read.
     for checkpoint in (linked(path / "checkpoints", "last"), linked(path, "last"), path):
-        if checkpoint and (checkpoint / _WEIGHTS).is_dir():
-            return checkpoint.resolve() / _WEIGHTS
+        if checkpoint and (checkpoint / WEIGHTS).is_dir():
+            return checkpoint.resolve() / WEIGHTS
     if not (path / "config.json").exists() or (path / METRICS).exists():
         raise UserError(f"{path} holds no saved policy. Give a checkpoint, or a run's folder that has one.")
     # A part of a checkpoint that was moved to another disk stays beside its checksums.
@@ -119,8 +121,8 @@ def _verify(folder: Path, wanted: Callable[[Path], bool]) -> None:
 
 def find_damage(checkpoint: Path, wanted: Callable[[Path], bool] = lambda path: True) -> str | None:
     try:
-        checksums = dict(json.loads((checkpoint / CHECKSUMS).read_bytes())["sha256"])
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        checksums = dict(load_json((checkpoint / CHECKSUMS).read_bytes(), CHECKSUMS)["sha256"])
+    except (FileNotFoundError, Malformed, ValueError, TypeError, KeyError):
         return f"{CHECKSUMS} is missing or unreadable"
     for name, expected in checksums.items():
         if not wanted(path := checkpoint / name):
@@ -136,8 +138,8 @@ def find_damage(checkpoint: Path, wanted: Callable[[Path], bool] = lambda path: 
 
 def _is_edited_config(path: Path) -> bool:
     """A resume has its own copy of these settings."""
-    with contextlib.suppress(ValueError, TypeError):
-        return path.name == "config.json" and "type" in json.loads(path.read_bytes())
+    with contextlib.suppress(Malformed, TypeError):
+        return path.name == "config.json" and "type" in read_json(path)
     return False
 
 

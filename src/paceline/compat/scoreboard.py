@@ -1,11 +1,13 @@
 """scores.json: the scores that choose a run's best checkpoint, and how they were measured. No torch."""
 
-import json
+import codecs
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from paceline.config.text import Malformed, load_json, read_json
 
 SCOREBOARD, METRICS = "scores.json", "metrics.jsonl"
 STANDING_STILL = "val/action_error_still"
@@ -54,11 +56,11 @@ class Scoreboard:
 def read_scoreboard(run: Path) -> Scoreboard | None:
     """None if it is missing or damaged, or the run is older than the file."""
     try:
-        stored = Scoreboard(**json.loads((run / SCOREBOARD).read_bytes()))
+        stored = Scoreboard(**read_json(run / SCOREBOARD))
         board = Scoreboard(stored.metric, stored.measure, int(stored.since), list(map(int, stored.kept)))
         board.rows = [{**row, "step": int(row["step"])} for row in stored.rows]
         _ = board.best  # which a row without a score would break
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
+    except (Malformed, ValueError, TypeError, KeyError):
         return None
     return board
 
@@ -66,12 +68,11 @@ def read_scoreboard(run: Path) -> Scoreboard | None:
 def logged_scoreboard(run: Path) -> Scoreboard | None:
     """What metrics.jsonl tells of a run without scores.json. None unless it can be read whole."""
     try:
-        rows = [parse_row(line) for line in (run / METRICS).read_bytes().splitlines() if line.strip()]
-        asked = json.loads((run / "config.json").read_bytes())["validation"]["best_metric"]
-    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        logged, damaged = read_metrics(run)
+        asked = read_json(run / "config.json")["validation"]["best_metric"]
+    except (OSError, Malformed, TypeError, KeyError):
         return None
-    logged = [row for row in rows if row is not None]
-    if not rows or len(logged) < len(rows):
+    if damaged or not logged:
         return None
     names = {name for row in logged for name in row}
     board = Scoreboard(asked or next((name for name in DEFAULT_METRICS if name in names), ""))
@@ -81,13 +82,20 @@ def logged_scoreboard(run: Path) -> Scoreboard | None:
     return board
 
 
-def parse_row(line: bytes) -> Row | None:
-    """A line of metrics.jsonl; None if it is damaged."""
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
+def read_metrics(run: Path) -> tuple[list[Row], list[int]]:
+    """The logged steps, and the numbers of the lines that are damaged."""
+    rows, damaged = [], []
+    lines = (run / METRICS).read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
+    for number, line in enumerate(lines, 1):
+        try:
+            row = load_json(line, METRICS)
+        except Malformed:
+            row = None
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+        elif line.strip():
+            damaged.append(number)
+    return rows, damaged
 
 
 def _is_finite(value: object) -> bool:

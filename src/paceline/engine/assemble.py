@@ -61,7 +61,15 @@ def build_loop(
     shares_buffers = config.policy.foreign and world.size > 1
     hooks = Hooks([ShareBuffers()] * shares_buffers + [*setup.given.callbacks], trainer, folder)
     describe, export = partial(_describe, setup, trainer, reporter), Exporter(setup, trainer, processor, base)
-    saver = Saver(trainer, setup.checkpoints, describe, export, trackers.log_checkpoint, hooks.saved)
+    saver = Saver(
+        trainer,
+        setup.checkpoints,
+        setup.judge.board.kept,
+        describe,
+        export,
+        trackers.log_checkpoint,
+        hooks.saved,
+    )
     setup.stack.callback(saver.close)
     world.barrier()
     return Loop(trainer, feed, processor, saver, setup.judge, reporter, hooks, folder)
@@ -108,5 +116,5 @@ def _describe(setup: Setup, trainer: Trainer, reporter: Reporter) -> SavedRun:
         config=encode(setup.config),
         data_fingerprint=setup.dataset.fingerprint,
         unlogged=dict(trainer.meter.totals),
-        held_out=getattr(setup.dataset, "held_out_episodes", []),
+        held_out=setup.dataset.held_out_episodes,
     )

@@ -66,12 +66,12 @@ class CheckpointFolder:
         for checkpoint in old:
             if os.path.realpath(checkpoint) not in needed:
                 # Out of sight first, so that a kill can't leave half a checkpoint under its name.
-                _remove(checkpoint.rename(self._hidden(checkpoint.name)))
+                remove(checkpoint.rename(self._hidden(checkpoint.name)))
 
     def sweep(self) -> None:
         """Remove what a killed run left half done."""
         for path in self.root.glob(f"{_UNFINISHED}*"):
-            _remove(path)
+            remove(path)
 
     def adopt_copies(self) -> None:
         """A link that was turned into a copy may be all that there is of its step."""
@@ -92,7 +92,7 @@ class CheckpointFolder:
         return self.root / f"{_UNFINISHED}{name}"
 
 
-def _remove(path: Path) -> None:
+def remove(path: Path) -> None:
     """Of a link, only the link: what it leads to lies where someone has put it."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -1,5 +1,6 @@
 """This rank's micro-batches, loaded ahead of the loop, with their random numbers and the loss's counts."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -77,16 +78,24 @@ class Feed:
 
         depth = config.num_workers * config.prefetch_factor
         self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)
-        self._arriving: Iterator[MicroBatch] = self._loaded
+        self._error: Exception | None = None
+        self._n_loaded = 0
+        self._arriving = self._a_step_ahead()
         if world.device.type == "cuda":
-            self._arriving = on_gpu(self._loaded, world.device, _STEPS_AHEAD * plan.batching.accumulation)
+            self._arriving = on_gpu(self._arriving, world.device, _STEPS_AHEAD * plan.batching.accumulation)
+
+    @property
+    def fault(self) -> Exception | None:
+        """Between steps: the error that the next one would meet. No rank may begin a step that one can't end."""
+        return self._error if self._n_loaded - self._taken < self._batching.accumulation else None
 
     def take(self) -> MicroBatch:
         """The next micro-batch, on the device, with its images still bytes."""
         if self._may_reside and self._taken == _SETTLING_STEPS * self._batching.accumulation:
             self._upload_frames()
         self._taken += 1
-        micro = next(self._arriving)
+        if (micro := next(self._arriving, None)) is None:
+            raise self._error or StopIteration
         return micro._replace(batch=self._resident.fill(micro.batch))
 
     def inputs(self, micro: MicroBatch) -> Batch:
@@ -101,6 +110,19 @@ class Feed:
 
     def close(self) -> None:
         self._loaded.close()
+
+    def _a_step_ahead(self) -> Iterator[MicroBatch]:
+        """Holds one step's batches back on the host, which is how an error is known before its step begins."""
+        waiting: deque[MicroBatch] = deque()
+        try:
+            for micro in self._loaded:
+                self._n_loaded += 1
+                waiting.append(micro)
+                if len(waiting) > self._batching.accumulation:
+                    yield waiting.popleft()
+        except Exception as error:
+            self._error = error
+        yield from waiting
 
     def _upload_frames(self) -> None:
         asked = self._resident_gb

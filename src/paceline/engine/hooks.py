@@ -27,7 +27,7 @@ class Hooks:
         trainer, policy = self._trainer, self._trainer.policy
         for callback in self._callbacks:
             run = RunState(
-                step=step or trainer.progress.step,
+                step=trainer.progress.step if step is None else step,
                 steps=trainer.plan.steps,
                 rank=trainer.world.rank,
                 policy=policy.module if isinstance(policy, ModulePolicy) else policy,

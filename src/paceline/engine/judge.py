@@ -1,23 +1,38 @@
 """Scoring the policy during training, and which step has scored best."""
 
 import contextlib
-import math
-from collections.abc import Mapping
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
+
+from paceline.compat.checkpoints import find_damage
+from paceline.compat.pretrained import read_pretrained
+from paceline.compat.scoreboard import SCOREBOARD, Scoreboard
+from paceline.config.codec import encode
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.engine.checkpoint_folder import CheckpointFolder
 from paceline.engine.loading import CANNOT_ACT, make_predictor
 from paceline.engine.lora import merged
 from paceline.engine.model import build_policy, whole_copy
 from paceline.engine.plan import Plan, Progress
+from paceline.engine.run_folder import CHECKPOINTS, write_json
+from paceline.engine.saved_run import scored_folder, scored_weights
+from paceline.engine.shards import fill
 from paceline.engine.shared_work import Stopping
 from paceline.engine.simulation import Simulation
 from paceline.engine.trainer import Trainer
 from paceline.engine.validation import Validation
 from paceline.engine.world import World
 from paceline.errors import UserError
+from paceline.eval.agent import Autocast
 from paceline.features import ACTION
 from paceline.policies.processor import Processor
 
@@ -25,6 +40,9 @@ if TYPE_CHECKING:
     from paceline.data.dataset import Dataset
     from paceline.data.items import ItemDataset
 
+logger = logging.getLogger(__name__)
+
+_ONLY_FOR_VIDEOS = ("visualization_width", "visualization_height")
 _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_reward")
 
 
@@ -32,7 +50,7 @@ class Judge:
     def __init__(
         self, config: TrainConfig, dataset: "Dataset | ItemDataset", world: World, stack: contextlib.ExitStack
     ) -> None:
-        self._config = config
+        self._config, self._world = config, world
         self._simulation: Simulation | None = None
         self._validation: Validation | None = None
         self._metrics: list[str] = []
@@ -41,24 +59,23 @@ class Judge:
         if simulates:
             if not (predicts or config.policy.bridged):
                 raise UserError(f"{CANNOT_ACT} Or train without a simulator.")
-            self._simulation = Simulation(config, world, config.policy, dataset.tasks)
+            self._simulation = Simulation(config, world, config.policy, dataset.tasks, dataset.robot)
             stack.callback(self._simulation.close)
             self._metrics += [f"eval/{name}" for name in _ROLLOUT_METRICS]
         if dataset.held_out is not None:
-            self._validation = Validation(config, world, config.policy, dataset.held_out)
+            self._validation = Validation(config, world, config.policy, dataset)
             stack.callback(self._validation.close)
             joints = [f"val/action_error/{joint}" for joint in dataset.names(ACTION)]
             self._metrics += ["val/action_error", "val/loss", *joints] if predicts else ["val/loss"]
         self._check_flags()
         self.metric = config.validation.best_metric or next(iter(self._metrics), "")
-        self.best: tuple[int, float] | None = None
-        """The step and its score."""
-        self._best_merit = (-math.inf, -math.inf)
-        self._since_best = 0
+        self.board = Scoreboard(self.metric, self._measure())
+        self.counts_start = config.policy.pretrained_path is not None
+        """Whether step 0 can be the best. A random policy shouldn't win by a tie at 0%."""
 
     @property
     def out_of_patience(self) -> bool:
-        return 0 < self._config.validation.patience <= self._since_best
+        return self.board.exhausts(self._config.validation.patience)
 
     @property
     def simulated_names(self) -> set[str]:
@@ -83,33 +100,89 @@ class Judge:
                 scores |= scorer.score(predictor, trainer.progress.step, folder, stopping)
         return scores
 
-    def observe(self, metrics: Mapping[str, Any]) -> bool:
-        """Take note of a logged step, now or from before a resume. True if it is the best so far."""
-        if self.metric not in metrics or metrics["step"] == 0:
+    def observe(self, metrics: Mapping[str, Any], folder: Path) -> bool:
+        """Put a logged step on record, if it has a score. True if it is the best so far."""
+        if self.metric not in metrics or (metrics["step"] == 0 and not self.counts_start):
             return False
-        score = metrics[self.metric]
-        improved = score is not None and self._merit(metrics) > self._best_merit
-        self._since_best = 0 if improved else self._since_best + 1
-        if improved:
-            self.best, self._best_merit = (metrics["step"], score), self._merit(metrics)
+        improved = self.board.add(metrics)
+        self._record(folder)
         return improved
 
-    def _merit(self, metrics: Mapping[str, Any]) -> tuple[float, float]:
-        score = metrics[self.metric]
-        if not self.metric.startswith("eval/"):
-            return -score, 0
-        # Success often ties: at 0% early on, and for ever in a simulator that only gives rewards.
-        return score, metrics["eval/avg_max_reward" if score else "eval/avg_sum_reward"] or 0
+    def take_over(
+        self,
+        earlier: Scoreboard,
+        step: int,
+        has_changed: bool,
+        folder: Path,
+        processor: Callable[[], Processor],
+        autocast: Autocast,
+    ) -> None:
+        """Go on from the scores up to `step`. If they were measured otherwise, the best is scored again."""
+        alike = (earlier.metric, earlier.measure) == (self.metric, self.board.measure) and not has_changed
+        if alike or not self.metric:
+            self.board = earlier
+        else:
+            self.board.since = step
+            self.board.kept = sorted({*earlier.kept, *([earlier.best["step"]] if earlier.best else [])})
+            if self.board.kept:
+                logger.info(
+                    "The earlier scores may have been measured otherwise, so the best checkpoint and the newest "
+                    "are scored again, and the patience starts anew."
+                )
+                ready = processor().to(self._world.device)
+                for contender in sorted({*self.board.kept, step}):
+                    self._score_again(contender, folder, ready, autocast)
+        if self.metric or self.board.kept:
+            self._record(folder)
+
+    def _score_again(self, step: int, folder: Path, processor: Processor, autocast: Autocast) -> None:
+        config, world = self._config, self._world
+        checkpoint = CheckpointFolder(folder / CHECKPOINTS).path(step)
+        if damage := world.from_main(partial(find_damage, checkpoint)):
+            if checkpoint.exists():
+                logger.warning("%s is damaged, and can't be the best: %s.", checkpoint, damage)
+            return
+        with world.patient():
+            outline = build_policy(config.policy, meta=config.policy.large)
+            source = None
+            if world.is_main:
+                source = read_pretrained(scored_folder(checkpoint, config.ema)).weights(outline)
+        weights: dict[str, Tensor] = {
+            name: torch.empty_like(value, device=world.device) for name, value in outline.state_dict().items()
+        }
+        fill(world, weights, source)
+        predictor = make_predictor(
+            whole_copy(config.policy, weights, world), processor, world.device, autocast
+        )
+        scorer = self._simulation if self.metric.startswith("eval/") else self._validation
+        assert scorer is not None
+        scores = scorer.score(predictor, step, folder / "rescored", lambda: False)
+        self.board.add({"step": step, **scores})
+        logger.info("step %d  %s %.4g", step, self.metric, scores[self.metric])
+
+    def _record(self, folder: Path) -> None:
+        self._world.from_main(partial(write_json, folder / SCOREBOARD, asdict(self.board)))
+
+    def _measure(self) -> dict[str, Any]:
+        """All that a score depends on and that a resume may change without --allow_changes."""
+        config, weights = self._config, {"weights": scored_weights(self._config.ema)}
+        if self.metric.startswith("eval/"):
+            env = {name: value for name, value in encode(config.env).items() if name not in _ONLY_FOR_VIDEOS}
+            return weights | {"env": json.dumps(env, sort_keys=True), "n_episodes": config.eval.n_episodes}
+        return weights | (self._validation.measure if self._validation else {})
 
     def _check_flags(self) -> None:
         config, settings = self._config, self._config.validation
         for flag in ("eval_steps", "eval_epochs", "max_eval_samples"):
             if getattr(config, flag) and self._validation is None:
-                raise UserError(f"--{flag} needs episodes to validate on. Add --dataset.eval_split=0.1.")
+                raise UserError(
+                    f"--{flag} needs episodes to validate on. Add --dataset.eval_split=0.1 or --dataset.eval_episodes."
+                )
         for flag in ("at_start", "best_metric", "patience"):
             if getattr(settings, flag) and not self._metrics:
                 raise UserError(
-                    f"--validation.{flag} needs scores. Add --dataset.eval_split=0.1, or --env.type."
+                    f"--validation.{flag} needs scores. Add --dataset.eval_split=0.1, --dataset.eval_episodes "
+                    "or --env.type."
                 )
         if settings.best_metric not in (None, *self._metrics):
             raise UserError(

@@ -1,6 +1,7 @@
 """The training loop. Every rank runs the same lines."""
 
 import contextlib
+import logging
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,11 +14,14 @@ from paceline.engine.judge import Judge
 from paceline.engine.profiler import profiling
 from paceline.engine.reporter import Reporter
 from paceline.engine.saver import Saver
+from paceline.engine.shared_work import is_shared, shared_fault
 from paceline.engine.signals import ScoringAbandoned, StopRequest
 from paceline.engine.trainer import Trainer
 from paceline.errors import Interrupted
 from paceline.policies.processor import Processor
 from paceline.tracking.console import progress_bar
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -39,7 +43,10 @@ class Loop:
         with self._followed() as advance:
             while progress.step < plan.steps and not judge.out_of_patience:
                 self._step()
-                stop_signal, overdue = world.largest(self.stop.signal_number, saver.overdue)
+                fault = self.feed.fault
+                stop_signal, overdue, faulty = world.largest(
+                    self.stop.signal_number, saver.overdue, fault is not None
+                )
                 # Saving comes first, so that it overlaps with evaluation and can't be lost to it.
                 if overdue or plan.saves(progress):
                     saver.save()
@@ -47,6 +54,8 @@ class Loop:
                     self.report()
                 if stop_signal and progress.step < plan.steps:
                     self._save_and_leave()
+                if faulty and not judge.out_of_patience and (error := shared_fault(world, fault)):
+                    self._save_and_fail(error)
                 advance()
         saver.wait()
 
@@ -61,10 +70,16 @@ class Loop:
         except ScoringAbandoned:
             # The resume will score this step, and log it then.
             self._save_and_leave()
+        except Exception as error:
+            if is_shared(error):
+                self._save_and_fail(error)
+            raise
         metrics = self.reporter.measure() | scores
+        # First, since a resume scores a step again only if it hasn't been logged.
+        improved = self.judge.observe(metrics, self.folder)
         self.reporter.publish(metrics)
         self.hooks.reported(scores, metrics)
-        if self.judge.observe(metrics):
+        if improved:
             self.saver.save_as_best()
         elif self.judge.out_of_patience:
             self.saver.save()
@@ -95,6 +110,18 @@ class Loop:
         ):
             trainer.meter.restart_clock()
             yield advance
+
+    def _save_and_fail(self, error: Exception) -> NoReturn:
+        self.saver.save()
+        self.saver.wait()
+        if self.trainer.config.save_checkpoint and (step := self.trainer.progress.step):
+            logger.warning(
+                "An error stops the run. Step %d is saved: mend the cause, and repeat the command with "
+                "--output_dir=%s to resume.",
+                step,
+                self.folder,
+            )
+        raise error
 
     def _save_and_leave(self) -> NoReturn:
         self.saver.save()

@@ -59,6 +59,8 @@ def resolve_batching(config: TrainConfig, ranks: int, launcher_accumulation: int
 class Plan:
     def __init__(self, config: TrainConfig, batching: Batching, epoch_samples: int, start: Progress) -> None:
         self._config, self.batching, self.epoch_samples = config, batching, epoch_samples
+        asked = config.validation.at_start
+        self._scores_start = config.policy.pretrained_path is not None if asked is None else asked
         self.steps = config.steps or DEFAULT_STEPS
         if config.epochs is not None:
             remaining = self._samples_in(config.epochs) - start.samples
@@ -73,13 +75,13 @@ class Plan:
     def validates(self, at: Progress) -> bool:
         config = self._config
         if at.step == 0:
-            return config.validation.at_start
+            return self._scores_start
         if config.eval_steps or config.eval_epochs:
             return self._due(at, config.eval_steps, config.eval_epochs)
         return self.saves(at)
 
     def simulates(self, at: Progress) -> bool:
-        return self._due(at, self._config.env_eval_freq) if at.step else self._config.validation.at_start
+        return self._due(at, self._config.env_eval_freq) if at.step else self._scores_start
 
     def _due(self, at: Progress, steps: int, epochs: float | None = None) -> bool:
         """Whatever recurs is also due after the last step."""

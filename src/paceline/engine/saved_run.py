@@ -11,12 +11,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from paceline.compat.checkpoints import AVERAGED_WEIGHTS as AVERAGED_WEIGHTS
+from paceline.compat.checkpoints import WEIGHTS as WEIGHTS
 from paceline.config.optimizer import EmaConfig
+from paceline.config.text import Malformed, load_json
 from paceline.errors import UserError
 
 FORMAT_VERSION = 2
-WEIGHTS = "pretrained_model"
-AVERAGED_WEIGHTS = "pretrained_model_ema"
 STATE = "training_state/state.json"
 TENSORS = "training_state/tensors.safetensors"
 
@@ -42,6 +43,12 @@ def scored_weights(ema: EmaConfig) -> str:
     return AVERAGED_WEIGHTS if ema.enable and ema.use_for_eval else WEIGHTS
 
 
+def scored_folder(checkpoint: Path, ema: EmaConfig) -> Path:
+    """A checkpoint from before the run kept an average has its own weights alone."""
+    folder = checkpoint / scored_weights(ema)
+    return folder if folder.is_dir() else checkpoint / WEIGHTS
+
+
 def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> None:
     save_file(tensors, checkpoint / TENSORS)
     (checkpoint / STATE).write_text(json.dumps(asdict(run), indent=2) + "\n")
@@ -49,16 +56,20 @@ def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> 
 
 def refuse_newer_format(checkpoint: Path) -> None:
     """Before anything else is read: to us, a newer format might look like damage."""
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
-        if (version := json.loads((checkpoint / STATE).read_bytes())["format_version"]) > FORMAT_VERSION:
+    with contextlib.suppress(FileNotFoundError, Malformed, TypeError, KeyError):
+        if (version := _stored(checkpoint)["format_version"]) > FORMAT_VERSION:
             raise UserError(
                 f"{checkpoint} has format version {version}, and this Paceline reads up to {FORMAT_VERSION}. "
                 "Upgrade Paceline."
             )
 
 
+def _stored(checkpoint: Path) -> Any:
+    return load_json((checkpoint / STATE).read_bytes(), checkpoint / STATE)
+
+
 def read_state(checkpoint: Path) -> SavedRun:
-    stored = json.loads((checkpoint / STATE).read_bytes())
+    stored = _stored(checkpoint)
     stored["held_out"] = [tuple(episode) for episode in stored.get("held_out", [])]
     return SavedRun(**{each.name: stored[each.name] for each in fields(SavedRun)})
 

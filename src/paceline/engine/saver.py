@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ class Saver:
         self,
         trainer: Trainer,
         checkpoints: CheckpointFolder,
+        spared: Collection[int],
         describe: Callable[[], SavedRun],
         export: Export,
         on_written: Callable[[int, Path], None],
@@ -44,12 +45,14 @@ class Saver:
     ) -> None:
         """`on_written` gets the scored weights, in the background; `on_saved` the checkpoint, in the loop."""
         self._trainer, self._world, self._config = trainer, trainer.world, trainer.config
-        self._checkpoints, self._describe = checkpoints, describe
+        self._checkpoints, self._spared, self._describe = checkpoints, spared, describe
         self._export, self._on_written, self._on_saved = export, on_written, on_saved
         self._buffers = {name for name, _ in trainer.policy.named_buffers(remove_duplicate=False)}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: list[Future[int | None]] = []
         self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
+        self.best_weights: dict[str, Tensor] | None = None
+        """On rank 0, for a run that may stop early and writes no checkpoint."""
 
     @property
     def overdue(self) -> bool:
@@ -57,9 +60,11 @@ class Saver:
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
     def save(self) -> None:
+        if self._config.save_checkpoint and self._saved_step != self._trainer.progress.step:
+            self._save()
+
+    def _save(self) -> None:
         trainer, world = self._trainer, self._world
-        if not self._config.save_checkpoint or self._saved_step == trainer.progress.step:
-            return
         trainer.check_gradients()
         trainer.meter.collect()
         # One copy at a time bounds the memory: a slow disk holds up the run, and skips no checkpoint.
@@ -75,9 +80,15 @@ class Saver:
         self._saved_step, self._saved_at = trainer.progress.step, time.monotonic()
 
     def save_as_best(self) -> None:
-        if self._config.save_checkpoint:
+        config, trainer = self._config, self._trainer
+        if config.save_checkpoint:
+            # Step 0 is saved for no other reason, since it is where the run starts anyway.
+            if trainer.progress.step == 0 and not self._world.from_main(self._checkpoints.path(0).exists):
+                self._save()
             self.save()
             self._in_background(partial(self._link_best, self._saved_step))
+        elif config.validation.patience:
+            self.best_weights = copy_to_main(self._world, trainer.weights(config.ema.use_for_eval), False)
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -111,12 +122,11 @@ class Saver:
             self._pending.append(self._writer.submit(after_previous))
 
     def _link_best(self, step: int) -> None:
-        self._sync_metrics()
         self._checkpoints.link("best", self._checkpoints.path(step))
-        self._checkpoints.prune(self._config.keep_last)
+        self._checkpoints.prune(self._config.keep_last, self._spared)
 
     def _sync_metrics(self) -> None:
-        """A resume finds the best step in this file, so a power cut must not leave it behind the checkpoints."""
+        """A power cut must not leave this file behind the checkpoints, or those steps would never be logged."""
         if (metrics := self._checkpoints.root.with_name(METRICS)).exists():
             sync(metrics)
 
@@ -144,7 +154,7 @@ class Saver:
             raise write_failure(final, error) from error
         logger.info("Saved %s", final)
         self._on_written(run.step, final / saved_run.scored_weights(self._config.ema))
-        self._checkpoints.prune(self._config.keep_last)
+        self._checkpoints.prune(self._config.keep_last, self._spared)
         return run.step
 
 

@@ -11,23 +11,27 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
+from paceline.compat.checkpoints import SCORED
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.hub import upload_policy
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.scoreboard import STANDING_STILL, Scoreboard, read_scoreboard
 from paceline.config.module import ModuleConfig
 from paceline.config.train import TrainConfig
 from paceline.engine import run_folder
 from paceline.engine.assemble import build_loop
+from paceline.engine.devices import tune_kernels
+from paceline.engine.loop import Loop
 from paceline.engine.memory import is_out_of_memory, out_of_memory
 from paceline.engine.parallelize import is_compiler_failure
 from paceline.engine.plan import Plan, Progress
 from paceline.engine.resume import Resume, find_resume, progress_at
-from paceline.engine.saved_run import scored_weights
+from paceline.engine.saved_run import scored_folder
 from paceline.engine.saver import is_disk_full, write_failure
 from paceline.engine.setup import Setup
 from paceline.engine.shards import whole
 from paceline.engine.signals import on_stop_signals
-from paceline.engine.trainer import Trainer
+from paceline.engine.starting_point import first_processor
 from paceline.errors import UserError
 from paceline.tracking.console import LogFile
 
@@ -37,25 +41,30 @@ logger = logging.getLogger(__name__)
 def run_session(setup: Setup, log_file: LogFile) -> None:
     config, world = setup.config, setup.world
     with _failures_explained(setup):
-        trainer = _train(setup, log_file)
+        loop = _train(setup, log_file)
         if setup.given.policy is not None:
-            _hand_back(setup, trainer)
+            _hand_back(setup, loop)
         if config.policy.push_to_hub:
             upload = partial(upload_policy, _final(config, setup.folder), config, setup.export_notes)
             logger.info("Uploaded to %s", world.from_main(upload))
 
 
-def _train(setup: Setup, log_file: LogFile) -> Trainer | None:
+def _train(setup: Setup, log_file: LogFile) -> Loop | None:
     """None if nothing was left to do."""
     world, judge = setup.world, setup.judge
-    resume, history = world.from_main(partial(_claim_folder, setup))
+    resume, earlier, logged = world.from_main(partial(_claim_folder, setup))
     log_file.open(setup.folder / "logs" / f"rank{world.rank}.log")
     progress = progress_at(resume)
     plan = Plan(setup.config, setup.batching, len(setup.samples), progress)
-    for metrics in history:
-        judge.observe(metrics)
+    judge.counts_start |= setup.given.policy is not None
+    if resume is not None and earlier is not None:
+        if world.device.type == "cuda":
+            tune_kernels(setup.config.cudnn_deterministic)  # so that it scores as the loop will
+        processor = partial(first_processor, setup.config, setup.dataset, resume, world)
+        judge.take_over(
+            earlier, progress.step, bool(resume.changed), setup.folder, processor, setup.precision.autocast
+        )
     world.from_main(partial(_tidy_checkpoints, setup))
-    logged = bool(history) and history[-1]["step"] == progress.step
     owes_report = not logged and bool(plan.logs(progress) or judge.due(plan, progress))
     if not owes_report and (progress.step >= plan.steps or judge.out_of_patience):
         logger.info("This run has already finished, %s", _outcome(setup, progress))
@@ -66,22 +75,29 @@ def _train(setup: Setup, log_file: LogFile) -> Trainer | None:
             loop.report()
         loop.run()
     logger.info("Finished %s", _outcome(setup, progress))
-    return loop.trainer
+    return loop
 
 
-def _claim_folder(setup: Setup) -> tuple[Resume | None, list[dict[str, float]]]:
+def _claim_folder(setup: Setup) -> tuple[Resume | None, Scoreboard | None, bool]:
+    """The checkpoint to resume from, the scores up to it, and whether its step has been logged."""
     setup.stack.enter_context(run_folder.locked(setup.folder))
     setup.checkpoints.sweep()
-    resume = find_resume(setup.checkpoints, setup.config, setup.batching, setup.dataset.fingerprint)
-    return resume, run_folder.rewind(setup.folder, resume.saved.step if resume else None)
+    setup.checkpoints.adopt_copies()
+    resume = find_resume(
+        setup.checkpoints, setup.config, setup.batching, setup.dataset.fingerprint, setup.corrections
+    )
+    step = resume.saved.step if resume else None
+    earlier = None if step is None else run_folder.scores_up_to(setup.folder, step, bool(setup.judge.metric))
+    return resume, earlier, run_folder.rewind(setup.folder, step)
 
 
 def _tidy_checkpoints(setup: Setup) -> None:
     """A kill may have come between a score and its link; --keep_last may be the answer to a full disk."""
-    checkpoints, best = setup.checkpoints, setup.judge.best
-    if best is not None and checkpoints.path(best[0]).exists():
+    checkpoints, board = setup.checkpoints, setup.judge.board
+    best = [board.best["step"]] if board.best else board.kept
+    if len(best) == 1 and checkpoints.path(best[0]).exists():
         checkpoints.link("best", checkpoints.path(best[0]))
-    checkpoints.prune(setup.config.keep_last)
+    checkpoints.prune(setup.config.keep_last, board.kept)
 
 
 def final_weights(config: TrainConfig, folder: Path) -> dict[str, Tensor]:
@@ -92,22 +108,28 @@ def final_weights(config: TrainConfig, folder: Path) -> dict[str, Tensor]:
 
 
 def _final(config: TrainConfig, folder: Path) -> Path:
-    return folder / run_folder.CHECKPOINTS / "last" / scored_weights(config.ema)
+    """The last weights; after an early stop, which they caused by getting worse, the best."""
+    board = read_scoreboard(folder)
+    stopped_early = board is not None and board.best and board.exhausts(config.validation.patience)
+    return scored_folder(folder / run_folder.CHECKPOINTS / ("best" if stopped_early else "last"), config.ema)
 
 
-def _hand_back(setup: Setup, trainer: Trainer | None) -> None:
+def _hand_back(setup: Setup, loop: Loop | None) -> None:
     """Leave the caller's model as a plain one, with the final weights."""
-    config, model, layout = setup.config, setup.given.policy, setup.layout
+    config, model, layout, judge = setup.config, setup.given.policy, setup.layout, setup.judge
     weights: Mapping[str, Tensor]
-    if trainer is None:
-        weights = setup.world.from_main(partial(final_weights, config, setup.folder))
+    if loop is None or (judge.out_of_patience and judge.board.best):
+        unsaved = loop.saver.best_weights if loop else None
+        weights = setup.world.from_main(lambda: unsaved or final_weights(config, setup.folder))
     else:
-        weights = {name: whole(value) for name, value in trainer.weights(config.ema.use_for_eval).items()}
-        if layout.uses_fsdp or layout.recompute or layout.compile.enable:
-            # These rewrite a model's classes and methods, and torch has no way back.
-            plain: Any = config.policy.build().to(setup.world.device)
-            plain = plain.module if isinstance(config.policy, ModuleConfig) else plain
-            model.__class__, model.__dict__ = type(plain), vars(plain)
+        weights = {
+            name: whole(value) for name, value in loop.trainer.weights(config.ema.use_for_eval).items()
+        }
+    if loop is not None and (layout.uses_fsdp or layout.recompute or layout.compile.enable):
+        # These rewrite a model's classes and methods, and torch has no way back.
+        plain: Any = config.policy.build().to(setup.world.device)
+        plain = plain.module if isinstance(config.policy, ModuleConfig) else plain
+        model.__class__, model.__dict__ = type(plain), vars(plain)
     model.load_state_dict(weights)
 
 
@@ -116,10 +138,18 @@ def _outcome(setup: Setup, progress: Progress) -> str:
     if judge.out_of_patience:
         lines.append(f"It stopped early: {judge.metric} had ceased to improve.")
     if saves:
-        lines.append(f"The policy is in {_final(setup.config, setup.folder)}")
-    if judge.best is not None:
+        weights = _final(setup.config, setup.folder)
+        link = weights.with_name(SCORED)
+        lines.append(f"The policy is in {link if link.resolve() == weights.resolve() else weights}")
+    if (best := judge.board.best) is not None:
+        metric, still = judge.board.metric, best.get(STANDING_STILL)
         where = f", in {setup.checkpoints.root / 'best'}" if saves else "."
-        lines.append(f"The best {judge.metric} was {judge.best[1]:.4g}, at step {judge.best[0]}{where}")
+        lines.append(f"The best {metric} was {best[metric]:.4g}, at step {best['step']}{where}")
+        if metric == "val/action_error" and still is not None:
+            verdict = "" if best[metric] < still else ", so by this score the policy is no better"
+            lines.append(f"Standing still scores {still:.4g}{verdict}.")
+        if best["step"] == 0:
+            lines.append("No step scored better than the policy that the run started from.")
     return "\n".join(lines)
 
 

@@ -1,5 +1,6 @@
 """Work that each rank does at its own pace, and that a stop request to any one of them ends on all."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,19 +9,51 @@ import torch.distributed as dist
 
 from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import World
+from paceline.errors import PacelineError, UserError
 from paceline.eval.pool import Check
 
 T = TypeVar("T")
 Stopping = Callable[[], bool]
+_SHARED = "_is_on_all_ranks"
 
 
 def on_all_ranks(world: World, work: Callable[[Check], T], stopping: Stopping) -> list[T]:
-    """Each rank's result, however long it takes. `work` calls its argument often, which may abandon it."""
+    """Each rank's result, however long it takes. `work` calls its argument often, which may abandon it.
+
+    If it fails on one rank it does on all, so that they can still save the run together.
+    """
     poll = _Poll(world, stopping)
-    with world.patient():
-        result = work(poll.check)
+    result: Any = None
+    error = None
+    try:
+        with world.patient():
+            result = work(poll.check)
+    except ScoringAbandoned:
+        raise
+    except Exception as caught:
+        error = caught
     poll.wait_for_all()
+    if fault := shared_fault(world, error):
+        raise fault
     return world.gather(result)
+
+
+def shared_fault(world: World, own: Exception | None) -> Exception | None:
+    """On every rank an error if any has one: its own, or else one that says what the first rank's does."""
+    said = None
+    if isinstance(own, PacelineError):
+        said = (UserError if isinstance(own, UserError) else PacelineError)(str(own))
+    elif own is not None:  # which may not pickle
+        said = PacelineError("".join(traceback.format_exception(own)).rstrip())
+    first = next(filter(None, world.gather(said)), None)
+    if fault := own or first:
+        vars(fault)[_SHARED] = True
+    return fault
+
+
+def is_shared(error: Exception) -> bool:
+    """Whether all ranks are handling this error, and so can still act together."""
+    return _SHARED in vars(error)
 
 
 class _Poll:

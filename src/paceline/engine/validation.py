@@ -1,27 +1,36 @@
 """Held-out samples, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
 
 import contextlib
+import logging
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.data.findings import abridge
+from paceline.data.items import ItemDataset
 from paceline.data.prefetch import prefetch
 from paceline.engine.plan import DEFAULT_BATCH_SIZE
 from paceline.engine.run_folder import validation_file, write_json
 from paceline.engine.shared_work import Stopping, on_all_ranks
 from paceline.engine.world import World
 from paceline.eval.agent import Predictor
-from paceline.eval.validation import Tally, evenly_spaced, tally_batches
-from paceline.features import ACTION, Batch
+from paceline.eval.standing_still import Yardstick, around_now, fit_yardstick, frames_of
+from paceline.eval.validation import HeldOutBatch, Tally, evenly_spaced, tally_batches
+from paceline.features import ACTION, STATE, Windows
 
 if TYPE_CHECKING:
     from paceline.data.dataset import Dataset
-    from paceline.data.items import ItemDataset
+    from paceline.data.samples import Samples
+
+logger = logging.getLogger(__name__)
 
 _EXAMPLES = 4
+_SURVEYED_ROWS, _SURVEYED_ITEMS, _SURVEY_BATCHES = 100_000, 1024, 32
 
 
 class Validation:
@@ -30,11 +39,14 @@ class Validation:
         config: TrainConfig,
         world: World,
         policy_config: PolicyConfig,
-        held_out: "Dataset | ItemDataset",
+        dataset: "Dataset | ItemDataset",
     ) -> None:
-        self._config, self._world = config, world
-        self._joints = held_out.names(ACTION)
-        self._samples = held_out.samples(policy_config.windows())
+        """Scores `dataset.held_out`."""
+        held_out = dataset.held_out
+        assert held_out is not None
+        self._config, self._world, self._datasets = config, world, (dataset, held_out)
+        self._joints, self._windows = held_out.names(ACTION), policy_config.windows()
+        self._samples = held_out.samples(self._windows)
         with world.patient():
             self._samples.prepare()
         self._indices = evenly_spaced(len(self._samples), config.max_eval_samples)
@@ -43,11 +55,24 @@ class Validation:
         positions = range(len(self._indices))
         self._own = [positions[first : first + size] for first in positions[::size]][world.rank :: world.size]
 
+    @property
+    def measure(self) -> dict[str, Any]:
+        """What two scores must share to be compared."""
+        return {"held_out": self._datasets[1].fingerprint, "n_samples": len(self._indices)}
+
     def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
         policy, processor = predictor.policy, predictor.processor
+        yardstick = self._yardstick if policy.predicts else None
+        around, windows = self._around(self._datasets[1]) if yardstick else (None, self._windows)
 
-        def load(positions: range) -> tuple[range, Batch]:
-            return positions, processor.on_host(self._samples.gather(self._indices[positions]))
+        def load(positions: range) -> HeldOutBatch:
+            indices = self._indices[positions]
+            batch, still = self._samples.gather(indices), None
+            if yardstick is not None:
+                still = yardstick.still(
+                    frames_of(batch if around is None else around.gather(indices), windows)
+                )
+            return HeldOutBatch(positions, processor.on_host(batch), still)
 
         predictor = replace(predictor, graphs=self._config.accelerator.cuda_graphs)
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
@@ -55,16 +80,44 @@ class Validation:
         with contextlib.closing(batches):
             work = partial(tally_batches, predictor, batches, self._config.seed, shown)
             tally = sum(on_all_ranks(self._world, work, stopping), Tally())
-        if policy.predicts:
+        if yardstick is not None:
+            state = self._datasets[1].names(STATE) if STATE in self._windows.offsets else []
             record = {
                 "step": step,
                 "n_samples": len(self._indices),
                 "joints": self._joints,
                 "action_error": tally.joint_errors(self._joints),
+                "action_error_still": tally.joint_errors(self._joints, still=True),
+                "still": [f"{STATE}: {state[h]}" if isinstance(h, int) else h for h in yardstick.holds],
+                "scales": yardstick.scales.tolist(),
                 "examples": sorted(tally.examples, key=lambda example: example["index"]),
             }
             self._world.from_main(partial(write_json, validation_file(run_dir, step), record))
-        return tally.metrics(policy.loss_terms(), self._joints)
+        return tally.metrics(policy.loss_terms(), self._joints, yardstick)
 
     def close(self) -> None:
         self._samples.close()
+
+    def _around(self, dataset: "Dataset | ItemDataset") -> tuple["Samples | None", Windows]:
+        """A reader of the frames around each sample's anchor. None for items, which hold what they hold."""
+        if isinstance(dataset, ItemDataset):
+            return None, self._windows
+        return dataset.samples(windows := around_now(self._windows)), windows
+
+    @cached_property
+    def _yardstick(self) -> Yardstick:
+        """From all episodes, since a joint may rest throughout the few that are held out."""
+        parts = []
+        with self._world.patient():
+            for dataset in self._datasets:
+                around, windows = self._around(dataset)
+                samples = dataset.samples(windows) if around is None else around
+                surveyed = evenly_spaced(len(samples), _SURVEYED_ITEMS if around is None else _SURVEYED_ROWS)
+                for indices in np.array_split(surveyed, min(len(surveyed), _SURVEY_BATCHES)):
+                    parts.append(frames_of(samples.gather(indices), windows))
+        yardstick = fit_yardstick(parts, self._joints)
+        if idle := [
+            joint for joint, scale in zip(self._joints, yardstick.scales, strict=True) if scale == np.inf
+        ]:
+            logger.info("val/action_error leaves out what is constant or only jitters: %s.", abridge(idle))
+        return yardstick

@@ -3,18 +3,29 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.compat.scoreboard import STANDING_STILL
 from paceline.draws import draw
 from paceline.eval.agent import Predictor, observed_keys
 from paceline.eval.pool import Check
 from paceline.eval.seeding import seed_generators
+from paceline.eval.standing_still import Yardstick
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.policies.interface import LossTerm
+
+
+class HeldOutBatch(NamedTuple):
+    positions: range
+    """Of its samples among all that are scored. They key the noise."""
+    batch: Batch
+    """It has been through `on_host`."""
+    still: np.ndarray | None
+    """Each sample's action for standing still, if the policy predicts."""
 
 
 @dataclass
@@ -24,6 +35,8 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     error_sums: np.ndarray | float = 0.0
     """Of each joint's absolute error."""
+    still_sums: np.ndarray | float = 0.0
+    """The same, for standing still."""
     error_count: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
 
@@ -32,21 +45,26 @@ class Tally:
             {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in self.sums | other.sums},
             self.counts + other.counts,
             self.error_sums + other.error_sums,
+            self.still_sums + other.still_sums,
             self.error_count + other.error_count,
             self.examples + other.examples,
         )
 
-    def joint_errors(self, joints: Sequence[str]) -> dict[str, float]:
-        return dict(zip(joints, (np.asarray(self.error_sums) / self.error_count).tolist(), strict=True))
+    def joint_errors(self, joints: Sequence[str], still: bool = False) -> dict[str, float]:
+        sums = self.still_sums if still else self.error_sums
+        return dict(zip(joints, (np.asarray(sums) / self.error_count).tolist(), strict=True))
 
-    def metrics(self, terms: dict[str, LossTerm], joints: Sequence[str]) -> dict[str, float]:
+    def metrics(
+        self, terms: dict[str, LossTerm], joints: Sequence[str], yardstick: Yardstick | None
+    ) -> dict[str, float]:
         means = {name: total / max(1, self.counts[name]) for name, total in self.sums.items()}
         scores = {
             f"val/loss/{name}" if name in terms else f"val/{name}": mean for name, mean in means.items()
         }
         scores["val/loss"] = sum(terms[name].weight * mean for name, mean in means.items() if name in terms)
-        if self.error_count:
-            scores["val/action_error"] = float(np.mean(self.error_sums)) / self.error_count
+        if yardstick is not None:
+            scores["val/action_error"] = yardstick.error(np.asarray(self.error_sums) / self.error_count)
+            scores[STANDING_STILL] = yardstick.error(np.asarray(self.still_sums) / self.error_count)
             scores |= {
                 f"val/action_error/{joint}": error for joint, error in self.joint_errors(joints).items()
             }
@@ -61,22 +79,21 @@ def evenly_spaced(total: int, most: int) -> np.ndarray:
 
 def tally_batches(
     predictor: Predictor,
-    batches: Iterable[tuple[range, Batch]],
+    batches: Iterable[HeldOutBatch],
     seed: int,
     shown: Collection[int],
     check: Check,
 ) -> Tally:
-    """Each batch comes through `on_host`, with its samples' positions, which key their noise."""
     total = Tally()
     with predictor.evaluating():
-        for positions, batch in batches:
+        for batch in batches:
             check()
-            total += _tally(predictor, positions, batch, seed, shown)
+            total += _tally(predictor, batch, seed, shown)
     return total
 
 
-def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, shown: Collection[int]) -> Tally:
-    policy = predictor.policy
+def _tally(predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Collection[int]) -> Tally:
+    policy, (positions, batch, still) = predictor.policy, held_out
     # The same noise at every step of training, so that two scores differ by the weights alone.
     place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}
     raw_batch = predictor.to_device(batch)
@@ -93,7 +110,7 @@ def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, show
         counts=Counter({name: _count(term, batch, len(positions)) for name, term in terms.items()})
         + Counter(dict.fromkeys(others, len(positions))),
     )
-    if not policy.predicts:
+    if still is None:
         return losses
 
     unseen = {ACTION, *(pad_key(key) for key in (ACTION, *observed_keys(policy.config)))}
@@ -105,6 +122,7 @@ def _tally(predictor: Predictor, positions: range, batch: Batch, seed: int, show
     predicted = predicted[:, : valid.shape[1]]
     return losses + Tally(
         error_sums=(predicted - demonstrated)[executed].abs().sum(0).numpy(),
+        still_sums=(torch.from_numpy(still)[:, None] - demonstrated)[executed].abs().sum(0).numpy(),
         error_count=int(executed.sum()),
         examples=[
             {

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 
+from paceline.compat.scoreboard import STANDING_STILL
+
 _LOGGERS = ("paceline", "py.warnings")
 _SCORES = ("val/loss", "val/action_error", "eval/pc_success", "eval/avg_max_reward")
 
@@ -112,7 +114,12 @@ def progress_bar(done: int, total: int, show: bool, unit: str = "step") -> Itera
 def step_line(metrics: Mapping[str, float], total_steps: int) -> str:
     """One logged step, for people, with its scores on a line of their own."""
     step = f"step {int(metrics['step'])}/{total_steps}"
-    scores = [f"{name} {metrics[name]:.4g}" for name in _SCORES if name in metrics]
+    beside = (
+        {"val/action_error": f" (standing still {metrics[STANDING_STILL]:.4g})"}
+        if STANDING_STILL in metrics
+        else {}
+    )
+    scores = [f"{name} {metrics[name]:.4g}{beside.get(name, '')}" for name in _SCORES if name in metrics]
     lines = [_fitted({"step": step} | _training(metrics, total_steps), metrics)] if "loss" in metrics else []
     return "\n".join(lines + (["  ".join([step, *scores])] if scores or not lines else []))
 

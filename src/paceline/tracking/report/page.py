@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from paceline.compat.scoreboard import STANDING_STILL
 from paceline.config.dotted import flatten
 from paceline.errors import UserError
 from paceline.tracking.report.charts import Chart, Curve, short
@@ -73,11 +74,19 @@ def _charts(colored: Sequence[tuple[Run, str]]) -> list[Chart]:
 
     held_out = curves("val/loss", dashed=True)
     note = "dashed: held-out episodes" if any(curve.points for curve in held_out) else ""
+    still, errors, unscaled = curves(STANDING_STILL, dashed=True), [], []
+    for run, color in colored:
+        # A row without the baseline is from before the error was scaled.
+        scaled = {step for step, _ in run.series(STANDING_STILL)}
+        points = run.series("val/action_error")
+        errors.append(Curve(run.name, color, [point for point in points if point[0] in scaled]))
+        unscaled.append(Curve(run.name, color, [point for point in points if point[0] not in scaled]))
     charts = [
         Chart("Loss", curves("loss") + held_out, note, log=True),
         Chart("Success, %", curves(*SUCCESS), "with 95% intervals", y_range=(0, 100)),
         Chart("Best reward of an episode", curves("eval/avg_max_reward"), "mean", y_range=(0,)),
-        Chart("Action error", curves("val/action_error"), "held-out episodes, robot's units", y_range=(0,)),
+        Chart("Action error", errors + still, "in standard deviations; dashed: standing still", y_range=(0,)),
+        Chart("Action error, in the robot's units", unscaled, "held-out episodes", y_range=(0,)),
         Chart("Learning rate", curves("lr"), y_range=(0,)),
         Chart("Gradient norm", curves("grad_norm"), log=True),
         Chart("Samples per second", curves("samples_per_s"), y_range=(0,)),
@@ -115,6 +124,8 @@ def _actions(run: Run, color: str) -> dict[str, Any] | None:
                 curves.append(Curve(kind, shade, [point for point in points if is_number(point[1])]))
             start += len(example["predicted"]) + 1
         note = f"mean error {short(validation['action_error'].get(joint))}"
+        if still := validation.get("action_error_still"):
+            note += f", standing still {short(still.get(joint))}"
         charts.append(Chart(joint, curves, note, size=(290, 130)))
     tasks = dict.fromkeys(example["task"] for example in validation["examples"] if example["task"])
     return {"step": newest[0], "charts": charts, "tasks": list(tasks)}

@@ -1,6 +1,5 @@
 """What a run's folder holds, read while the run may still be writing to it."""
 
-import json
 import math
 import os
 from collections.abc import Sequence
@@ -8,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from paceline.compat.scoreboard import METRICS, read_metrics
+from paceline.config import text
 from paceline.errors import UserError
 
 
@@ -49,25 +50,27 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             remedy = f"Try {inside[0]}." if inside else "Give the --output_dir of a `paceline train`."
             raise UserError(f"{path} is not a run: it has no config.json of one. {remedy}")
     return [
-        Run(name, path, read_json(path / "config.json"), _read_rows(path / "metrics.jsonl"))
+        Run(name, path, read_json(path / "config.json"), _read_rows(path))
         for name, path in zip(_distinct_names(paths), paths, strict=True)
     ]
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    return _parse(file.read_bytes(), str(file))
+    if not isinstance(content := text.read_json(file), dict):
+        raise UserError(f"{file} is damaged: it holds no JSON object. Mend it or take it out.")
+    return content
 
 
-def _read_rows(file: Path) -> list[dict[str, Any]]:
-    *lines, _unfinished = (file.read_bytes() if file.exists() else b"").split(b"\n")
-    return [_parse(line, f"Line {number} of {file}") for number, line in enumerate(lines, 1) if line.strip()]
-
-
-def _parse(source: bytes, origin: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(source))
-    except (ValueError, TypeError):
-        raise UserError(f"{origin} is damaged: it holds no JSON object. Mend it or take it out.") from None
+def _read_rows(run: Path) -> list[dict[str, Any]]:
+    if not (file := run / METRICS).exists():
+        return []
+    rows, damaged = read_metrics(run)
+    *finished, _being_written = file.read_bytes().split(b"\n")
+    if damaged and damaged[0] <= len(finished):
+        raise UserError(
+            f"Line {damaged[0]} of {file} is damaged: it holds no logged step. Mend it or take it out."
+        )
+    return rows
 
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
