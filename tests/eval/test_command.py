@@ -12,7 +12,6 @@ import pytest
 from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
 from paceline.engine.evaluate import evaluate
-from paceline.engine.simulation import machine_gpu_number
 from tests.engine.support import stop_the_clock
 from tests.eval.support import DRIFT, DRIFT_NAMES, KEYPOINT_FEATURES, make_predictor, pusht_stats, save
 
@@ -162,9 +161,3 @@ def test_a_simulator_without_success_gets_no_percentage(checkpoint, tmp_path, mo
     assert "Reward " in output
     assert "%" not in output
     assert not json.loads((tmp_path / "scores" / "eval_info.json").read_text())["overall"]["reports_success"]
-
-
-@pytest.mark.parametrize(("visible", "number"), [("", "1"), ("4,6", "6"), ("GPU-3f,GPU-9a", "1")])
-def test_a_rank_renders_on_its_own_gpu(monkeypatch, visible, number):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert machine_gpu_number(1) == number

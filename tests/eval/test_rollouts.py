@@ -20,6 +20,7 @@ from paceline.eval.rollout import Simulators
 from paceline.eval.simulators.registry import open_simulator
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.policies.features import bind_features
+from paceline.robot import Robot
 from tests.eval.support import (
     DRIFT,
     DRIFT_FEATURES,
@@ -37,7 +38,11 @@ POLICIES = [("act", {}), ("act", ENSEMBLING), ("diffusion", {}), ("diffusion", {
 def play(predictor, seeds, env=DRIFT, names=DRIFT_NAMES, processes=1, **settings):
     settings = EvalConfig(**{"use_async_envs": False} | settings)
     with contextlib.closing(Simulators(env, settings, processes)) as simulators:
-        return [each.rewards for each in simulators.play(predictor, [Episode(seed) for seed in seeds], names)]
+        translator = match_features(
+            predictor.policy.config, env, simulators.description.features, Robot(), names
+        )
+        episodes = simulators.play(predictor, [Episode(seed) for seed in seeds], translator)
+        return [each.rewards for each in episodes]
 
 
 @pytest.mark.parametrize(("kind", "fields"), POLICIES)
@@ -75,7 +80,7 @@ def test_an_agent_that_sees_every_frame_acts_as_the_rollouts_do(kind, fields, ca
     features = make_features(cameras=cameras, size=(8, 12), state=2, env_state=6)
     predictor = make_predictor(kind, features, **fields)
     env = replace(DRIFT, episode_length=7)
-    simulator, agent = open_simulator(env), Agent(predictor, DRIFT_NAMES)
+    simulator, agent = open_simulator(env), Agent(predictor, Robot(rename_map=DRIFT_NAMES))
     keys = simulator.description.features.keys() - {ACTION}
     for seed, expected in zip((3, 4), play(predictor, (3, 4), env), strict=True):
         simulator.reset(seed)
@@ -191,7 +196,9 @@ def test_playing_leaves_modes_and_generators_alone():
 def test_a_mismatch_is_refused_by_name(features, env, message):
     env = EnvConfig("pusht", **env)
     with pytest.raises(UserError, match=message):
-        match_features(make_config("act", features), env, open_simulator(env).description.features, {})
+        match_features(
+            make_config("act", features), env, open_simulator(env).description.features, Robot(), {}
+        )
 
 
 def test_a_camera_of_another_size_is_refused_with_a_remedy_that_works():
@@ -200,13 +207,15 @@ def test_a_camera_of_another_size_is_refused_with_a_remedy_that_works():
     def match(config, **kwargs):
         env = EnvConfig("pusht", kwargs=kwargs)
         offered = open_simulator(env).description.features
-        return match_features(config, env, offered, {"observation.image": "observation.images.top"})
+        return match_features(
+            config, env, offered, Robot(), {"observation.image": "observation.images.top"}
+        ).names
 
     with pytest.raises(
         UserError, match=r"""--env.kwargs='{"observation_height": 48, "observation_width": 64}'"""
     ):
         match(make_config("act", features))
-    names = {STATE: STATE, "observation.image": "observation.images.top"}
+    names = [STATE, "observation.image"]
     assert match(make_config("act", features), observation_height=48, observation_width=64) == names
     assert match(make_config("diffusion", features, resize_shape=(32, 32))) == names
 

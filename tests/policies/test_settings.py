@@ -88,22 +88,16 @@ def test_the_suggested_rename_map_works_and_keeps_the_users_own_entries():
 
 
 @pytest.mark.parametrize(
-    ("base", "saved", "expected"),
+    ("base", "expected"),
     [
-        (["base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"], {}, ["left_wrist_0_rgb", "base_0_rgb"]),
-        (["cam_high", "gripper"], {}, ["gripper", "cam_high"]),
-        (["camera1", "camera2", "camera3"], {"wrist": "camera3", "front": "camera2"}, ["camera3", "camera2"]),
+        (["base_0_rgb", "left_wrist_0_rgb", "right_wrist_0_rgb"], ["left_wrist_0_rgb", "base_0_rgb"]),
+        (["cam_high", "gripper"], ["gripper", "cam_high"]),
     ],
 )
-def test_cameras_pair_by_the_saved_map_then_by_words_then_by_mount(base, saved, expected):
+def test_cameras_pair_by_words_then_by_mount(base, expected):
     key = "observation.images.{}".format
-    saved = {key(source): key(target) for source, target in saved.items()}
     with pytest.raises(UserError) as refusal:
-        bind_features(
-            pretrained(cameras=base),
-            make_features(cameras=["wrist", "front"]),
-            saved_rename_map=lambda: saved,
-        )
+        bind_features(pretrained(cameras=base), make_features(cameras=["wrist", "front"]))
     suggestion = json.loads(shlex.split(str(refusal.value).partition("--rename_map=")[2])[0])
     assert [suggestion[key("wrist")], suggestion[key("front")]] == [key(name) for name in expected]
 
