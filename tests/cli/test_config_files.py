@@ -146,7 +146,7 @@ def test_a_resume_can_be_repeated_when_its_checkpoint_is_superseded_pruned_or_da
     assert parse_train(["--resume=true", f"--config_path={saved(run_dir)}"]) == expected
     assert f"come from {older}" in capsys.readouterr().err
     shutil.rmtree(older)
-    with pytest.raises(UserError, match="not valid JSON"):
+    with pytest.raises(UserError, match="isn't valid JSON"):
         parse_train(["--resume=true", f"--config_path={run_dir}"])
 
 
@@ -272,7 +272,6 @@ def test_what_later_releases_save_is_skipped_while_it_is_off(run, tmp_path):
         "tf32": True,
         "trackio": {"enable": True, "project": "x"},
     }
-    del later["wandb"]
     later["job"] = {"target": None, "image": "another"}
     later["dataset"] |= {"streaming_decode_threads": 2, "subfolder": None}
     later["policy"] = {

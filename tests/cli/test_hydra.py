@@ -83,6 +83,7 @@ def test_what_has_no_translation_is_refused(word, message):
 
 def test_several_datasets_and_the_keys_of_each_transform(capsys):
     jitters = [
+        "training.image_transforms.enable=true",
         "training.image_transforms.brightness.weight=0",
         "training.image_transforms.hue.min_max=[-0.1,0.1]",
     ]

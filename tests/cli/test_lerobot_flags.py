@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from paceline.cli.flags import parse_eval, parse_train
+from paceline.compat.flags import ALIASES
 from paceline.config.codec import encode
 from paceline.errors import UserError
 
@@ -18,12 +19,13 @@ COMMANDS = {
     "eval": (parse_eval, ["--policy.type=act", "--policy.pretrained_path=somewhere", "--env.type=pusht"]),
 }
 # In LeRobot any flag of these sections turns the feature on, even at its default.
-OFF_UNLESS_NAMED = ("reward_model.", "sample_weighting.", "policy.rtc_config.")
+OFF_UNLESS_NAMED = ("reward_model.", "sample_weighting.", "policy.rtc_config.", "env.server.")
+KEPT_AS = ALIASES | {"policy.text_tokenizer_name": "policy.tokenizer_name", "policy.use_peft": "peft"}
 VARIANTS = [
     (command, context, flags)
     for command in COMMANDS
     for context, flags in (FLAGS["train"] | FLAGS[command]).items()
-    if command == "train" or not context.startswith(("--optimizer", "--scheduler"))
+    if command == "train" or not context.startswith(("--optimizer", "--scheduler", "--ema"))
 ]
 
 
@@ -47,14 +49,14 @@ def outcome(command, context, name, value, capsys):
         message = str(error)
         assert "is not a flag" not in message
         assert "is not a setting" not in message
-        assert name.rpartition(".")[2] in message, message
+        assert KEPT_AS.get(name, name).rpartition(".")[2] in message, message
         assert "\n" not in message
         return "refused"
     if f"--{name} has no effect: " in capsys.readouterr().err:
         return "no effect"
-    for key in name.split("."):
+    for key in KEPT_AS.get(name, name).split("."):
         found = found.get(key, "absent") if isinstance(found, dict) else "absent"
-    return "honoured" if found == value else "dropped"
+    return "honoured" if (bool(found) if name == "policy.use_peft" else found) == value else "dropped"
 
 
 def walk(command, context, flags, capsys):

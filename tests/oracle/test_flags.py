@@ -14,7 +14,7 @@ from paceline.config.codec import encode
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.schema import alternatives
 from paceline.policies.registry import POLICY_TYPES
-from tests.cli.test_every_flag import walk
+from tests.cli.test_lerobot_flags import walk
 
 pytestmark = pytest.mark.oracle
 

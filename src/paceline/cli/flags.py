@@ -6,18 +6,21 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paceline.cli.idle import settle_idle
 from paceline.cli.output import parsing, show_help
 from paceline.compat import flags as lerobot_flags
 from paceline.compat import hydra
-from paceline.compat.config_files import read_config_file, saved_simulator
-from paceline.compat.trust import is_handwritten, refuse_code
+from paceline.compat.config_files import ConfigFile, read_config_file, saved_simulator
+from paceline.compat.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import SIMULATORS, EvalRunConfig
+from paceline.config.optimizer import EMA_TYPES
 from paceline.config.schema import Setting, alternatives, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
+from paceline.engine.accelerate import launcher_settings
 from paceline.engine.placement import find_placement
 from paceline.errors import UserError
 from paceline.policies.registry import config_class, import_config_class
@@ -25,13 +28,20 @@ from paceline.policies.registry import config_class, import_config_class
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
-_SOURCES = ("policy.type", "policy.path", "config_path", "trust_remote_code")
+_CONSENT = {
+    "trust_remote_code": ("policy", "env"),
+    "policy.trust_remote_code": ("policy",),
+    "env.trust_remote_code": ("env",),
+}
+"""Flag -> the sections whose code it trusts."""
+_SOURCES = ("policy.type", "policy.path", "config_path", *_CONSENT)
 # Two ways to say one thing: a flag for either displaces what a file says of the other.
 _TWINS = [
     ("steps", "epochs"),
     ("batch_size", "global_batch_size"),
     ("save_freq", "save_epochs"),
     ("eval_steps", "eval_epochs"),
+    ("dataset.eval_split", "dataset.eval_episodes"),
 ]
 _DATA = ("dataset.repo_id", "dataset.root", "dataset.sources")
 
@@ -95,13 +105,16 @@ def _stray(word: str, before: Dotted) -> str:
 def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     known = settings(cls)
     flags = lerobot_flags.by_current_name(read_flags(hydra.modernize(command, argv)), known)
-    trusted = decode(bool, flags.pop("trust_remote_code", False), "trust_remote_code")
+    consent = [name for name in _CONSENT if name in flags]
+    trusted = _take_consent(flags)
     _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
     if not is_null(typed := flags.get("policy.type")):
         flags["policy.type"] = import_config_class(str(typed)).type
     values = lerobot_flags.implied_by(flags) | flags
+    written: Dotted = {}
     if not is_null(config_path := values.pop("config_path", None)):
-        values = dotted.override(_from_file(config_path, flags, known, trusted), values)
+        file = _from_file(config_path, flags, known, trusted)
+        values, written = dotted.override(file.values, values), file.values if file.handwritten else {}
     if not is_null(policy_path := values.pop("policy.path", None)):
         values = _over_pretrained(str(policy_path), values, known, trusted, with_simulator=command == "eval")
     if is_null(policy_type := values.get("policy.type")) or (
@@ -118,22 +131,46 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     _check_names(values, names, f" (in {config_path})")
     _check_given(values, known)
     config: Any = decode(cls, dotted.nest(values))
+    settle_idle(config, known, flags, written)
+    if "policy.use_amp" in flags and not config.policy.use_amp and not _has_precision(config):
+        config.accelerator.mixed_precision = "no"
     if config.policy.bridged:
-        config.policy.trusted = trusted
+        config.policy.trusted = "policy" in trusted
     elif trusted and is_null(config_path) and is_null(policy_path):
-        logger.info("--trust_remote_code has no effect: it is for --policy.path and --config_path.")
+        logger.info("--%s has no effect: it is for --policy.path and --config_path.", consent[0])
     return config
 
 
-def _from_file(path: str, flags: Dotted, known: Collection[str], trusted: bool) -> Dotted:
+def _take_consent(values: Dotted) -> set[str]:
+    given = [name for name in _CONSENT if lerobot_flags.is_on({name: values.pop(name, None)}, name)]
+    return {section for name in given for section in _CONSENT[name]}
+
+
+def _has_precision(config: TrainConfig | EvalRunConfig) -> bool:
+    """Whether anything but the default decides it."""
+    is_half = getattr(config.policy, "dtype", None) in ("bfloat16", "float16")
+    return bool(
+        config.accelerator.mixed_precision
+        or is_half
+        or launcher_settings(find_placement().local_size).precision
+    )
+
+
+def _from_file(path: str, flags: Dotted, known: Collection[str], trusted: set[str]) -> ConfigFile:
+    """Adds to `trusted` what a person's file consents to. No other file vouches for itself."""
     placement = find_placement()
-    saved = read_config_file(path, flags, known, launched=bool(placement.launcher) or placement.size > 1)
-    saved.pop("trust_remote_code", None)  # no file vouches for itself
-    if not (trusted or is_handwritten(path)):
-        refuse_code(saved, path, flags)
-    elif "policy.type" not in flags and not is_null(named := saved.get("policy.type")):
-        saved["policy.type"] = import_config_class(str(named)).type
-    return _without_twins(saved, flags)
+    values, handwritten = read_config_file(
+        path, flags, known, launched=bool(placement.launcher) or placement.size > 1
+    )
+    consent = _take_consent(values)
+    trusted |= consent if handwritten else set()
+    if not (handwritten or "env" in trusted):
+        refuse_simulator(values, path, flags)
+    if not (handwritten or "policy" in trusted):
+        refuse_code(values, path)
+    elif "policy.type" not in flags and not is_null(named := values.get("policy.type")):
+        values["policy.type"] = import_config_class(str(named)).type
+    return ConfigFile(_without_twins(values, flags), handwritten)
 
 
 def _no_policy(command: str, values: Dotted) -> str:
@@ -164,7 +201,17 @@ def _without_twins(from_file: Dotted, flags: Dotted) -> Dotted:
     displaced = [
         other for pair in _TWINS for name, other in (pair, pair[::-1]) if not is_null(flags.get(name))
     ]
-    return dotted.without(from_file, *displaced, *_displaced_data(from_file, flags))
+    return dotted.without(from_file, *displaced, *_displaced_data(from_file, flags), *_displaced_ema(flags))
+
+
+def _displaced_ema(flags: Dotted) -> list[str]:
+    """What a file says of another type of average than the one that the flags ask for."""
+    if "ema.enable" in flags and not lerobot_flags.is_on(flags, "ema.enable"):
+        return ["ema.type", "ema.sigma_rel"]
+    kind = flags.get("ema.type")
+    return [
+        f"ema.{name}" for other, names in EMA_TYPES.items() if kind not in (None, other) for name in names
+    ]
 
 
 def _displaced_data(from_file: Dotted, flags: Dotted) -> tuple[str, ...]:
@@ -175,13 +222,13 @@ def _displaced_data(from_file: Dotted, flags: Dotted) -> tuple[str, ...]:
 
 
 def _over_pretrained(
-    path: str, values: Dotted, known: Collection[str], trusted: bool, *, with_simulator: bool
+    path: str, values: Dotted, known: Collection[str], trusted: set[str], *, with_simulator: bool
 ) -> Dotted:
     from paceline.compat.pretrained import read_pretrained
 
     revision = None if is_null(given := values.get("policy.pretrained_revision")) else str(given)
     try:
-        pretrained = read_pretrained(path, revision, trusted=trusted)
+        pretrained = read_pretrained(path, revision, trusted="policy" in trusted)
     except UserError as error:
         if (run_dir := values.get("output_dir")) and Path(
             str(run_dir), "checkpoints/last"
@@ -200,8 +247,10 @@ def _over_pretrained(
         if taken := [f"--{name}={value}" for name, value in env.items() if value and name not in values]:
             logger.info("From the simulator that the policy was trained with: %s", " ".join(taken))
         saved |= env
-    if not trusted:
-        refuse_code(saved, path, values)
+    if "env" not in trusted:
+        refuse_simulator(saved, path, values)
+    if "policy" not in trusted:
+        refuse_code(saved, path)
     source = {"policy.pretrained_path": path, "policy.pretrained_revision": revision}
     return dotted.override(saved, values) | source
 

@@ -26,6 +26,8 @@ SOURCES = {
     "policy.path": "A checkpoint, run folder or Hub id, whose weights and settings the policy starts from.",
     "config_path": "A YAML or JSON file of settings, or a saved run's. Flags override it.",
     "trust_remote_code": "Let a checkpoint, or the config saved with it, import the code that it names.",
+    "policy.trust_remote_code": "The same, for the policy's code alone.",
+    "env.trust_remote_code": "The same, for the simulator's code alone.",
 }
 """The flags that say where settings come from, and so are no field of a config."""
 
@@ -46,10 +48,10 @@ GROUPS = {
         "peft.",
         "max_skipped_steps",
     ),
-    "Ranks and precision": ("nproc", "max_restarts", "parallelism.", "accelerator.", "cudnn_deterministic"),
+    "Ranks and precision": ("nproc", "max_restarts", "parallelism.", "accelerator.", "cudnn_", "tf32"),
     "Checkpoints": ("save_", "keep_last", "resume", "allow_changes"),
     "Evaluation": ("env.", "env_", "eval.", "eval_", "max_eval_samples", "validation."),
-    "Tracking": ("log_freq", "wandb.", "tensorboard.", "profiler."),
+    "Tracking": ("log_freq", "trackio.", "wandb.", "tensorboard.", "profiler."),
 }
 
 

@@ -1,63 +1,66 @@
 """--config_path: YAML or JSON that someone wrote, or the config that a run saved, ours or LeRobot's."""
 
-import json
 import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.compat import flags as lerobot_flags
+from paceline.compat.checkpoints import LINKS, step_folders, through_links
+from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.hub import is_hub_id
-from paceline.compat.policy_config import read_policy_fields
+from paceline.compat.saved_config import from_lerobot, is_ours, is_saved, redirected, without_random_tower
+from paceline.compat.scoreboard import METRICS
 from paceline.compat.train_config import LEROBOT_NAME, OUR_NAME
 from paceline.config import dotted
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
-from paceline.config.text import is_null, load_yaml
+from paceline.config.text import is_null, read_json, read_yaml
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-# Every release writes all of these, and a person writes only what they want to change.
-_ALWAYS_SAVED = {"use_policy_training_preset", "optimizer", "scheduler", "save_checkpoint", "env"}
-_ONLY_OURS = "max_skipped_steps"
-# These matter only if their feature is on, and then it is refused. Trackio is on by default, so it wasn't asked for.
-_IDLE_DETAILS = ("online.", "rabc_", "dataset.streaming_", "job.", "trackio.")
-_COUNTS_OF_STEPS = ("steps", "save_freq", "log_freq", "env_eval_freq", "eval_steps")
 _WITHIN_A_FOLDER = ("", "pretrained_model", "last/pretrained_model", "checkpoints/last/pretrained_model")
 
 
-def read_config_file(path: str, flags: Dotted, known: Collection[str], *, launched: bool) -> Dotted:
-    """The settings in `path` that apply beneath `flags`. `launched`: a launcher has started the ranks."""
-    resuming = decode(bool, flags.get("resume", False), "resume")
-    run_dir = _run_folder(Path(path).expanduser()) if resuming else None
-    file, tree = _load_to_resume(path, run_dir) if run_dir else (found := _locate(path), _load(found))
-    values = _flatten(tree, known)
-    if file.suffix != ".json" or not tree.keys() >= _ALWAYS_SAVED:
-        return values
+class ConfigFile(NamedTuple):
+    values: Dotted
+    handwritten: bool
+    """A file that the user has named, whose content no run saved, and that came with no weights."""
 
-    values = dotted.without(values, "resume", "allow_changes", *_replaced_sections(values, flags))
-    if launched:
-        values = dotted.without(values, "nproc", "max_restarts")
-    if _ONLY_OURS not in tree:
-        values = _from_lerobot(values)
-    if not resuming:
-        values.pop("wandb.run_id", None)
-    # LeRobot turns uploading on by default, and a file from elsewhere names someone else's repository.
-    asked_before = resuming and _ONLY_OURS in tree
-    if not asked_before and values.pop("policy.push_to_hub", False) and "policy.push_to_hub" not in flags:
-        logger.info("%s has push_to_hub on, but only --policy.push_to_hub=true uploads.", file.name)
-    if run_dir:
-        values["output_dir"] = str(run_dir)
-    return values
+
+def read_config_file(path: str, flags: Dotted, known: Collection[str], *, launched: bool) -> ConfigFile:
+    """The settings in `path` that apply beneath `flags`. `launched`: a launcher has started the ranks."""
+    given, resuming = Path(path).expanduser(), decode(bool, flags.get("resume", False), "resume")
+    run_dir = _run_folder(given)
+    file, tree = (
+        _load_to_resume(path, run_dir) if run_dir and resuming else (found := _locate(path), _load(found))
+    )
+    values = _flatten(tree, known)
+    if not is_saved(values):
+        values = lerobot_flags.switches(values) | values
+        if file == given and not file.with_name(WEIGHTS_FILE).exists():
+            return ConfigFile(values, handwritten=True)
+        return ConfigFile(redirected(values, flags, run_dir if resuming else None), handwritten=False)
+
+    values = dotted.without(values, *_replaced_sections(values, flags))
+    if not is_ours(values):
+        values = from_lerobot(values, file)
+    # Without --resume, only a run of ours goes on. A folder named checkpoints may be anyone's collection.
+    if run_dir and not resuming and not (is_ours(values) and (run_dir / METRICS).exists()):
+        run_dir = None
+    if not run_dir and not resuming:
+        values = without_random_tower(values, flags)
+    values = dotted.without(redirected(values, flags, run_dir), "resume", "allow_changes")
+    return ConfigFile(dotted.without(values, "nproc", "max_restarts") if launched else values, False)
 
 
 def saved_simulator(pretrained_dir: Path, known: Collection[str]) -> Dotted:
     """The `env.*` settings of the run that made a checkpoint, if it had a simulator."""
     file = _saved_in(pretrained_dir)
     env = _load(file).get("env") if file else _simulator_of_2024(pretrained_dir / "config.yaml")
-    return dotted.without(_flatten({"env": env}, known), *lerobot_flags.NO_EFFECT)
+    return dotted.without(_flatten({"env": env}, known), "env.trust_remote_code", *lerobot_flags.NO_EFFECT)
 
 
 def _simulator_of_2024(file: Path) -> dict[str, Any] | None:
@@ -69,9 +72,9 @@ def _simulator_of_2024(file: Path) -> dict[str, Any] | None:
 
 
 def _locate(path: str) -> Path:
-    given = Path(path).expanduser()
+    given = through_links(Path(path).expanduser())
     if given.is_dir():
-        saved = filter(None, (_saved_in(given / inner) for inner in _WITHIN_A_FOLDER))
+        saved = filter(None, (_saved_in(through_links(given / inner)) for inner in _WITHIN_A_FOLDER))
         if not (found := next(saved, given / "config.json")).is_file():
             raise UserError(
                 f"--config_path={path} holds no {LEROBOT_NAME}. Give a file, a checkpoint or a run."
@@ -109,13 +112,7 @@ def _download(repo_id: str) -> Path:
 
 
 def _load(file: Path) -> dict[str, Any]:
-    try:
-        source = file.read_bytes()
-        tree = json.loads(source) if file.suffix.lower() == ".json" else load_yaml(source, str(file))
-    except OSError as error:
-        raise UserError(f"{file} can't be read: {error.strerror}.") from None
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON: {error}.") from None
+    tree = read_json(file) if file.suffix.lower() == ".json" else read_yaml(file)
     if not isinstance(tree, dict):
         raise UserError(
             f"{file} holds no settings. It should be a mapping, with lines such as `steps: 1000`."
@@ -141,60 +138,27 @@ def _replaced_sections(saved: Dotted, flags: Dotted) -> list[str]:
     return [*replaced, "policy."] if "policy.path" in flags else replaced
 
 
-def _from_lerobot(saved: Dotted) -> Dotted:
-    idle = [n for n in saved if n.startswith(_IDLE_DETAILS) and n not in ("online.steps", "job.target")]
-    values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *lerobot_flags.NO_EFFECT)
-    if values.get("seed") is None:
-        values.pop("seed", None)
-    if saved.get("use_policy_training_preset"):
-        # These are copies of the preset, which LeRobot ignores too.
-        values = dotted.without(values, "optimizer.", "scheduler.")
-        rate, preset_rate = saved.get("optimizer.lr"), saved.get("policy.optimizer_lr")
-        if None not in (rate, preset_rate) and rate != preset_rate:
-            logger.info(
-                "The file's optimizer.lr is not used. To train at that rate, add --optimizer.lr=%s.", rate
-            )
-    values = _from_later_lerobot(values)
-    if policy := dotted.section(saved, "policy."):
-        policy.pop("device", None)  # the one that LeRobot found, not one that was asked for
-        values |= {f"policy.{name}": value for name, value in read_policy_fields(policy).items()}
-    return values
-
-
-def _from_later_lerobot(saved: Dotted) -> Dotted:
-    """After 0.6.1 it saves defaults that would be choices here, and counts micro-batches as steps."""
-    values = dict(saved)
-    if values.get("parallelism.dp_shard") == values.get("parallelism.dp_replicate") == 1:
-        values = dotted.without(values, "parallelism.dp_shard", "parallelism.dp_replicate")
-    if not values.get("accelerator.compile.enable"):
-        values = dotted.without(values, "accelerator.compile.")
-    name = "accelerator.gradient_accumulation.steps"
-    if (accumulation := decode(int, values.pop(name, 1), name)) > 1:
-        logger.info(
-            "A step here is an update, so the file's counts of steps are divided by %d.", accumulation
-        )
-        counts = [count for count in _COUNTS_OF_STEPS if count in values]
-        values |= {count: -(-decode(int, values[count], count) // accumulation) for count in counts}
-        values[name] = accumulation
-    return values
-
-
 def _run_folder(path: Path) -> Path | None:
     """The run that is or holds `path`, wherever it has been moved since the file was written."""
     for location in (Path(os.path.normpath(path)), path.resolve()):
+        inner = None
         for folder in (location, *location.parents[:3]):
-            if folder.name == "checkpoints" and folder.is_dir():
+            if folder.name == "checkpoints" and folder.is_dir() and _is_step(inner):
                 return folder.parent
+            inner = folder.name
         folder = location.parent if location.name == "config.json" else location
         if (folder / "checkpoints").is_dir():
             return folder
     return None
 
 
+def _is_step(name: str | None) -> bool:
+    return name is None or name.isdecimal() or name in LINKS
+
+
 def _load_to_resume(path: str, run_dir: Path) -> tuple[Path, dict[str, Any]]:
     """The same command must work when repeated, though its checkpoint be superseded, pruned or damaged by then."""
-    steps = [folder for folder in (run_dir / "checkpoints").iterdir() if folder.name.isdecimal()]
-    steps.sort(key=lambda folder: int(folder.name), reverse=True)
+    steps = step_folders(run_dir / "checkpoints")[::-1]
     if any(folder.name in Path(path).parts[-3:] for folder in steps[1:]):
         logger.info(
             "The run has a newer checkpoint than the one named, and resumes from that: %s.", steps[0].name

@@ -5,8 +5,11 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from paceline.config.codec import decode
 from paceline.config.dotted import Dotted, flatten
 from paceline.config.evaluation import SIMULATORS
+from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS
+from paceline.config.parallel import ParallelismConfig
 from paceline.config.text import is_null
 from paceline.errors import UserError
 
@@ -20,11 +23,17 @@ ALIASES = {
     "pretrained_policy_name_or_path": "policy.path",
     "revision": "policy.pretrained_revision",
     "accelerator.compile.enabled": "accelerator.compile.enable",
+    "accelerator.init_process_group.timeout": "parallelism.timeout_s",
     "env.instruction": "env.prompt",
     "offline.steps": "steps",
     "device": "policy.device",
     "use_amp": "policy.use_amp",
 }
+
+_STREAMING = """
+    episode_pool_size sampling_strategy prefetch_episodes byte_budget_gb decode_threads decoded_queue_size
+    native_http_connections native_http_subranges sidecar_lock_timeout_s
+""".split()  # noqa: SIM905
 
 NO_EFFECT = {
     "persistent_workers": "batches are loaded by threads, which last for the whole run",
@@ -34,10 +43,17 @@ NO_EFFECT = {
     "dataset.image_transforms.gpu_compile": "augmentation is not compiled",
     "dataset.image_transforms.gpu_chunk_size": "a batch is augmented at once",
     "dataset.video_decoder_cache_size": "the number of open decoders is fixed",
+    **{f"dataset.streaming_{name}": "datasets are read from disk, not streamed" for name in _STREAMING},
     "optimizer.fused": "fused kernels are used wherever there are some",
+    "policy.optimizer_fused": "fused kernels are used wherever there are some",
+    **{
+        f"policy.memory_{name}": "it is for a memory, which pi0.5 doesn't have here"
+        for name in ("frames", "stride", "temporal_attention_every")
+    },
+    "scheduler.warmup_steps_heads": "all parameters follow one schedule, as in LeRobot without a preset",
     "accelerator.gradient_accumulation.sync_each_batch": "the layout decides when gradients are exchanged",
     "accelerator.init_process_group.backend": "GPUs use NCCL, and CPUs gloo",
-    "dataset.depth_output_unit": "depth maps are not converted",
+    "dataset.depth_output_unit": "no policy here reads depth maps",
     "env.features": "the simulator's observations are found by running it",
     "env.features_map": "only --rename_map renames the simulator's observations",
     "env.observation_height": "LeRobot doesn't pass it to the simulator either",
@@ -67,7 +83,7 @@ _NO_JOBS = (
 _NO_RECORDING = "Rollouts are not recorded as datasets. Use lerobot-eval on the same checkpoint for that."
 _NO_WEIGHTING = "Samples are not weighted by reward. --dataset.sources weights whole datasets."
 _FIXED_UNITS = "Each policy names its own units for sharding. Leave the flag out."
-_FIXED_SCALER = "fp16's loss scale follows PyTorch's defaults. Leave the flag out."
+_NOT_IN_PI05 = "Paceline's pi0.5 lacks this. Train it with LeRobot."
 _BY_NAME = "Use --optimizer.lr_by_name for rates that differ between parameters."
 _DATA_PARALLEL = "Only data parallelism is implemented. Use --parallelism.dp_shard to save memory."
 
@@ -79,15 +95,20 @@ UNSUPPORTED = {
     "online.steps": Unsupported("Paceline trains on recorded data only. Leave the flag out.", ("0",)),
     "optimizer.soft_prompt_*": Unsupported(_BY_NAME),
     "optimizer.optimizer_groups*": Unsupported(_BY_NAME),
-    "policy.use_peft": Unsupported(
-        "An adapter can't be loaded. Start from merged weights; any --peft flag trains a new adapter.",
-        ("false",),
+    "optimizer.group_grad_clip_norm": Unsupported("Use --optimizer.grad_clip_norm, which clips all at once."),
+    "optimizer.seed": Unsupported("Weights train in fp32, so no update is rounded at random. Leave it out."),
+    "policy.use_*_memory": Unsupported(_NOT_IN_PI05, ("false",)),
+    "policy.rtc_training_max_delay": Unsupported(_NOT_IN_PI05, ("0",)),
+    "*.discover_packages_path": Unsupported(
+        "Name the code itself: --policy.type=module:Class, or --env.type=gym --env.task=module:ID."
     ),
     "policy.rtc_config.*": Unsupported(
         "Real-time chunking is for a robot's control loop. Set it when you deploy."
     ),
     "job.target": Unsupported(_NO_JOBS, ("local",)),
-    "job.image": Unsupported(_NO_JOBS, ("huggingface/lerobot-gpu:latest",)),
+    "job.image": Unsupported(
+        _NO_JOBS, ("cr.hf.co/lerobot/lerobot-images:latest-gpu", "huggingface/lerobot-gpu:latest")
+    ),
     "job.timeout": Unsupported(_NO_JOBS, ("2d",)),
     "job.detach": Unsupported(_NO_JOBS, ("false",)),
     "job.tags": Unsupported(_NO_JOBS, ("[]",)),
@@ -101,14 +122,11 @@ UNSUPPORTED = {
         "Buckets can only be streamed. Copy the data to disk and pass --dataset.root.", ("dataset",)
     ),
     "dataset.subfolder": Unsupported("Download that folder, and pass it as --dataset.root."),
-    "tf32": Unsupported("TF32 is always on, where the GPU has it.", ("true",)),
-    "trackio.*": Unsupported("Use --wandb.enable=true or --tensorboard.enable=true.", ("false",)),
+    "dataset.storage_options*": Unsupported("They are for Lance datasets. Use one of Parquet and MP4 files."),
     "env.server*": Unsupported("Simulators run on the machine that scores."),
-    "eval.max_episode_steps": Unsupported("Use --env.episode_length."),
-    "accelerator.grad_scaler.init_scale": Unsupported(_FIXED_SCALER, ("65536.0", "65536")),
-    "accelerator.grad_scaler.growth_factor": Unsupported(_FIXED_SCALER, ("2.0", "2")),
-    "accelerator.grad_scaler.backoff_factor": Unsupported(_FIXED_SCALER, ("0.5",)),
-    "accelerator.grad_scaler.growth_interval": Unsupported(_FIXED_SCALER, ("2000",)),
+    "accelerator.init_process_group.init_method": Unsupported(
+        "Ranks meet at the launcher's MASTER_ADDR and MASTER_PORT. Set those.", ("env://",)
+    ),
     "accelerator.fsdp.mixed_precision_policy.*": Unsupported("Use --accelerator.mixed_precision.", ("true",)),
     "dataset.local_files_only": Unsupported("Set HF_HUB_OFFLINE=1 instead.", ("false",)),
     "eval.recording": Unsupported(_NO_RECORDING, ("false",)),
@@ -125,17 +143,48 @@ UNSUPPORTED = {
 }
 """By pattern of flag names. A setting of ours with the same name takes precedence."""
 
+_OWN_SCHEDULE = "It is one policy's own, and cosine_decay_with_warmup is near it."
+_REFUSED_TYPES = {
+    "praxis_adamw": "Its random rounding is for bf16 weights; here they train in fp32, where adamw does the same.",
+    "molmoact2_adamw": "It clips each group of parameters by itself, and Paceline clips all at once.",
+    "xvla-adamw": _BY_NAME,
+    "multi_adam": _BY_NAME,
+    "lawam_cosine_with_min_lr": _OWN_SCHEDULE,
+    "molmoact2_cosine_with_warmup": _OWN_SCHEDULE,
+}
+_TYPES = {"optimizer.type": OPTIMIZERS, "scheduler.type": SCHEDULERS}
+# LeRobot's null leaves these to PyTorch, which multiplies matrices without TF32.
+_NULL_MEANS = {"tf32": False, "parallelism.timeout_s": ParallelismConfig.timeout_s}
+_ASKS_FOR_TRACKIO = ("trackio.project", "trackio.run_name", "trackio.space_id")
 _OFF_WHEN_NEGATIVE = ("env_eval_freq", "save_freq", "log_freq", "eval_steps")
 
 
 def by_current_name(tree: Mapping[str, Any], known: Collection[str]) -> Dotted:
+    tree = dict(tree)
+    for section, switch in (("ema", {"enable": True}), ("peft", {"method_type": "LORA"})):
+        if str(tree.get(section)).replace(" ", "") == "{}":  # to LeRobot, the section with its defaults
+            tree[section] = switch
     return {ALIASES.get(name, name): value for name, value in flatten(tree, {*known, *NO_EFFECT}).items()}
+
+
+def is_on(values: Dotted, name: str) -> bool:
+    return not is_null(value := values.get(name)) and decode(bool, value, name)
+
+
+def switches(asked: Dotted) -> Dotted:
+    """What LeRobot has no need to be told to turn on, when someone types or writes these settings."""
+    named = {name for name, value in asked.items() if not is_null(value)}
+    on = {
+        "ema.enable": any(name.startswith("ema.") for name in named - {"ema.enable", "ema.use_for_eval"}),
+        "trackio.enable": not named.isdisjoint(_ASKS_FOR_TRACKIO) or is_on(asked, "trackio.push_to_hub"),
+    }
+    return {name: True for name in on if on[name]}
 
 
 def implied_by(flags: Dotted) -> Dotted:
     """In LeRobot a policy's dtype decides the precision. Here that holds if it is typed, not if it is inherited."""
-    asks_for_fp32 = flags.get("policy.dtype") == "float32" and "policy.use_amp" not in flags
-    return {"accelerator.mixed_precision": "no"} if asks_for_fp32 else {}
+    asks_for_fp32 = flags.get("policy.dtype") == "float32" and not is_on(flags, "policy.use_amp")
+    return switches(flags) | ({"accelerator.mixed_precision": "no"} if asks_for_fp32 else {})
 
 
 def settle(values: Dotted, known: Collection[str]) -> Dotted:
@@ -146,12 +195,24 @@ def settle(values: Dotted, known: Collection[str]) -> Dotted:
             f"--env.type={simulator} is not supported. Use one of {', '.join(SIMULATORS)} "
             "(gym runs any Gymnasium id), or train without one: --env=null."
         )
+    for name, ours in _TYPES.items():
+        if reason := _REFUSED_TYPES.get(str(values.get(name))):
+            raise UserError(
+                f"--{name}={values[name]} is not supported. {reason} Use one of: {', '.join(ours)}."
+            )
     kept: Dotted = {}
     for name, value in values.items():
         if name in _OFF_WHEN_NEGATIVE and str(value).startswith("-") and str(value)[1:].isdecimal():
             kept[name] = 0
         elif name in known:
-            kept[name] = value
+            kept[name] = _NULL_MEANS.get(name, value) if is_null(value) else value
+        elif name == "policy.use_peft":
+            if is_on(values, name) and "peft.method_type" in known:
+                kept.setdefault("peft.method_type", "LORA")
+            elif is_on(values, name):
+                logger.info("--%s has no effect: a checkpoint's adapter is always loaded.", name)
+        elif name == "policy.text_tokenizer_name" and "policy.tokenizer_name" in known:
+            kept["policy.tokenizer_name"] = value  # no alias, since bridged policies keep LeRobot's name
         elif name in NO_EFFECT:
             logger.info("--%s has no effect: %s.", name, NO_EFFECT[name])
         elif rule := next(

@@ -1,38 +1,62 @@
 """The run's settings as a checkpoint carries them: in LeRobot's file, and in full in one of ours."""
 
+from collections.abc import Collection
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from paceline.compat.files import write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.config.codec import encode
-from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.dataset import DatasetConfig
+from paceline.config.finetune import FinetuneConfig
+from paceline.config.optimizer import EMA_TYPES, OptimizerConfig, SchedulerConfig
+from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 
 LEROBOT_NAME = "train_config.json"
 OUR_NAME = "paceline_config.json"
 
-# LeRobot's parser refuses any field that it doesn't know, so each section lists those that it does.
-_TOP_LEVEL = (
-    "output_dir job_name seed cudnn_deterministic num_workers prefetch_factor env_eval_freq log_freq "
-    "eval_steps max_eval_samples tolerance_s save_checkpoint save_freq rename_map wandb"
+ACCUMULATION = "accelerator.gradient_accumulation.steps"
+COUNTS_OF_STEPS = (
+    "steps",
+    "save_freq",
+    "log_freq",
+    "env_eval_freq",
+    "eval_steps",
+    "scheduler.*_steps",
+    "policy.scheduler_*_steps*",
+    "policy.n_vqvae_training_steps",
 )
-_DATASET = "repo_id root episodes revision image_transforms use_imagenet_stats video_backend eval_split"
-_EVAL = "n_episodes batch_size use_async_envs"
+"""Patterns of the settings that count micro-batches in LeRobot, and updates here."""
+
+STOPPER = "dataloader_multiprocessing_context"
+"""LeRobot parses any text here, and quotes it when it refuses to train. That beats training something else."""
+NEEDS_PACELINE = "Only Paceline can repeat this run, since LeRobot lacks"
+
+# LeRobot's parser refuses any field that it doesn't know, so each section lists those that it does.
+# Without output_dir it takes a new folder.
+_TOP_LEVEL = (
+    "job_name seed cudnn_deterministic tf32 num_workers prefetch_factor env_eval_freq log_freq "
+    "eval_steps max_eval_samples tolerance_s save_checkpoint save_freq rename_map peft"
+)
+_DATASET = (
+    "repo_id root episodes exclude_episodes revision image_transforms use_imagenet_stats "
+    "video_backend eval_split"
+)
+_EVAL = "n_episodes batch_size use_async_envs max_episode_steps"
 _ENVS = {
-    "pusht": "type task fps episode_length obs_type visualization_width visualization_height",
-    "aloha": "type task fps episode_length obs_type",
+    "pusht": "type task fps episode_length obs_type instruction visualization_width visualization_height",
+    "aloha": "type task fps episode_length obs_type instruction",
 }
 _OPTIMIZERS = {
     "adam": "type lr weight_decay grad_clip_norm betas eps",
     "adamw": "type lr weight_decay grad_clip_norm betas eps",
     "sgd": "type lr weight_decay grad_clip_norm momentum dampening nesterov",
 }
-_SCHEDULERS = {
-    "diffuser": "type name num_warmup_steps",
-    "cosine_decay_with_warmup": "type num_warmup_steps num_decay_steps peak_lr decay_lr",
-    "vqbet": "type num_warmup_steps num_vqvae_training_steps num_cycles",
-}
+# LeRobot trains the same without these: the policy's features say what was dropped. Any other stops it.
+_NOT_NEEDED = "drop_features eval_episodes cache_dir cache_gb allow_new_fps new_robot"
 
 
 def write_train_config(
@@ -43,51 +67,134 @@ def write_train_config(
     batch_size: int,
     optimizer: OptimizerConfig,
     scheduler: SchedulerConfig,
+    accumulation: int = 1,
+    ranks: int = 1,
+    precision: str | None = None,
+    held_out: Collection[int] = (),
 ) -> None:
-    """Write both files into `folder`. The keywords are what the run resolved; `batch_size` is per process."""
+    """Write both files into `folder`. The keywords are what the run resolved; `batch_size` is the micro-batch.
+
+    `held_out` lists the held-out episodes if they are not those that the config's eval_split would choose.
+    """
     ours = encode(config)
-    dataset = _pick(ours["dataset"], _DATASET)
-    dataset.setdefault("repo_id", _local_name(config))
+    policy = _with_preset(config, optimizer, scheduler)
+    dataset = _dataset(config.dataset, held_out)
+    average = config.ema.kind
     theirs = _pick(ours, _TOP_LEVEL) | {
         "dataset": dataset,
-        "policy": write_policy_fields(config.policy),
-        "env": _variant(ours["env"], _ENVS),
+        "policy": write_policy_fields(policy or config.policy),
+        "env": config.env and _variant(ours["env"] | {"instruction": config.env.prompt}, _ENVS),
         "eval": _pick(ours["eval"], _EVAL),
+        "eval_steps": config.eval_steps if dataset["eval_split"] else 0,
         "steps": steps,
         "batch_size": batch_size,
-        **_optimization(config, optimizer, scheduler),
+        # With the preset on, LeRobot ignores both sections; with it off, it insists on both.
+        "use_policy_training_preset": policy is not None or optimizer.type not in _OPTIMIZERS,
+        "optimizer": _variant(encode(optimizer), _OPTIMIZERS),
+        "scheduler": _scheduler(scheduler, is_preset=policy is not None),
+        "ema": {"type": average} | _pick(ours["ema"], " ".join(["update_after_step", *EMA_TYPES[average]]))
+        if config.ema.enable
+        else None,
+        # It refuses another number of ranks, which would make another global batch.
+        "parallelism": {"dp_replicate": ranks, "dp_shard": 1},
+        "accelerator": {
+            "mixed_precision": precision or config.accelerator.mixed_precision or "no",
+            "gradient_accumulation": {"steps": accumulation},
+            "grad_scaler": ours["accelerator"]["grad_scaler"],
+        },
+        # By default it would upload.
+        "trackio": _pick(ours["trackio"], "enable project") | {"push_to_hub": False},
     }
-    for name, content in ((LEROBOT_NAME, theirs), (OUR_NAME, ours)):
+    if lacking := _lacking(config, optimizer, has_preset=policy is not None):
+        theirs[STOPPER] = f"{NEEDS_PACELINE} {', '.join(lacking)}"
+    for name, content in ((LEROBOT_NAME, _in_micro_batches(theirs, accumulation)), (OUR_NAME, ours)):
         write_json(folder / name, content)
 
 
-def _optimization(
+def _dataset(config: DatasetConfig, held_out: Collection[int]) -> dict[str, Any]:
+    dataset = _pick(encode(config), _DATASET)
+    # LeRobot needs a repo_id even for a folder, and splits the episodes in the order of their list.
+    dataset.setdefault("repo_id", f"local/{Path(config.root).absolute().name if config.root else 'dataset'}")
+    if config.episodes is not None:
+        dataset["episodes"] = sorted(set(config.episodes))
+    if held_out := held_out or config.eval_episodes or ():
+        # It can't be told which ones to validate on, but it can be kept from training on them.
+        dataset |= {
+            "exclude_episodes": sorted({*held_out, *(config.exclude_episodes or ())}),
+            "eval_split": 0.0,
+        }
+    return dataset
+
+
+def _with_preset(
     config: TrainConfig, optimizer: OptimizerConfig, scheduler: SchedulerConfig
-) -> dict[str, Any]:
-    their_optimizer, their_scheduler = (
-        _variant(encode(optimizer), _OPTIMIZERS),
-        _variant(encode(scheduler), _SCHEDULERS),
-    )
-    untouched = config.optimizer == OptimizerConfig() and config.scheduler == SchedulerConfig()
-    # With the preset on, LeRobot ignores both sections; with it off, it insists on both. It has no Muon.
-    preset = (config.use_policy_training_preset and untouched) or their_optimizer is None
-    if not preset and their_scheduler is None:
-        warmup = scheduler.num_warmup_steps or 0
-        their_scheduler = {"type": "diffuser", "name": "constant_with_warmup", "num_warmup_steps": warmup}
-    return {"use_policy_training_preset": preset, "optimizer": their_optimizer, "scheduler": their_scheduler}
-
-
-def _local_name(config: TrainConfig) -> str:
-    """LeRobot needs a repo_id even for a folder."""
-    root = config.dataset.root
-    return f"local/{Path(root).absolute().name if root else 'dataset'}"
-
-
-def _variant(section: dict[str, Any] | None, fields_by_type: dict[str, str]) -> dict[str, Any] | None:
-    if section is None or section["type"] not in fields_by_type:
+) -> PolicyConfig | None:
+    """The policy's settings whose preset is what the run used. Only a preset gives LeRobot several rates."""
+    if not config.use_policy_training_preset:
         return None
-    return _pick(section, fields_by_type[section["type"]])
+    candidates = [config.policy]
+    if optimizer.lr_by_name or config.policy.bridged:
+        fields = {f"optimizer_{name}": value for name, value in vars(optimizer).items()}
+        if backbone := (optimizer.lr_by_name or {}).get("backbone.*"):
+            fields["optimizer_lr_backbone"] = backbone
+        fitted = {name: v for name, v in fields.items() if v is not None and hasattr(config.policy, name)}
+        candidates += [replace(config.policy, **fitted)]
+    for policy in candidates:
+        preset = policy.optimizer_preset()
+        if _rates(preset) == _rates(optimizer) and _agree(replace(preset, lr_by_name=None), optimizer):
+            return policy if _agree(policy.scheduler_preset(), scheduler) else None
+    return None
+
+
+def _rates(optimizer: OptimizerConfig) -> dict[str, float]:
+    return {pattern: rate for pattern, rate in (optimizer.lr_by_name or {}).items() if rate != optimizer.lr}
+
+
+def _agree(preset: Any, resolved: Any) -> bool:
+    return all(value in (None, [], getattr(resolved, name)) for name, value in vars(preset).items())
+
+
+def _scheduler(scheduler: SchedulerConfig, is_preset: bool) -> dict[str, Any] | None:
+    if scheduler.type == "constant":
+        return None if is_preset else {"type": "constant_with_warmup", "num_warmup_steps": 0}
+    return {name: value for name, value in encode(scheduler).items() if value is not None}
+
+
+def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) -> list[str]:
+    """The flags that shaped the training, and that LeRobot's file can't hold."""
+    expressed = f"{_DATASET} {_NOT_NEEDED}".split()
+    flags = [
+        f"--{section}.{name}"
+        for section, default in (("dataset", DatasetConfig()), ("finetune", FinetuneConfig()))
+        for name, value in vars(default).items()
+        if name not in expressed and getattr(getattr(config, section), name) != value
+    ]
+    has_groups = config.policy.bridged and config.use_policy_training_preset
+    others = {
+        f"--optimizer.type={optimizer.type}": optimizer.type not in _OPTIMIZERS,
+        "--optimizer.freeze": optimizer.freeze,
+        "rates by parameter beside these optimizer settings": (_rates(optimizer) or has_groups)
+        and not has_preset,
+    }
+    return flags + [flag for flag, applies in others.items() if applies]
+
+
+def _in_micro_batches(theirs: dict[str, Any], accumulation: int) -> dict[str, Any]:
+    def scaled(name: str, value: Any) -> Any:
+        counts = isinstance(value, int) and any(fnmatchcase(name, pattern) for pattern in COUNTS_OF_STEPS)
+        return value * accumulation if counts else value
+
+    return {
+        key: {name: scaled(f"{key}.{name}", value) for name, value in section.items()}
+        if isinstance(section, dict)
+        else scaled(key, section)
+        for key, section in theirs.items()
+    }
+
+
+def _variant(section: dict[str, Any], fields_by_type: dict[str, str]) -> dict[str, Any] | None:
+    return _pick(section, fields_by_type[section["type"]]) if section["type"] in fields_by_type else None
 
 
 def _pick(section: dict[str, Any], names: str) -> dict[str, Any]:
-    return {name: section[name] for name in names.split() if section[name] is not None}
+    return {name: section[name] for name in names.split() if section.get(name) is not None}

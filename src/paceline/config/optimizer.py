@@ -1,6 +1,6 @@
 """Optimizer, schedule and EMA. A field left at None takes its value from the policy's preset."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from paceline.config.checks import at_least, one_of
 from paceline.config.section import Section
@@ -13,7 +13,9 @@ SCHEDULERS = (
     "cosine_annealing_with_warmup",
     "cosine_decay_with_warmup",
     "diffuser",
+    "frozen_warmup_constant",
     "vqbet",
+    "warmup_stable_decay",
 )
 DIFFUSER_SHAPES = (
     "cosine",
@@ -23,6 +25,13 @@ DIFFUSER_SHAPES = (
     "cosine_with_restarts",
     "polynomial",
 )
+RAMPS = ("linear", "cosine", "1-sqrt")
+EMA_TYPES = {
+    "warmup": ("inv_gamma", "power", "min_decay", "max_decay"),
+    "constant": ("decay",),
+    "power": ("sigma_rel",),
+}
+"""Each with the settings that it alone has."""
 
 
 @dataclass
@@ -64,13 +73,15 @@ class OptimizerConfig(Section):
 @dataclass
 class SchedulerConfig(Section):
     type: str | None = None
-    """constant, diffuser, vqbet, or {constant,cosine_annealing,cosine_decay}_with_warmup."""
+    """constant, diffuser, vqbet, warmup_stable_decay, frozen_warmup_constant, or
+    {constant,cosine_annealing,cosine_decay}_with_warmup."""
     num_warmup_steps: int | None = None
     """Steps over which the rate rises to its peak."""
     name: str | None = None
     """For diffuser: cosine, linear, constant, constant_with_warmup, cosine_with_restarts or polynomial."""
     num_decay_steps: int | None = None
-    """For cosine_decay_with_warmup: the step at which the rate reaches decay_lr."""
+    """For cosine_decay_with_warmup: the step at which the rate reaches decay_lr. For warmup_stable_decay: the
+    length of the decay."""
     peak_lr: float | None = None
     """For cosine_decay_with_warmup: the schedule ends at decay_lr / peak_lr of the optimizer's rate."""
     decay_lr: float | None = None
@@ -78,21 +89,43 @@ class SchedulerConfig(Section):
     num_vqvae_training_steps: int | None = None
     """For vqbet: steps at the full rate before the warm-up."""
     num_cycles: float | None = None
-    """For vqbet: periods of the cosine."""
+    """For vqbet and warmup_stable_decay: periods of the cosine."""
+    num_stable_steps: int | None = None
+    """For warmup_stable_decay: steps at the peak; by default all that warm-up and decay leave."""
+    warmup_type: str | None = None
+    """For warmup_stable_decay: linear, cosine or 1-sqrt."""
+    decay_type: str | None = None
+    """For warmup_stable_decay: cosine, linear or 1-sqrt."""
+    min_lr_ratio: float | None = None
+    """For warmup_stable_decay: the first and the final rate, as a share of the peak."""
+    freeze_steps: int | None = None
+    """For frozen_warmup_constant: steps at a rate of 0 before the warm-up."""
+    decay_steps: int | None = None
+    """For frozen_warmup_constant: steps after those in which the rate falls to 0; 0 for no decay."""
+    cooldown_steps: int | None = None
+    """For frozen_warmup_constant: the last steps of the run, in which the rate falls to 0."""
 
     def __post_init__(self) -> None:
         one_of(SCHEDULERS, self, "scheduler.", "type")
         one_of(DIFFUSER_SHAPES, self, "scheduler.", "name")
         at_least(0, self, "scheduler.", "num_warmup_steps", "peak_lr", "decay_lr", "num_vqvae_training_steps")
-        at_least(1, self, "scheduler.", "num_decay_steps")
+        at_least(0 if self.type == "warmup_stable_decay" else 1, self, "scheduler.", "num_decay_steps")
+        at_least(0, self, "scheduler.", "num_stable_steps", "min_lr_ratio")
+        at_least(0, self, "scheduler.", "freeze_steps", "decay_steps", "cooldown_steps")
+        one_of(RAMPS, self, "scheduler.", "warmup_type")
+        one_of(RAMPS, self, "scheduler.", "decay_type")
 
 
 @dataclass
 class EmaConfig(Section):
-    enable: bool = False
-    """Keep a moving average of the weights, saved as pretrained_model_ema."""
+    enable: bool | None = None
+    """Keep a moving average of the weights, saved as pretrained_model_ema. Any setting of it turns it on."""
+    type: str | None = None
+    """How the decay grows: warmup, 1 - (1 + step / inv_gamma) ** -power, by default; constant; or power."""
     decay: float | None = None
-    """A constant decay, in place of the warm-up 1 - (1 + step / inv_gamma) ** -power."""
+    """For constant, which it implies: the decay, 0.999 by default."""
+    sigma_rel: float | None = None
+    """For power, which it implies: the width of the averaged window against the run so far, 0.1 by default."""
     update_after_step: int = 0
     """Until this step the average copies the weights."""
     inv_gamma: float = 1.0
@@ -107,7 +140,38 @@ class EmaConfig(Section):
     """Evaluate and validate the average during training."""
 
     def __post_init__(self) -> None:
+        one_of(EMA_TYPES, self, "ema.", "type")
         at_least(0, self, "ema.", "decay", "update_after_step", "power", "min_decay", "max_decay")
-        at_least(1e-9, self, "ema.", "inv_gamma")
+        at_least(1e-9, self, "ema.", "inv_gamma", "sigma_rel")
         if max(self.decay or 0, self.min_decay, self.max_decay) > 1:
             raise UserError("--ema.decay, --ema.min_decay and --ema.max_decay must lie in [0, 1].")
+        if (self.sigma_rel or 0) > 12**-0.5:  # the width of a plain mean
+            raise UserError(f"--ema.sigma_rel={self.sigma_rel} is out of range. Use 0.2886 or less.")
+        changed = {each.name for each in fields(self) if getattr(self, each.name) != each.default}
+        if self.enable is None:
+            self.enable = bool(changed - {"use_for_eval"})
+        if self.type or self.sigma_rel:
+            self._check_type(changed)
+        if self.type == "constant" and self.decay is None:
+            self.decay = 0.999
+        if self.type == "power" and self.sigma_rel is None:
+            self.sigma_rel = 0.1
+
+    @property
+    def kind(self) -> str:
+        """The type, named or implied."""
+        return self.type or ("power" if self.sigma_rel else "warmup" if self.decay is None else "constant")
+
+    def _check_type(self, changed: set[str]) -> None:
+        if not self.enable:
+            raise UserError(
+                f"An --ema.type of {self.kind} means nothing with --ema.enable=false. Change one."
+            )
+        for kind, names in EMA_TYPES.items():
+            if kind != self.kind and (stray := changed.intersection(names)):
+                raise UserError(
+                    f"--ema.{min(stray)} means nothing to the average {self.kind}. "
+                    f"Leave it out, or set --ema.type to {kind}."
+                )
+        if self.min_decay > self.max_decay:
+            raise UserError("--ema.min_decay is above --ema.max_decay. Lower the first, or raise the second.")

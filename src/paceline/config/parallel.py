@@ -1,4 +1,4 @@
-"""Layout and precision, under the names that LeRobot's main branch gives them.
+"""Layout and precision, under the names that LeRobot gives them.
 
 A field left at None takes its value from the launcher, and then from the default.
 """
@@ -35,6 +35,24 @@ class AccumulationConfig(Section):
 
     def __post_init__(self) -> None:
         at_least(1, self, "accelerator.gradient_accumulation.", "steps")
+
+
+@dataclass
+class GradScalerConfig(Section):
+    init_scale: float = 65536.0
+    """What fp16 multiplies the loss by at first."""
+    growth_factor: float = 2.0
+    """What the scale is multiplied by after growth_interval steps without an overflow."""
+    backoff_factor: float = 0.5
+    """What the scale is multiplied by after an overflow."""
+    growth_interval: int = 2000
+    """Steps without an overflow after which the scale grows."""
+
+    def __post_init__(self) -> None:
+        at_least(2**-10, self, "accelerator.grad_scaler.", "init_scale")
+        at_least(1, self, "accelerator.grad_scaler.", "growth_factor", "growth_interval")
+        if not 0 < self.backoff_factor < 1:
+            raise UserError("--accelerator.grad_scaler.backoff_factor must lie between 0 and 1.")
 
 
 @dataclass
@@ -81,6 +99,7 @@ class AcceleratorConfig(Section):
     mixed_precision: str | None = None
     """no, bf16 or fp16. By default bf16 on a GPU that has it, and no elsewhere."""
     gradient_accumulation: AccumulationConfig = field(default_factory=AccumulationConfig)
+    grad_scaler: GradScalerConfig = field(default_factory=GradScalerConfig)
     fsdp: FsdpConfig = field(default_factory=FsdpConfig)
     ddp: DdpConfig = field(default_factory=DdpConfig)
     compile: CompileConfig = field(default_factory=CompileConfig)

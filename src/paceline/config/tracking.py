@@ -7,6 +7,32 @@ from paceline.config.section import Section
 
 
 @dataclass
+class TrackioConfig(Section):
+    enable: bool = False
+    """Log metrics and rollout videos with Trackio. Typing a project, a run or a Space turns it on too."""
+    project: str = "lerobot"
+    """The project. The default is LeRobot's, so that new runs appear beside earlier ones."""
+    run_name: str | None = None
+    """The run's name; by default a new one, which every resume continues."""
+    resume: Literal["allow", "must", "never"] | None = None
+    """Whether to continue an earlier Trackio run of that name; by default only this folder's own."""
+    space_id: str | None = None
+    """The Hugging Face Space to upload to, which is created if need be. Without one, logs stay local."""
+    push_to_hub: bool | None = None
+    """Upload; by default only to a space_id. True also obeys TRACKIO_SPACE_ID and TRACKIO_SERVER_URL."""
+    private: bool | None = None
+    """False makes a new Space public."""
+    capture_console: bool = True
+    """Keep what the run prints with it."""
+    disable_artifact: bool = True
+    """False gives Trackio a copy of each checkpoint."""
+
+    @property
+    def uploads(self) -> bool:
+        return bool(self.space_id) if self.push_to_hub is None else self.push_to_hub
+
+
+@dataclass
 class WandbConfig(Section):
     enable: bool = False
     """Log metrics, rollout videos and checkpoints to Weights & Biases."""

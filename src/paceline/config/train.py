@@ -11,14 +11,14 @@ from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, Profi
 from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.section import Section, check_sections
-from paceline.config.tracking import TensorBoardConfig, WandbConfig
+from paceline.config.tracking import TensorBoardConfig, TrackioConfig, WandbConfig
 from paceline.errors import UserError
 
 
 @dataclass
 class ValidationConfig(Section):
-    at_start: bool = False
-    """Also validate and evaluate before the first step."""
+    at_start: bool | None = None
+    """Also validate and evaluate before the first step. A fine-tune does by default: its start may be the best."""
     best_metric: str | None = None
     """What checkpoints/best follows: by default eval/pc_success or, with no simulator, val/action_error."""
     patience: int = 0
@@ -70,6 +70,8 @@ class TrainConfig(Section):
     accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
     cudnn_deterministic: bool = False
     """Use deterministic GPU kernels only, so that a resume is bit for bit there too."""
+    tf32: bool = True
+    """Let a GPU round fp32's matrix products and convolutions to TF32, which is faster."""
     num_workers: int = 4
     """Threads that load batches ahead of each rank; 0 loads them in the loop."""
     prefetch_factor: int = 4
@@ -94,6 +96,7 @@ class TrainConfig(Section):
 
     log_freq: int = 200
     """Steps between logged lines; 0 for none but the last step's."""
+    trackio: TrackioConfig = field(default_factory=TrackioConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
     profiler: ProfilerConfig = field(default_factory=ProfilerConfig)

@@ -43,7 +43,7 @@ def estimate_footprint(
         "weights": (_bytes(policy.parameters()) - unsharded) / layout.shards,
         "gradients": trainable / layout.shards,
         "optimizer": _bytes(Optimizer(policy, config.optimizer).state.values()) / layout.shards,
-        "average (EMA)": trainable * config.ema.enable / layout.shards,
+        "average (EMA)": trainable * bool(config.ema.enable) / layout.shards,
     }
     checkpoint = (sum(state.values()) - state["gradients"]) * layout.shards + unsharded
     on_device = {} if layout.cpu_offload else dict(state)

@@ -3,16 +3,21 @@
 import torch
 from torch import Tensor
 
-_FIRST_SCALE = 65536.0
-_GROWTH_INTERVAL = 2000
+from paceline.config.parallel import GradScalerConfig
 
 
 class GradientGuard:
     """The norm that it judges is that of the reduced gradient, so all ranks decide alike."""
 
-    def __init__(self, clip_norm: float, scales_loss: bool, device: torch.device) -> None:
-        self._clip_norm, self.scales_loss = clip_norm, scales_loss
-        self.scale = torch.full((), _FIRST_SCALE if scales_loss else 1.0, device=device)
+    def __init__(
+        self,
+        clip_norm: float,
+        scales_loss: bool,
+        device: torch.device,
+        scaler: GradScalerConfig | None = None,
+    ) -> None:
+        self._clip_norm, self.scales_loss, self._scaler = clip_norm, scales_loss, scaler or GradScalerConfig()
+        self.scale = torch.full((), float(self._scaler.init_scale) if scales_loss else 1.0, device=device)
         self.skipped, self._streak, self.longest_streak, self._clean = (
             torch.zeros((), dtype=torch.int64, device=device) for _ in range(4)
         )
@@ -34,7 +39,8 @@ class GradientGuard:
         self.longest_streak.clamp_(min=self._streak)
         if self.scales_loss:
             self._clean.add_(1).mul_(~bad)
-            grows = self._clean == _GROWTH_INTERVAL
-            self.scale.mul_(1 + grows - bad / 2).clamp_(min=2.0**-10)
+            grows = self._clean == self._scaler.growth_interval
+            growth, backoff = self._scaler.growth_factor, self._scaler.backoff_factor
+            self.scale.mul_(1 + grows * (growth - 1) - bad * (1 - backoff)).clamp_(min=2.0**-10)
             self._clean.mul_(~grows)
         return norm, divisor, bad.float()

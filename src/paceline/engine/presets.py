@@ -24,7 +24,12 @@ _SCHEDULERS: dict[str, dict[str, Any]] = {
     "cosine_decay_with_warmup": dict.fromkeys(("num_warmup_steps", "num_decay_steps", "peak_lr", "decay_lr")),
     "diffuser": {"name": "cosine", "num_warmup_steps": 0},
     "vqbet": {"num_warmup_steps": None, "num_vqvae_training_steps": None, "num_cycles": 0.5},
+    "warmup_stable_decay": dict.fromkeys(("num_warmup_steps", "num_decay_steps", "num_stable_steps"))
+    | {"warmup_type": "linear", "decay_type": "cosine", "min_lr_ratio": 0.0, "num_cycles": 0.5},
+    "frozen_warmup_constant": {"num_warmup_steps": 2000, "freeze_steps": 1000}
+    | {"decay_steps": 0, "cooldown_steps": 0},
 }
+_OPTIONAL = ("num_stable_steps",)
 
 
 def resolve_optimization(
@@ -39,11 +44,16 @@ def resolve_optimization(
         scheduler_preset = _given(config.policy.scheduler_preset())
     if launcher_clip is not None:
         optimizer.setdefault("grad_clip_norm", launcher_clip)
+    peak = optimizer.get("lr", scheduler.get("peak_lr", optimizer_preset.get("lr")))
+    rates = optimizer_preset.get("lr_by_name", {})
+    optimizer_preset["lr_by_name"] = {pattern: rate for pattern, rate in rates.items() if rate != peak}
     if "lr_by_name" in optimizer:
         own = optimizer["lr_by_name"]
         optimizer["lr_by_name"] = own | optimizer_preset.get("lr_by_name", {}) | own
     if scheduler_preset["type"] == "constant" and "num_warmup_steps" in scheduler:
         scheduler.setdefault("type", "constant_with_warmup")
+    if scheduler.get("type") == "warmup_stable_decay" != scheduler_preset["type"]:
+        scheduler_preset.pop("num_decay_steps", None)  # there it is a step, and here a length
     # The peak rate has two names. Whichever the user gives sets both.
     if "peak_lr" in scheduler:
         optimizer.setdefault("lr", scheduler["peak_lr"])
@@ -51,6 +61,11 @@ def resolve_optimization(
     if config.optimizer.lr is not None or "peak_lr" not in scheduler_preset:
         scheduler_preset["peak_lr"] = optimizer["lr"]
     scheduler = _fill("scheduler", scheduler, scheduler_preset, _SCHEDULERS)
+    if scheduler["type"] == scheduler_preset["type"] == "frozen_warmup_constant" and config.policy.bridged:
+        raise UserError(
+            f"The preset of {config.policy.type} gives its heads a schedule of their own, which Paceline can't. "
+            "Choose one for all parameters with another --scheduler.type."
+        )
     if (
         optimizer["type"] == "sgd"
         and optimizer["nesterov"]
@@ -75,6 +90,8 @@ def _fill(
             f"Leave it out, or set --{section}.type to {others}."
         )
     values = {name: given.get(name, preset.get(name, default)) for name, default in types[kind].items()}
-    if missing := [f"--{section}.{name}" for name, value in values.items() if value is None]:
+    if missing := [
+        f"--{section}.{name}" for name in values if values[name] is None and name not in _OPTIONAL
+    ]:
         raise UserError(f"--{section}.type={kind} needs {', '.join(missing)}.")
     return {"type": kind, **values}

@@ -12,6 +12,11 @@ def rate_factor(schedule: SchedulerConfig, done: int, total: int, peak_lr: float
     warmup = schedule.num_warmup_steps or 0
     if schedule.type == "cosine_decay_with_warmup":
         return _cosine_decay(schedule, done, total)
+    if schedule.type == "warmup_stable_decay":
+        floor = schedule.min_lr_ratio or 0
+        return floor + (1 - floor) * _trapezoid(schedule, done, total)
+    if schedule.type == "frozen_warmup_constant":
+        return _after_freezing(schedule, done, total)
     if schedule.type == "vqbet":
         done -= schedule.num_vqvae_training_steps or 0
     shape = schedule.name if schedule.type == "diffuser" else schedule.type
@@ -42,6 +47,34 @@ def _cosine_decay(schedule: SchedulerConfig, done: int, total: int) -> float:
     floor = (schedule.decay_lr or 0) / (schedule.peak_lr or 1)
     # The cosine starts at step 0, not where the warm-up ends.
     return floor + (1 - floor) * _half_cosine(min(done / length, 1))
+
+
+def _trapezoid(schedule: SchedulerConfig, done: int, total: int) -> float:
+    warmup, length = schedule.num_warmup_steps or 0, schedule.num_decay_steps or 0
+    if done < warmup:
+        return _fall(schedule.warmup_type, 1 - done / warmup)
+    start = total - length if schedule.num_stable_steps is None else warmup + schedule.num_stable_steps
+    if not start <= done < start + length:
+        return float(done < start)
+    halves = 2 * (schedule.num_cycles or 0) if schedule.decay_type == "cosine" else 1
+    return _fall(schedule.decay_type, halves * (done - start) / length)
+
+
+def _fall(shape: str | None, progress: float) -> float:
+    """From 1 to 0. A warm-up is the same, backwards."""
+    if shape == "cosine":
+        return _half_cosine(progress)
+    return 1 - (progress if shape == "linear" else math.sqrt(progress))
+
+
+def _after_freezing(schedule: SchedulerConfig, done: int, total: int) -> float:
+    warmup, age = schedule.num_warmup_steps, done - (schedule.freeze_steps or 0)
+    if age <= 0 and (warmup or schedule.freeze_steps):
+        return 0.0
+    # Three ramps, each as the steps from its zero and its length.
+    length = schedule.decay_steps or 0
+    ramps = ((age, warmup), (length - age, length), (total - done, schedule.cooldown_steps))
+    return math.prod(min(max(steps / span, 0), 1) for steps, span in ramps if span)
 
 
 def _half_cosine(progress: float) -> float:

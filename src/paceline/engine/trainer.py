@@ -56,7 +56,9 @@ class Trainer:
         self.layout, self.precision, self.plan, self.progress = layout, precision, plan, progress
         self.optimizer = Optimizer(policy, config.optimizer)
         clip_norm = config.optimizer.grad_clip_norm or 0.0
-        self.guard = GradientGuard(clip_norm, precision.name == "fp16", self.optimizer.device)
+        self.guard = GradientGuard(
+            clip_norm, precision.name == "fp16", self.optimizer.device, config.accelerator.grad_scaler
+        )
         self.ema = Ema(self.optimizer.parameters, config.ema) if config.ema.enable else None
         self.running_stats = RunningStats(policy, world)
         self.meter = Meter(world, config.profiler)

@@ -1,6 +1,7 @@
 """The experiment trackers of a run, behind one object whose failures never stop training."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +9,9 @@ from typing import Protocol
 
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
+from paceline.tracking.tensorboard import TensorBoardTracker
+from paceline.tracking.trackio import TRACKIO_REMOTES, TrackioTracker
+from paceline.tracking.wandb import WandbTracker
 
 logger = logging.getLogger(__name__)
 
@@ -52,12 +56,15 @@ class Trackers:
 
 def check_trackers(config: TrainConfig) -> list[str]:
     """The names of those that are enabled. A missing package is refused."""
-    enabled = [name for name in ("tensorboard", "wandb") if getattr(config, name).enable]
+    enabled = [name for name in ("tensorboard", "trackio", "wandb") if getattr(config, name).enable]
     for name in enabled:
         if find_spec(name) is None:
             raise UserError(
                 f"--{name}.enable=true needs the {name} package. Run: pip install 'paceline[{name}]'"
             )
+    trackio = config.trackio
+    if trackio.enable and trackio.uploads and not (trackio.space_id or any(map(os.getenv, TRACKIO_REMOTES))):
+        raise UserError("--trackio.push_to_hub=true needs a Space. Add --trackio.space_id=OWNER/NAME.")
     return enabled
 
 
@@ -74,11 +81,9 @@ def open_trackers(config: TrainConfig, run_dir: Path, resumed_step: int) -> Trac
 
 def _open(name: str, config: TrainConfig, run_dir: Path, resumed_step: int) -> Tracker:
     if name == "wandb":
-        from paceline.tracking.wandb import WandbTracker
-
         return WandbTracker(config, run_dir)
-    from paceline.tracking.tensorboard import TensorBoardTracker
-
+    if name == "trackio":
+        return TrackioTracker(config, run_dir)
     return TensorBoardTracker(config, run_dir, resumed_step)
 
 

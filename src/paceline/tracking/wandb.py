@@ -2,12 +2,12 @@
 
 import logging
 import re
-import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
 from paceline.config.codec import encode
 from paceline.config.train import TrainConfig
+from paceline.tracking.naming import lasting_id, run_labels, sectioned
 
 logger = logging.getLogger(__name__)
 
@@ -20,9 +20,9 @@ class WandbTracker:
         import wandb
 
         self._uploads_checkpoints = not config.wandb.disable_artifact
-        labels = _labels(config)
+        labels = run_labels(config)
         self._run = wandb.init(
-            id=_lasting_run_id(config.wandb.run_id, run_dir),
+            id=lasting_id(run_dir, "wandb", config.wandb.run_id)[0],
             resume="allow",
             project=config.wandb.project,
             entity=config.wandb.entity,
@@ -41,11 +41,7 @@ class WandbTracker:
         logger.info("W&B run: %s", self._run.dir if self._run.offline else self._run.url)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        named = {
-            key if key.startswith(("eval/", "val/", "time/")) else f"train/{key}": v
-            for key, v in metrics.items()
-        }
-        self._run.log({STEP: step, **named})
+        self._run.log({STEP: step, **sectioned(metrics)})
 
     def log_video(self, step: int, path: Path) -> None:
         import wandb
@@ -62,23 +58,3 @@ class WandbTracker:
 
     def close(self) -> None:
         self._run.finish()
-
-
-def _lasting_run_id(chosen: str | None, run_dir: Path) -> str:
-    file = run_dir / "wandb" / "run_id"
-    run_id = chosen or (file.is_file() and file.read_text().strip()) or secrets.token_hex(4)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(run_id)
-    return run_id
-
-
-def _labels(config: TrainConfig) -> list[str]:
-    """The same tags as LeRobot's, so that saved filters find these runs."""
-    dataset = config.dataset.repo_id or (config.dataset.root and Path(config.dataset.root).name)
-    values = {
-        "policy": config.policy.type,
-        "seed": config.seed,
-        "dataset": dataset,
-        "env": config.env and config.env.type,
-    }
-    return [f"{name}:{value}" for name, value in values.items() if value is not None]
