@@ -87,6 +87,10 @@ def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+def edit_lines(path, change):
+    write_lines(path, [change(json.loads(line)) for line in path.read_text().splitlines()])
+
+
 @contextmanager
 def edit_json(path):
     content = json.loads(path.read_text())

@@ -147,6 +147,4 @@ def test_conflicts_are_refused_by_name(v3, tmp_path, content, fps, problem):
 
 def test_a_fault_in_one_of_several_says_where_its_remedy_goes(v2, v3):
     video_file(v2, 2).unlink()
-    assert '"exclude_episodes":[2] in its entry of --dataset.sources' in refusal(
-        None, sources=[source(v3), source(v2)]
-    )
+    assert '"exclude_episodes":[2] in the entry of' in refusal(None, sources=[source(v3), source(v2)])

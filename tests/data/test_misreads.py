@@ -1,6 +1,5 @@
 """Datasets that could be taken for sound ones, and read wrongly without a word."""
 
-import json
 import shutil
 
 import numpy as np
@@ -23,6 +22,7 @@ from tests.data.support import (
     decode_plainly,
     edit_info,
     edit_json,
+    edit_lines,
     edit_tables,
     load,
     lossless,
@@ -46,10 +46,6 @@ FRAMES = rows_of(EPISODES[:2], CAMERA)
 
 def set_times(root, of_seconds):
     set_column(root, "timestamp", lambda table: of_seconds(table["frame_index"].to_numpy() / FPS))
-
-
-def edit_lines(path, change):
-    write_lines(path, [change(json.loads(line)) for line in path.read_text().splitlines()])
 
 
 def with_a_spare(frames):

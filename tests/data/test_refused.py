@@ -168,11 +168,6 @@ def test_a_declared_column_that_is_absent_or_text(v2, clean, values, problem):
     assert_twins(load(v2, **pasted(message)), clean)
 
 
-def test_an_episode_whose_rows_are_not_in_its_file(v3):
-    set_column(v3, "data/file_index", lambda _: [0, 1, 1], V3_EPISODES)
-    assert "file-001.parquet has no rows of episode 1" in refusal(v3)
-
-
 def test_a_damaged_frame_stops_the_cache_build_by_name(v2, tmp_path):
     scribble(video_file(v2, 1))
     with pytest.raises(UserError, match=r"episode_000001.mp4 \(episode 1\) is damaged.*exclude_episodes"):
@@ -211,7 +206,7 @@ def test_rows_too_large_for_memory_are_refused_unread(v2):
     shutil.rmtree(v2 / "data")
     with edit_info(v2) as info:
         info["features"][STATE]["shape"] = [10**12]
-    assert "over half of this machine's" in refusal(v2)
+    assert "that this job may use" in refusal(v2)
 
 
 def test_wrong_paths_and_episodes(v3):

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from paceline.data.moments import QUANTILES
 from paceline.data.statistics import BOUND
 from paceline.data.writer import write_dataset, write_video
 from paceline.features import STATE
@@ -115,3 +116,54 @@ def test_the_fingerprint_survives_a_copy_and_sees_each_change(v2, tmp_path):
         change()
         seen.append(load(v2).fingerprint)
     assert len(set(seen)) == len(seen)
+
+
+def pooled_quantiles(root, pool):
+    with edit_json(root / "meta/stats.json") as stats:
+        for name, share in QUANTILES.items():
+            each = np.array([np.quantile(episode["action"], share, axis=0) for episode in EPISODES])
+            stats["action"][name] = pool(each, share).tolist()
+
+
+def averaged(each, share):
+    return each.mean(axis=0)
+
+
+def widest(each, share):
+    return each.min(axis=0) if share <= 0.5 else each.max(axis=0)
+
+
+@pytest.mark.parametrize("pool", [averaged, widest], ids=["LeRobot 0.6", "LeRobot 0.7"])
+def test_quantiles_are_those_of_the_rows(v3, notices, pool):
+    pooled_quantiles(v3, pool)
+    assert_describes(load(v3).stats["action"], rows_of(EPISODES, "action"), names=QUANTILES)
+    assert len(notices("quantiles are computed from the rows")) == 1
+    assert_describes(load(v3, episodes=[1]).stats["action"], EPISODES[1]["action"], names=QUANTILES)
+
+
+@pytest.mark.parametrize("episodes", [None, [0, 2]])
+@pytest.mark.parametrize(("name", "factor"), [("std", 0.4), ("std", 2.5), ("mean", 1e30), ("max", 1e300)])
+def test_a_wrong_moment_is_seen_from_some_episodes_too(v3, name, factor, episodes):
+    with edit_json(v3 / "meta/stats.json") as stats:
+        stats[STATE][name] = [abs(value) * factor for value in stats[STATE][name]]
+    rows = rows_of(EPISODES[::2] if episodes else EPISODES, STATE)
+    assert_describes(load(v3, episodes=episodes).stats[STATE], rows)
+
+
+@pytest.mark.parametrize("claim", [{"std": 0.006}, {"std": 0.9}, {"mean": 0.1}])
+def test_a_cameras_stored_moments_are_checked(v3, notices, claim):
+    with edit_json(v3 / "meta/stats.json") as stats:
+        stats[CAMERA] |= {name: [[[value]]] * 3 for name, value in claim.items()}
+    pixels = rows_of(EPISODES, CAMERA).reshape(-1, 3) / 255
+    assert_describes(load(v3, use_imagenet_stats=False).stats[CAMERA], pixels, names=("mean", "std"))
+    assert len(notices(f"statistics of {CAMERA} don't fit its frames")) == 1
+
+
+def test_stored_moments_that_the_data_bears_out_are_kept(v3, notices):
+    with edit_json(v3 / "meta/stats.json") as stored:
+        for key in (STATE, CAMERA):
+            stored[key]["std"] = (1.02 * np.array(stored[key]["std"])).tolist()
+    stats = load(v3, use_imagenet_stats=False).stats
+    for key in (STATE, CAMERA):
+        np.testing.assert_allclose(stats[key]["std"], stored[key]["std"], rtol=1e-6)
+    assert not notices("computed")

@@ -3,16 +3,21 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from paceline.data.files import opened_table
-from paceline.data.findings import Findings, Unreadable, abridge
-from paceline.data.info import Info, read_json
+import pyarrow as pa
+
+from paceline.data.files import check_count, opened_table, parse_line, read_lines
+from paceline.data.findings import Findings, Unreadable
+from paceline.data.info import Info, number, whole_number
 from paceline.errors import UserError
 
+Record = dict[str, Any]
+
+_MOST_BAD_LINES = 20
 _V2_EPISODES = "meta/episodes.jsonl"
 _V3_EPISODES = "meta/episodes/*.parquet"
 _V3_LISTING = re.compile(r"meta/episodes/(.+/)?[\w-]*\d\.parquet")
@@ -33,17 +38,22 @@ class Span:
     """The seconds of a video file that belong to an episode."""
 
     file: str
+    """Empty if the episode has no video."""
     start: float = 0.0
     end: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """As it is listed, until `locate` has filled in what is unknown: 0, "" or NaN."""
+
     index: int
     length: int
     task: str
     table: str
     videos: dict[str, Span]
+    more_tables: tuple[str, ...] = ()
+    """Where its rows go on, if a file ends within the episode."""
 
 
 @dataclass(frozen=True)
@@ -52,55 +62,52 @@ class Catalog:
     """2 for a file per episode, 3 for files that episodes share."""
     entries: list[Entry]
     tasks: dict[int, str]
+    names: set[str]
+    """All the dataset's files."""
+    is_numbered: bool = True
+    """False if the episodes' numbers are only their places in the listing."""
 
 
 def read_catalog(root: Path, names: set[str], info: Info, findings: Findings) -> Catalog:
-    listings = {2: sorted(names & {_V2_EPISODES}), 3: sorted(filter(_V3_LISTING.fullmatch, names))}
-    declared = 2 if info.version.lstrip("v").startswith("2") else 3
-    layouts = [layout for layout in (declared, 5 - declared) if listings[layout]]
+    files = {2: sorted(names & {_V2_EPISODES}), 3: sorted(filter(_V3_LISTING.fullmatch, names))}
+    declared = 2 if info.version.lower().lstrip("v").startswith("2") else 3
+    layouts = [layout for layout in (declared, 5 - declared) if files[layout]]
     if not layouts:
         raise UserError(
             f"{root} lists no episodes: it has neither {_V2_EPISODES} nor {_V3_EPISODES}. "
             "Restore them; a recording that was cut off before it was finalized leaves none."
         )
     # A conversion can leave both kinds of metadata behind. The right one is that whose files exist.
-    attempts, errors = [], []
-    for layout in layouts:
-        paths = _Paths(layout, names, info)
-        read = _v2_entries if layout == 2 else _v3_entries
-        try:
-            entries = [entry for name in listings[layout] for entry in _parse(root / name, read, info, paths)]
-            attempts.append((layout, entries, paths))
-        except UserError as error:
-            errors.append(error)
-    if not attempts:
-        raise errors[0]
-    layout, entries, paths = max(attempts, key=lambda attempt: _share_present(attempt[1], names))
+    listings = [_Listing(layout, _Paths(layout, names, info), info) for layout in layouts]
+    for listing in listings:
+        for name in files[listing.layout]:
+            _read_records(root / name, listing.add, listing.errors)
+    listing = max(listings, key=lambda each: (bool(each.entries), _share_present(each.entries, names)))
+    layout, errors = listing.layout, listing.errors
 
     if len(layouts) > 1:
         findings.notice("two_layouts", f"It has both v2 and v3 metadata; the v{layout} files are read.")
     elif layout != declared:
-        findings.notice("wrong_version", f"info.json says {info.version!r}, but the files are v{layout}.")
-    if paths.corrected:
+        findings.notice("wrong_version", f"info.json says {info.version!r:.40}, but the files are v{layout}.")
+    if listing.paths.corrected:
         findings.notice("wrong_template", "info.json's path templates are wrong; files were found by name.")
-    entries = _unique(root, entries)
-    _note_leftovers(entries, names, info, findings)
-    tasks: dict[int, str] = {}
-    try:
-        tasks = _read_tasks(root, names, layout)
-    except UserError as error:
-        findings.fault("damaged_file", str(error), "")
+    tasks = _read_tasks(root, names, layout, errors)
+    for path, error in errors:
+        findings.fault(error.kind, f"{path} {error}.", error.remedy, file=path)
+    if not (entries := _unique(root, listing.entries, findings)):
+        findings.report()
+        raise UserError(f"{root} has no episodes. Record some, or choose another dataset.")
     if len(tasks) == 1:
         entries = [replace(entry, task=entry.task or next(iter(tasks.values()))) for entry in entries]
-    return Catalog(layout, entries, tasks)
+    return Catalog(layout, entries, tasks, names, listing.is_numbered)
 
 
-def _files(entries: list[Entry]) -> list[str]:
-    return [name for entry in entries for name in (entry.table, *(s.file for s in entry.videos.values()))]
+def files_of(entries: list[Entry]) -> list[str]:
+    return [n for e in entries for n in (e.table, *e.more_tables, *(s.file for s in e.videos.values()))]
 
 
 def _share_present(entries: list[Entry], names: set[str]) -> float:
-    files = _files(entries)
+    files = files_of(entries)
     return sum(name in names for name in files) / max(len(files), 1)
 
 
@@ -121,7 +128,7 @@ class _Paths:
         standard = self._standard[which].format(video_key=camera, **numbers)
         try:
             declared = self._declared[which].format(video_key=camera, **numbers) or standard
-        except (LookupError, ValueError, AttributeError, TypeError):
+        except (LookupError, ValueError, AttributeError, TypeError, OverflowError):
             declared = ""
         if declared in self._names:
             return declared
@@ -139,100 +146,111 @@ class _Paths:
         return [name for name in candidates if camera in name.split("/")]
 
 
-def _parse(path: Path, read: Callable[..., Any], *arguments: Any) -> Any:
+@dataclass
+class _Listing:
+    layout: int
+    paths: _Paths
+    info: Info
+    entries: list[Entry] = field(default_factory=list)
+    errors: list[tuple[Path, Unreadable]] = field(default_factory=list)
+    is_numbered: bool = True
+
+    def add(self, record: Record, place: str) -> None:
+        if self.layout == 3 and "episode_index" not in record:
+            record["episode_index"], self.is_numbered = len(self.entries), False
+        index = _index(record, "episode_index", place)
+        cameras = [column.name for column in self.info.columns.values() if column.kind == "video"]
+        if self.layout == 2:
+            numbers = {"episode_index": index, "episode_chunk": index // self.info.chunks_size}
+            table = self.paths.find(None, **numbers)
+            videos = {camera: Span(self.paths.find(camera, **numbers)) for camera in cameras}
+        else:
+            table = self._file(record, "data", None)
+            videos = {camera: self._span(record, camera) for camera in cameras}
+        task = _text(record.get("tasks") or record.get("task"))
+        self.entries.append(Entry(index, whole_number(record.get("length")) or 0, task, table, videos))
+
+    def _file(self, record: Record, prefix: str, camera: str | None) -> str:
+        if (file := whole_number(record.get(f"{prefix}/file_index"))) is None:
+            return ""
+        chunk = whole_number(record.get(f"{prefix}/chunk_index")) or 0
+        return self.paths.find(camera, chunk_index=chunk, file_index=file)
+
+    def _span(self, record: Record, camera: str) -> Span:
+        prefix = f"videos/{camera}"
+        file = self._file(record, prefix, camera)
+        seconds = [number(record.get(f"{prefix}/{name}_timestamp")) for name in ("from", "to")]
+        if not file and seconds == [None, None] and f"{prefix}/file_index" in record:
+            return Span("")
+        start, end = (math.nan if second is None else second for second in seconds)
+        return Span(file, start, end)
+
+
+def _read_records(
+    path: Path, take: Callable[[Record, str], None], errors: list[tuple[Path, Unreadable]]
+) -> None:
+    """Hands each line of JSONL or row of Parquet to `take`, with its place, and goes on past a bad one."""
     try:
-        return read(path, *arguments)
+        is_text, limit = path.suffix == ".jsonl", len(errors) + _MOST_BAD_LINES
+        records: Iterator[tuple[int, Any]] = iter(read_lines(path)) if is_text else _table_rows(path)
+        for place, record in records:
+            try:
+                take(
+                    parse_line(place, record) if is_text else record,
+                    f"{'line' if is_text else 'row'} {place}",
+                )
+            except Unreadable as error:
+                errors.append((path, error))
+                if len(errors) == limit:
+                    return
     except Unreadable as error:
-        raise UserError(f"{path} {error}. {error.remedy}.") from None
-    except KeyError as error:
-        raise UserError(f"{path} lacks the field {error}. Restore the file.") from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{path} has a value of the wrong type ({error}). Restore the file.") from None
+        errors.append((path, error))
 
 
-def _v2_entries(path: Path, info: Info, paths: _Paths) -> list[Entry]:
-    cameras = [column.name for column in info.columns.values() if column.kind == "video"]
-    entries = []
-    for record in read_json(path, lines=True):
-        index = int(record["episode_index"])
-        numbers = {"episode_index": index, "episode_chunk": index // info.chunks_size}
-        table = paths.find(None, **numbers)
-        videos = {camera: Span(paths.find(camera, **numbers)) for camera in cameras}
-        entries.append(
-            Entry(index, max(int(record.get("length") or 0), 0), _first_task(record), table, videos)
-        )
-    return entries
-
-
-def _v3_entries(path: Path, info: Info, paths: _Paths) -> list[Entry]:
+def _table_rows(path: Path) -> Iterator[tuple[int, Record]]:
     with opened_table(path) as file:
+        check_count(file.metadata.num_rows)
         wanted = [name for name in file.schema_arrow.names if not name.startswith("stats")]
-        records = file.read(wanted, use_threads=False).to_pylist()
-
-    def find(record: dict[str, Any], prefix: str, camera: str | None) -> str:
-        numbers = {name: int(record[f"{prefix}/{name}"]) for name in ("chunk_index", "file_index")}
-        return paths.find(camera, **numbers)
-
-    cameras = [column.name for column in info.columns.values() if column.kind == "video"]
-    entries = []
-    for record in records:
-        table, videos = find(record, "data", None), {}
-        for camera in cameras:
-            prefix = f"videos/{camera}"
-            if record.get(f"{prefix}/file_index") is None:
-                videos[camera] = Span(prefix)
-                continue
-            seconds = float(record[f"{prefix}/from_timestamp"]), float(record[f"{prefix}/to_timestamp"])
-            videos[camera] = Span(find(record, prefix, camera), *seconds)
-        index, length = int(record["episode_index"]), max(int(record["length"]), 0)
-        entries.append(Entry(index, length, _first_task(record), table, videos))
-    return entries
+        batches: Iterator[pa.RecordBatch] = file.iter_batches(4096, columns=wanted, use_threads=False)
+        yield from enumerate(record for batch in batches for record in batch.to_pylist())
 
 
-def _first_task(record: dict[str, Any]) -> str:
-    tasks = record.get("tasks") or record.get("task") or ""
-    return tasks if isinstance(tasks, str) else str(tasks[0])
+def _index(record: Record, name: str, place: str) -> int:
+    if (index := whole_number(record.get(name))) is None:
+        problem = f"has {record[name]!r:.40} as {name}" if name in record else f"lacks the field {name!r}"
+        raise Unreadable("damaged_file", f"{problem} in {place}", "Give it its number")
+    return index
 
 
-def _unique(root: Path, entries: list[Entry]) -> list[Entry]:
+def _text(task: Any) -> str:
+    """A task's sentence, or the first of several. Null or a number is no prompt."""
+    texts = task if isinstance(task, list) else [task]
+    return next((text for text in texts if isinstance(text, str)), "")
+
+
+def _unique(root: Path, entries: list[Entry], findings: Findings) -> list[Entry]:
     by_index: dict[int, Entry] = {}
-    for entry in entries:
-        if by_index.setdefault(entry.index, entry) != entry:
-            raise UserError(
-                f"{root / 'meta'} lists episode {entry.index} twice, differently. Remove the stale entry."
-            )
-    if not by_index:
-        raise UserError(f"{root} has no episodes. Record some, or choose another dataset.")
+    twice = {entry.index for entry in entries if by_index.setdefault(entry.index, entry) != entry}
+    for index in filter(findings.is_chosen, sorted(twice)):
+        message = f"{root / 'meta'} lists episode {index} twice, differently."
+        findings.fault("listed_twice", message, "Remove the stale entry", episodes=[index])
     return [by_index[index] for index in sorted(by_index)]
 
 
-def _note_leftovers(entries: list[Entry], names: set[str], info: Info, findings: Findings) -> None:
-    frames = sum(entry.length for entry in entries)
-    if info.total_episodes not in (None, len(entries)) or info.total_frames not in (None, frames):
-        findings.notice(
-            "stale_totals",
-            f"info.json counts {info.total_episodes} episodes and {info.total_frames} frames; "
-            f"the {len(entries)} episodes that are listed, with {frames} frames, are used.",
-        )
-    listed = set(_files(entries))
-    if stray := sorted(name for name in names - listed if name.startswith(("data/", "videos/"))):
-        findings.notice("stray_files", f"Files that no episode lists are ignored: {abridge(stray, 2)}.")
+def _read_tasks(
+    root: Path, names: set[str], layout: int, errors: list[tuple[Path, Unreadable]]
+) -> dict[int, str]:
+    tasks: dict[int, str] = {}
 
+    def take(record: Record, place: str) -> None:
+        if place.startswith("row"):  # pandas keeps the text as the table's index, under any name
+            record = {"task_index": len(tasks), "task": list(record.values())} | record
+        index, text = _index(record, "task_index", place), _text(record.get("task"))
+        if tasks.setdefault(index, text) != text:
+            problem = f"gives task {index} a second text in {place}"
+            raise Unreadable("listed_twice", problem, "Remove the stale one")
 
-def _read_tasks(root: Path, names: set[str], layout: int) -> dict[int, str]:
-    readers = [("meta/tasks.parquet", _v3_tasks), ("meta/tasks.jsonl", _v2_tasks)]
-    for name, read in readers if layout == 3 else reversed(readers):
-        if name in names:
-            return _parse(root / name, read)
-    return {}
-
-
-def _v2_tasks(path: Path) -> dict[int, str]:
-    return {int(record["task_index"]): str(record["task"]) for record in read_json(path, lines=True)}
-
-
-def _v3_tasks(path: Path) -> dict[int, str]:
-    with opened_table(path) as file:
-        columns = file.read(use_threads=False).to_pydict()
-    texts = columns["task" if "task" in columns else "__index_level_0__"]
-    return dict(zip(columns.get("task_index", range(len(texts))), map(str, texts), strict=True))
+    files = [name for name in ("meta/tasks.jsonl", "meta/tasks.parquet") if name in names]
+    if files:
+        _read_records(root / files[0 if layout == 2 else -1], take, errors)
+    return tasks

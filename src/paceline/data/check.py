@@ -9,12 +9,14 @@ from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
 from paceline.data.camera import Camera, Clip
 from paceline.data.findings import Findings
+from paceline.data.joints import match_joints
 from paceline.data.mixing import check_flags_matched, shared_features
 from paceline.data.prefetch import on_all_cores
 from paceline.data.source import Source, check_limits, open_source
 from paceline.data.table import Table, load_table
 from paceline.errors import UserError
-from paceline.features import ACTION
+from paceline.features import ACTION, ENV_STATE
+from paceline.robot import Robot
 
 Progress = Callable[[int, str], AbstractContextManager[Callable[[], None]]]
 """Takes a total and a label, and yields what to call after each unit of work."""
@@ -37,7 +39,8 @@ class Report:
             remedy = findings.remedy(finding)
             self.findings.append({"dataset": findings.name} | asdict(replace(finding, remedy=remedy)))
         self.trainable &= not findings.faults
-        if episodes := {episode for fault in findings.faults for episode in fault.episodes}:
+        episodes = {episode for fault in findings.faults for episode in fault.episodes}
+        if episodes and findings.leaves_some(episodes):
             self.exclude_flags.append(findings.exclude_flag(episodes))
 
 
@@ -50,23 +53,24 @@ def check_dataset(
 ) -> Report:
     report, sources = Report(), []
     for each in config.each_source():
-        findings = Findings(each)
+        findings = Findings(each, config)
         try:
-            source = open_source(each, config, rename_map or {})
-            findings = source.findings
+            source = open_source(each, config, rename_map or {}, findings=findings)
             check_limits([source])
             source.fetch()
             report.datasets.append(_check_source(source, config, tolerance_s, progress))
+            _check_inputs(source, config, rename_map or {})
             sources.append(source)
         except UserError as error:
-            findings.fault("unreadable", str(error), "")
+            if not any(fault.message in str(error) for fault in findings.faults):
+                findings.fault("unreadable", str(error), "")
         report.add(findings)
 
     if len(sources) == len(config.each_source()):
         together = Findings(config)
         for check in (
             lambda: check_flags_matched(config, rename_map or {}, sources),
-            lambda: shared_features(sources, config.image_size),
+            lambda: (shared_features(sources, config.image_size), match_joints(sources, config, Robot())),
         ):
             try:
                 check()
@@ -81,11 +85,13 @@ def _check_source(
 ) -> dict[str, Any]:
     with progress(len(source.entries), "rows: episode") as advance:
         table = load_table([source], advance)
-    table.check_finite(table.vectors, table.episodes)
+    table.check_finite(table.vectors, table.episodes, are_read=False)
     _check_statistics(source, table, config)
     for key, recipe in source.recipes.items():
         if recipe.is_camera:
-            _decode_all(Camera(key, recipe.feature.shape[1:], table.episodes, tolerance_s), progress)
+            _check_camera(
+                Camera(key, recipe.feature.shape[1:], table.episodes, tolerance_s), source, config, progress
+            )
     return {
         "name": source.findings.name,
         "version": source.info.version,
@@ -96,13 +102,25 @@ def _check_source(
     }
 
 
+def _check_inputs(source: Source, config: DatasetConfig, rename_map: Mapping[str, str]) -> None:
+    findings, inputs = source.findings, [key for key in source.recipes if key != ACTION]
+    if not inputs and ACTION in source.recipes:
+        message = f"{findings.name} has no camera, and no numeric feature whose name starts with observation."
+        findings.fault("no_observation", message, "Give one such a name with --rename_map")
+    elif inputs and ENV_STATE not in inputs and not any(source.recipes[key].is_camera for key in inputs):
+        name = next((name for name, key in rename_map.items() if key == inputs[-1]), inputs[-1])
+        flag = Findings(config).flag("rename_map", {**rename_map, name: ENV_STATE})
+        message = f"The built-in policies need a camera or {ENV_STATE}. To make one of the latter, add {flag}"
+        findings.notice("no_scene", message, warn=True)
+
+
 def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> None:
     """On the sound rows alone: the zeros that stand in for the others would look like constant joints."""
     findings = source.findings
     faulty = {episode for fault in findings.faults for episode in fault.episodes}
     refused = {fault.feature for fault in findings.faults if not fault.episodes}
     sound = [episode for episode in table.episodes if episode.entry.index not in faulty]
-    stored = statistics.read_stored(source, config)
+    stored = None if faulty else statistics.read_stored(source, config)
     for key in table.vectors:
         recipe = source.recipes[key]
         if sound and not refused & {column.name for column in recipe.columns}:
@@ -111,7 +129,7 @@ def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> No
             statistics.bounded(key, stats, recipe.joints, key == ACTION, findings)
 
 
-def _decode_all(camera: Camera, progress: Progress) -> None:
+def _check_camera(camera: Camera, source: Source, config: DatasetConfig, progress: Progress) -> None:
     def decode(clip: Clip) -> None:
         with suppress(UserError):  # it is among the findings
             for _ in camera.decode(clip, enumerate(range(len(clip.frames)))):
@@ -120,3 +138,6 @@ def _decode_all(camera: Camera, progress: Progress) -> None:
     with progress(len(camera.clips), f"{camera.key}: episode") as advance:
         for _ in on_all_cores(decode, camera.clips):
             advance()
+    if not config.use_imagenet_stats and not source.findings.faults:
+        stored = statistics.usable(statistics.read_stored(source, config), source, camera.key)
+        statistics.of_pictures(camera.key, lambda: camera, stored, source, imagenet=False)

@@ -1,15 +1,22 @@
 """A dataset's files: what there is, and whether one is fit to be opened."""
 
+import codecs
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from paceline.config import text
 from paceline.data.findings import Unreadable
+
+MAX_RECORDS = 2_000_000
+"""In a file of episodes, of their statistics or of tasks."""
+MAX_JSONL_BYTES = 256 * 2**20
 
 _LFS_POINTER = b"version https://git-lfs"
 _SAMPLE_BYTES = 4096
@@ -64,6 +71,45 @@ def opened_table(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[
                 yield table
         except (pa.ArrowException, OSError):
             raise Unreadable("damaged_file", "is truncated, or isn't a Parquet file") from None
+
+
+def read_json(path: Path) -> Any:
+    with opened(path), _as_unreadable():
+        return text.read_json(path)
+
+
+def read_lines(path: Path) -> list[tuple[int, bytes]]:
+    """The lines of a JSONL file that aren't blank, numbered as an editor does."""
+    with opened(path), _as_unreadable():
+        content = text.read_bytes(path, MAX_JSONL_BYTES)
+    check_count(max(content.count(b"\n"), content.count(b"\r")))
+    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def parse_line(number: int, line: bytes) -> dict[str, Any]:
+    try:
+        record = text.load_json(line, "", number)
+    except text.Malformed as error:
+        place = "" if f"line {number}" in error.problem else f", in line {number}"
+        raise Unreadable("damaged_file", error.problem + place, "Mend that line") from None
+    if not isinstance(record, dict):
+        raise Unreadable("damaged_file", f"has no JSON object in line {number}", "Mend that line")
+    return record
+
+
+def check_count(records: int) -> None:
+    if records > MAX_RECORDS:
+        problem = f"has {records:,} entries, and the limit is {MAX_RECORDS:,}"
+        raise Unreadable("too_large", problem, "Restore it, or split the dataset")
+
+
+@contextmanager
+def _as_unreadable() -> Iterator[None]:
+    try:
+        yield
+    except text.Malformed as error:
+        raise Unreadable("damaged_file", error.problem) from None
 
 
 def content_mark(path: Path) -> bytes:

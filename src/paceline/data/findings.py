@@ -10,6 +10,7 @@ from typing import Literal
 
 from paceline.config.dataset import MixedSourceConfig, SourceConfig
 from paceline.errors import UserError
+from paceline.features import ACTION, ENV_STATE, STATE
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,12 @@ class Finding:
 class Findings:
     """The findings of one dataset. Reading goes on past a fault, so that one message can cover them all."""
 
-    def __init__(self, config: SourceConfig) -> None:
-        self.config = config
+    def __init__(self, config: SourceConfig, shared: SourceConfig | None = None) -> None:
+        """`shared` holds what applies to each of several datasets."""
+        self.config, self._shared = config, shared or config
+        self.chosen: set[int] = set()
+        self.keys: dict[str, str] = {}
+        """Column -> the feature that it becomes, or is a part of."""
         self.name = config.root or config.repo_id
         self.all: list[Finding] = []
         self._noticed: set[tuple[str, str | None]] = set()
@@ -76,13 +81,34 @@ class Findings:
 
     def flag(self, field: str, value: object) -> str:
         """How the user sets one of this dataset's fields, ready to paste."""
-        text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
         if isinstance(self.config, MixedSourceConfig):
-            return f'"{field}":{text} in its entry of --dataset.sources'
-        return f"--{field if field == 'rename_map' else f'dataset.{field}'}={shlex.quote(text)}"
+            return f'"{field}":{_compact(value)} in the entry of {self.name} in --dataset.sources'
+        return f"--{field if field == 'rename_map' else f'dataset.{field}'}={shlex.quote(_compact(value))}"
 
     def drop_flag(self, *columns: str) -> str:
-        return self.flag("drop_features", [*self.config.drop_features, *columns])
+        """For all the datasets at once, since they must keep the same features."""
+        keys = [self.keys.get(column, column) for column in columns]
+        return f"--dataset.drop_features={shlex.quote(_compact([*self._shared.drop_features, *keys]))}"
+
+    def feature_fault(
+        self, kind: str, message: str, remedy: str, column: str, file: object, episodes: list[int]
+    ) -> None:
+        """A fault in a vector, in these episodes or else in all.
+
+        Most policies read only the action and the states, so any other vector is no reason to lose an episode.
+        """
+        key = self.keys.get(column, column)
+        if key != ACTION and (not episodes or key not in (STATE, ENV_STATE)):
+            remedy, episodes = f"{remedy}, or leave the feature out with {self.drop_flag(column)}", []
+        self.fault(kind, message, remedy, file=file, feature=column, episodes=episodes)
+
+    def is_chosen(self, episode: int) -> bool:
+        wanted, unwanted = self.config.episodes, self.config.exclude_episodes or ()
+        return (wanted is None or episode in wanted) and episode not in unwanted
+
+    def leaves_some(self, episodes: set[int]) -> bool:
+        """Whether anything is left to train on without these episodes."""
+        return not self.chosen or not episodes >= self.chosen
 
     def exclude_flag(self, episodes: Iterable[int]) -> str:
         return self.flag("exclude_episodes", sorted({*(self.config.exclude_episodes or ()), *episodes}))
@@ -91,10 +117,10 @@ class Findings:
         """The fault's remedy, with the flag that leaves out its episodes and those of the other faults."""
         if not fault.remedy:
             return ""
-        if not fault.episodes:
+        episodes = {episode for finding in (fault, *others) for episode in finding.episodes}
+        if not fault.episodes or not self.leaves_some(episodes):
             # A full stop after a flag would be pasted with it.
             return fault.remedy if re.search(r"='.*'$", fault.remedy) else f"{fault.remedy}."
-        episodes = {episode for finding in (fault, *others) for episode in finding.episodes}
         which = "the episode" if len(episodes) == 1 else "the faulty episodes"
         return f"{fault.remedy}, or leave {which} out with {self.exclude_flag(episodes)}"
 
@@ -107,6 +133,10 @@ class Findings:
         for finding in news:
             level = logging.WARNING if finding.severity == "warning" else logging.INFO
             log.log(level, "%s: %s", self.name, finding.message)
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def name_episodes(episodes: list[int]) -> str:

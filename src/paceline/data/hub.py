@@ -105,7 +105,12 @@ def _in_root(repo_id: str, revision: str | None, root: Path) -> Folder:
             if not state.exists():
                 state.with_suffix(".partial").write_text(json.dumps(asdict(listing)))
                 state.with_suffix(".partial").rename(state)
-    listing = _Listing(**json.loads(state.read_text()))
+    try:
+        listing = _Listing(**json.loads(state.read_text()))
+    except (TypeError, ValueError, RecursionError):
+        raise UserError(
+            f"{state} is damaged, so {root}'s commit is unknown. Give another --dataset.root."
+        ) from None
     if listing.repo_id != repo_id or revision not in (None, listing.revision, listing.commit):
         raise UserError(
             f"{root} holds {listing.repo_id} at revision {listing.revision}, not {repo_id} at "

@@ -1,19 +1,21 @@
 """meta/info.json: the rate, the declared columns and the path templates."""
 
-import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
-from paceline.data.files import opened
+from paceline.data.files import read_json
 from paceline.data.findings import Findings, Unreadable
 from paceline.errors import UserError
 
 INFO = "meta/info.json"
 _CHANNEL_COUNTS = (1, 3, 4)
+_MOST_AXES = 8
+_CAMERA_DTYPES: dict[str, Literal["video", "image"]] = {"video": "video", "image": "image"}
+_NUMBER_DTYPE = re.compile("float|int|bool|double")
+_TEXT_DTYPE = re.compile("str|text|utf|char|byte|binary|language|audio|json|dict|object|date|time")
 
 
 @dataclass(frozen=True)
@@ -41,29 +43,26 @@ class Info:
     total_frames: int | None
 
 
-def read_json(path: Path, *, lines: bool = False) -> Any:
-    try:
-        with opened(path):
-            text = path.read_text(encoding="utf-8-sig")
-        # Not splitlines, which also splits at separators that a task's text may hold.
-        return [json.loads(line) for line in text.split("\n") if line.strip()] if lines else json.loads(text)
-    except ValueError as error:
-        raise Unreadable("damaged_file", f"isn't valid JSON ({error})") from None
-
-
 def read_info(root: Path, findings: Findings) -> Info:
     path = root / INFO
     try:
         raw = read_json(path)
-        info = Info(
+        if (storage := str(raw.get("storage_format") or "lerobot").lower()) != "lerobot":
+            raise UserError(
+                f"{root} is a {storage.capitalize()} dataset (storage_format {storage!r} in {INFO}), and "
+                "Paceline reads only Parquet and MP4. Give --dataset.root the dataset that it was made from."
+            )
+        if not (fps := number(raw["fps"])):
+            raise UserError(f"{path} gives fps as {raw['fps']!r:.40}. Set it to the rate of the rows.")
+        return Info(
             version=str(raw.get("codebase_version", "")),
-            fps=float(raw["fps"]),
+            fps=fps,
             columns={name: _column(name, entry, findings) for name, entry in raw["features"].items()},
-            data_path=raw.get("data_path") or "",
-            video_path=raw.get("video_path") or "",
-            chunks_size=int(raw.get("chunks_size") or 1000),
-            total_episodes=raw.get("total_episodes"),
-            total_frames=raw.get("total_frames"),
+            data_path=_template(raw.get("data_path")),
+            video_path=_template(raw.get("video_path")),
+            chunks_size=whole_number(raw.get("chunks_size")) or 1000,
+            total_episodes=whole_number(raw.get("total_episodes")),
+            total_frames=whole_number(raw.get("total_frames")),
         )
     except Unreadable as error:
         raise UserError(f"{path} {error}. {error.remedy}.") from None
@@ -71,24 +70,51 @@ def read_info(root: Path, findings: Findings) -> Info:
         raise UserError(
             f"{path} lacks {error}. Paceline reads LeRobot datasets v2.0, v2.1 and v3.0."
         ) from None
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, ValueError) as error:
         raise UserError(f"{path} has a value of the wrong type ({error}). Correct it.") from None
-    if not 0 < info.fps < math.inf:
-        raise UserError(f"{path} gives fps as {info.fps}. Set it to the rate of the rows.")
-    return info
 
 
-def _column(name: str, entry: dict[str, Any], findings: Findings) -> Column:
-    dtype, labels = entry["dtype"], _flatten(entry.get("names"))
-    shape = tuple(int(size) for size in np.ravel(entry.get("shape") or 1))
-    if min(shape) < 0 or (0 in shape and dtype in ("video", "image")):
-        raise ValueError(f"{name} has the shape {list(shape)}")
-    if dtype not in ("video", "image"):
-        if 0 in shape or not str(dtype).startswith(("float", "int", "uint", "bool", "double")):
+def number(value: Any) -> float | None:
+    """A count or a time in the metadata, also if it is quoted or alone in a list. None if it is no such thing."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    try:
+        return float(value) if not isinstance(value, bool) and 0 <= float(value) < 2**53 else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def whole_number(value: Any) -> int | None:
+    return int(found) if (found := number(value)) is not None and found.is_integer() else None
+
+
+def _template(value: Any) -> str:
+    """One that pads a number to any width is as wrong as none."""
+    is_path = isinstance(value, str) and len(value) < 1000
+    return value if is_path and not re.search(r":[^}]*(\d{3}|\{)|\0", value) else ""
+
+
+def _column(name: str, entry: Any, findings: Findings) -> Column:
+    if not isinstance(entry, dict):
+        raise ValueError(f"{name} is declared as {entry!r:.40}, with no dtype and shape")
+    spelled, labels = str(entry.get("dtype")).strip().lower(), _flatten(entry.get("names"))
+    if _TEXT_DTYPE.search(spelled):
+        return Column(name, "other", ())
+    sizes = entry.get("shape") or 1
+    sizes = sizes if isinstance(sizes, list) else [sizes]
+    shape = tuple(size for size in map(whole_number, sizes) if size is not None)
+    details = entry.get("info") or entry.get("video_info")
+    details = details if isinstance(details, dict) else {}
+    dtype = _CAMERA_DTYPES.get(spelled)
+    if len(shape) < len(sizes) or len(shape) > _MOST_AXES or (dtype and 0 in shape):
+        raise ValueError(f"{name} has the shape {sizes!r:.60}")
+    if dtype is None:
+        if not _NUMBER_DTYPE.search(spelled) and len(shape) == 3:
+            raise ValueError(f"{name} has the dtype {entry.get('dtype')!r:.40}; a camera's is video or image")
+        if 0 in shape:
             return Column(name, "other", shape)
+        # Whether another dtype stands for numbers shows in the rows.
         return Column(name, "number", shape, tuple(labels) if len(labels) == math.prod(shape) else ())
 
-    details = entry.get("info") or entry.get("video_info") or {}
     is_depth = bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
     if len(shape) == 2:
         shape = (*shape, 1)

@@ -10,11 +10,13 @@ def vector_stats(rows: np.ndarray) -> dict[str, np.ndarray]:
     """Exact statistics over the first axis, in float64."""
     flat = rows.reshape(len(rows), -1)
     table = np.empty((len(MOMENTS) + len(QUANTILES), flat.shape[1]))
+    places = np.array(list(QUANTILES.values())) * (len(flat) - 1)
+    below, above = np.floor(places).astype(int), np.ceil(places).astype(int)
     # One joint at a time, so that millions of rows are never all held in float64.
     for joint in range(flat.shape[1]):
-        values = flat[:, joint].astype(np.float64)
-        quantiles = np.quantile(values, list(QUANTILES.values()))
-        table[:, joint] = values.min(), values.max(), values.mean(), values.std(), *quantiles
+        values = np.sort(flat[:, joint]).astype(np.float64)  # faster than np.quantile's partial sorts
+        quantiles = values[below] + (places - below) * (values[above] - values[below])
+        table[:, joint] = values[0], values[-1], values.mean(), values.std(), *quantiles
     names = (*MOMENTS, *QUANTILES)
     return {name: row.reshape(rows.shape[1:]) for name, row in zip(names, table, strict=True)}
 

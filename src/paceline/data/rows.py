@@ -1,9 +1,8 @@
 """Reads the episodes' rows from Parquet into NumPy arrays."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,8 @@ from paceline.data.catalog import Catalog, Entry
 from paceline.data.files import opened_table
 from paceline.data.findings import Findings, Unreadable
 from paceline.data.info import Column
+
+MAX_FRAMES = 100_000_000
 
 _COUNTERS = ("episode_index", "frame_index", "timestamp", "task_index")
 
@@ -36,14 +37,36 @@ def read_rows(
 ) -> Iterator[Rows]:
     """The rows of each entry, file by file."""
     reader = _Reader(catalog, columns, findings)
-    for name, group in itertools.groupby(sorted(entries, key=lambda e: e.table), lambda e: e.table):
-        members = list(group)
+    by_files = defaultdict(list)
+    for entry in entries:
+        by_files[entry.table, *entry.more_tables].append(entry)
+    for names, members in sorted(by_files.items()):
         try:
-            yield from reader.read(root / name, members)
+            # `locate` has said why an episode has no file.
+            yield from reader.read([root / n for n in names], members) if names[0] else map(_absent, members)
         except Unreadable as error:
-            findings.unreadable(error, root / name, [entry.index for entry in members])
-            yield from (_absent(entry) for entry in members)
+            findings.unreadable(error, root / names[0], [entry.index for entry in members])
+            yield from map(_absent, members)
     reader.report_columns()
+
+
+def count_rows(path: Path) -> dict[int, int] | None:
+    """How many rows each episode has in a file, by rising number. None if they don't say whose they are."""
+    with opened_table(path) as file:
+        if file.metadata.num_rows > MAX_FRAMES or "episode_index" not in file.schema_arrow.names:
+            return None
+        owners = _counter(file.read(["episode_index"], use_threads=False)[0])
+    if owners is None:
+        return None
+    indices, counts = np.unique(owners[np.isfinite(owners)], return_counts=True)
+    return dict(zip(map(int, indices), counts.tolist(), strict=True))
+
+
+def _read_table(path: Path, wanted: Iterable[str]) -> pa.Table:
+    with opened_table(path) as file:
+        if (count := file.metadata.num_rows) > MAX_FRAMES:
+            raise Unreadable("too_large", f"has {count:,} rows, and the limit is {MAX_FRAMES:,}")
+        return file.read([name for name in wanted if name in file.schema_arrow.names], use_threads=False)
 
 
 def _absent(entry: Entry) -> Rows:
@@ -61,24 +84,18 @@ class _Reader:
         for (column, kind), odd in self._odd.items():
             everywhere = len(odd) == self._readable
             remedy = "Correct info.json" if everywhere else "Mend the rows"
-            if everywhere and column.name != "action":
-                remedy += f", or leave the feature out with {self.findings.drop_flag(column.name)}"
             for path, index, problem in odd[:1] if everywhere else odd:
                 message = f"In {path} (episode {index}), {column.name} {problem}."
-                self.findings.fault(
-                    kind,
-                    message,
-                    remedy,
-                    file=path,
-                    feature=column.name,
-                    episodes=[] if everywhere else [index],
-                )
+                episodes = [] if everywhere else [index]
+                self.findings.feature_fault(kind, message, remedy, column.name, path, episodes)
 
-    def read(self, path: Path, entries: list[Entry]) -> list[Rows]:
-        with opened_table(path) as file:
-            present = file.schema_arrow.names
-            wanted = dict.fromkeys([*_COUNTERS, *(column.name for column in self.columns)])
-            table = file.read([name for name in wanted if name in present], use_threads=False)
+    def read(self, paths: list[Path], entries: list[Entry]) -> list[Rows]:
+        wanted = dict.fromkeys([*_COUNTERS, "index", *(column.name for column in self.columns)])
+        path, tables = paths[0], [_read_table(each, wanted) for each in paths]
+        if len({table.schema.remove_metadata() for table in tables}) > 1:
+            raise Unreadable("wrong_rows", f"has other columns than {paths[-1]}, where its rows go on")
+        table = pa.concat_tables(tables)
+        present = table.column_names
         for name in ("index", "task_index", "timestamp"):
             if name not in present:
                 self.findings.notice("missing_counter", f"The rows have no {name}; it is inferred.", name)
@@ -87,8 +104,11 @@ class _Reader:
 
         episodes = []
         for entry in entries:
-            positions = _in_time_order(places[entry.index], counters.get("frame_index"))
-            length = len(places[entry.index])
+            place = _listed_take(places[entry.index], counters.get("frame_index"), entry.length)
+            if spare := len(places[entry.index]) - len(place):
+                message = f"Episode {entry.index} has {spare} rows of an abandoned take, which are left out."
+                self.findings.notice("abandoned_take", message)
+            positions, length = _in_time_order(place, counters.get("frame_index")), len(place)
             own = {name: whole[positions].copy() for name, whole in counters.items() if whole is not None}
             if problem := _misfit(entry, length, own):
                 self.findings.fault(
@@ -97,7 +117,8 @@ class _Reader:
                 episodes.append(_absent(entry))
                 continue
             if length != entry.length:
-                message = f"Episode {entry.index} is listed with {entry.length} rows; its {length} are used."
+                listed = entry.length or "no number of"
+                message = f"Episode {entry.index} is listed with {listed} rows; its {length} are used."
                 self.findings.notice("stale_length", message)
             episodes.append(Rows(entry, length, positions, own.get("timestamp"), own.get("task_index"), {}))
         readable = [rows for rows in episodes if rows.positions is not None]
@@ -163,19 +184,26 @@ class _Reader:
             return
         index = rows.entry.index
         message = f"{column.name} {problem} in episode {index}, frame {frame} ({path}), {declared}."
-        self.findings.fault(
-            "wrong_shape", message, "Mend the row", file=path, feature=column.name, episodes=[index]
-        )
+        self.findings.feature_fault("wrong_shape", message, "Mend the row", column.name, path, [index])
 
     def _refuse(self, kind: str, path: Path, column: Column, episodes: list[Rows], problem: str) -> None:
         self._odd[column, kind] += [(path, rows.entry.index, problem) for rows in episodes]
+
+
+def _listed_take(positions: np.ndarray, frame_indices: np.ndarray | None, length: int) -> np.ndarray:
+    """A take that was recorded again starts at frame 0 again. If just one has the listed length, it counts."""
+    if frame_indices is None or len(positions) <= length:
+        return positions
+    takes = np.split(positions, np.flatnonzero(frame_indices[positions] == 0))
+    whole = [t for t in takes if len(t) == length > 0 and (frame_indices[t] == np.arange(length)).all()]
+    return whole[0] if len(whole) == 1 else positions
 
 
 def _misfit(entry: Entry, length: int, counters: dict[str, np.ndarray]) -> str | None:
     """Why rows whose number differs from the listed one can't be taken for the whole episode."""
     if not length:
         return f"has no rows of episode {entry.index}"
-    if length == entry.length:
+    if length == entry.length and not entry.more_tables:
         return None
     counts = f"has {length} rows for the {entry.length} of episode {entry.index}"
     if "episode_index" in counters and (counters["episode_index"] != entry.index).any():
@@ -224,8 +252,11 @@ def _leaves(cells: pa.Array) -> tuple[pa.Array, tuple[int, ...] | None]:
 
 
 def _fits(found: tuple[int, ...] | None, declared: tuple[int, ...]) -> bool:
-    """Axes of length one are the only difference that has a single reading."""
-    return found is not None and [n for n in found if n != 1] == [n for n in declared if n != 1]
+    """Axes of length one, or a matrix on one side and its numbers in a row on the other, read in one way."""
+    if found is None or math.prod(found) != math.prod(declared):
+        return False
+    ours, theirs = ([size for size in shape if size != 1] for shape in (found, declared))
+    return ours == theirs or 1 in (len(ours), len(theirs))
 
 
 def _to_array(cells: pa.Array, shape: tuple[int, ...]) -> np.ndarray | None:

@@ -1,26 +1,27 @@
 """One dataset, opened: its chosen episodes and features."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig, SourceConfig
+from paceline.cores import usable_memory
 from paceline.data.catalog import Catalog, Entry, read_catalog
 from paceline.data.files import Folder
 from paceline.data.findings import Findings, abridge
 from paceline.data.info import INFO, Column, Info, read_info
+from paceline.data.locate import locate
+from paceline.data.rows import MAX_FRAMES
 from paceline.data.selection import Recipe, select_features
 from paceline.errors import UserError
 from paceline.robot import Robot
 
-MAX_FRAMES = 100_000_000
 _BYTES_PER_ROW = 32  # times, tasks and the order of an epoch
 _BYTES_PER_VIDEO_FRAME = 20
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Source:
     config: SourceConfig
     folder: Folder
@@ -41,17 +42,25 @@ class Source:
         return list(dict.fromkeys(column for recipe in recipes for column in recipe.columns))
 
     def fetch(self) -> None:
-        """Download what the chosen episodes and features need, if the dataset is on the Hub."""
-        cameras = [r.columns[0].name for r in self.recipes.values() if r.columns[0].kind == "video"]
-        videos = {entry.videos[camera].file for entry in self.entries for camera in cameras}
-        self.folder.fetch({entry.table for entry in self.entries} | videos)
+        """Find the chosen episodes' files, and download them if the dataset is on the Hub."""
+        cameras = [recipe.columns[0] for recipe in self.recipes.values() if recipe.is_camera]
+        self.catalog = locate(self.folder, self.catalog, self.info, cameras, self.findings)
+        self.entries = [entry for entry in self.catalog.entries if entry.index in self.findings.chosen]
+        check_limits([self])  # again, for the lengths that weren't listed
+        videos = [camera.name for camera in cameras if camera.kind == "video"]
+        self.folder.fetch({entry.videos[name].file for entry in self.entries for name in videos} - {""})
 
 
 def open_source(
-    config: SourceConfig, shared: DatasetConfig, rename_map: Mapping[str, str], robot: Robot | None = None
+    config: SourceConfig,
+    shared: DatasetConfig,
+    rename_map: Mapping[str, str],
+    robot: Robot | None = None,
+    *,
+    findings: Findings | None = None,
 ) -> Source:
     """Reads metadata alone. `shared` holds what applies to each of several datasets."""
-    findings = Findings(config)
+    findings = findings or Findings(config, shared)
     folder = _locate(config)
     names = folder.names()
     folder.fetch(name for name in names if name.startswith("meta/"))
@@ -65,6 +74,8 @@ def open_source(
     )
     selection = select_features(info.columns, drop, concat, renames, findings, robot)
     entries = _choose(catalog.entries, config, findings)
+    findings.chosen = {entry.index for entry in entries}
+    findings.keys = {column.name: key for key, r in selection.recipes.items() for column in r.columns}
     return Source(config, folder, info, catalog, entries, selection.recipes, selection.names, findings)
 
 
@@ -81,11 +92,10 @@ def check_limits(sources: list[Source]) -> None:
     remedy = "Choose fewer with --dataset.episodes"
     if frames > MAX_FRAMES:
         raise UserError(f"The data has {frames:,} frames, and the limit is {MAX_FRAMES:,}. {remedy}.")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory / 2:
+    if needed > (memory := usable_memory()) / 2:
         raise UserError(
-            f"The rows of {frames:,} frames need {needed / 1e9:.1f} GB, over half of this machine's "
-            f"{memory / 1e9:.1f} GB. {remedy}, or leave wide features out with --dataset.drop_features."
+            f"The rows of {frames:,} frames need {needed / 1e9:.1f} GB, over half of the {memory / 1e9:.1f} GB "
+            f"that this job may use. {remedy}, or leave wide features out with --dataset.drop_features."
         )
 
 
@@ -115,6 +125,7 @@ def _choose(entries: list[Entry], config: SourceConfig, findings: Findings) -> l
     listed = {entry.index for entry in entries}
     for field in ("episodes", "exclude_episodes"):
         if unknown := sorted(set(getattr(config, field) or ()) - listed):
+            findings.report()  # it may be in a part of the listing that can't be read
             raise UserError(
                 f"--dataset.{field} names {abridge(unknown)}, but {findings.name} has {len(listed)} "
                 f"episodes, numbered from {min(listed)} to {max(listed)}. Choose among those."

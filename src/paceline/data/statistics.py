@@ -1,13 +1,14 @@
-"""The statistics that features are normalized with: stored ones where they can be trusted, or computed."""
+"""The statistics that features are normalized with: computed, or stored ones that the data bears out."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data.camera import Camera
+from paceline.data.files import parse_line, read_json, read_lines
 from paceline.data.findings import Findings, Unreadable, abridge
-from paceline.data.info import read_json
 from paceline.data.moments import MOMENTS, QUANTILES, pixel_histogram, pixel_stats, vector_stats
 from paceline.data.source import Source
 
@@ -23,8 +24,9 @@ BOUND = 50
 
 _CONSTANT = 1e-4
 _STILL_ACTION_SCALE = 1e-3
-_SAMPLED_ROWS = 200_000
+_SLACK = 0.1  # of the deviation, since tools estimate statistics from a sample
 _SAMPLED_FRAMES = 500
+_FRAMES_TO_CONFIRM = 48
 _SAMPLED_PIXELS_ACROSS = 150
 
 
@@ -33,25 +35,29 @@ def read_stored(source: Source, config: DatasetConfig) -> dict[str, Any] | None:
 
     None if that covers episodes which training must not learn from, or only a part of the data.
     """
-    if len(config.sources) > 1 or config.eval_split or source.config.exclude_episodes:
+    if len(config.sources) > 1 or config.holds_out or source.config.exclude_episodes:
         return None
     meta = source.root / "meta"
     try:
         if source.catalog.layout == 2 and (meta / "episodes_stats.jsonl").exists():
-            records = read_json(meta / "episodes_stats.jsonl", lines=True)
-            by_episode = {record["episode_index"]: record["stats"] for record in records}
-            episodes = [by_episode[entry.index] for entry in source.catalog.entries]
             columns = {column.name for recipe in source.recipes.values() for column in recipe.columns}
-            return {name: _pool([stats[name] for stats in episodes]) for name in columns & set(episodes[0])}
+            by_episode = {}
+            for line in read_lines(meta / "episodes_stats.jsonl"):
+                record = parse_line(*line)
+                by_episode[record["episode_index"]] = {
+                    n: s for n, s in record["stats"].items() if n in columns
+                }
+            episodes = [by_episode[entry.index] for entry in source.catalog.entries]
+            return {name: _pool([stats[name] for stats in episodes]) for name in episodes[0]}
         return dict(read_json(meta / "stats.json"))
-    except (Unreadable, LookupError, TypeError, ValueError, ZeroDivisionError):
+    except (Unreadable, LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
         return {}
 
 
 def _pool(episodes: list[dict[str, Any]]) -> FeatureStats:
     parts = {name: np.array([stats[name] for stats in episodes], np.float64) for name in (*MOMENTS, "count")}
     counts = parts["count"].ravel()
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         mean = np.average(parts["mean"], axis=0, weights=counts)
         variance = np.average(parts["std"] ** 2 + (parts["mean"] - mean) ** 2, axis=0, weights=counts)
     return {"min": parts["min"].min(0), "max": parts["max"].max(0), "mean": mean, "std": np.sqrt(variance)}
@@ -67,71 +73,94 @@ def usable(stored: dict[str, Any] | None, source: Source, key: str) -> FeatureSt
     for name in (*MOMENTS, *QUANTILES):
         try:
             parts = [np.array(stored[column.name][name], np.float64).ravel() for column in recipe.columns]
-            values = np.concatenate(parts).reshape(shape)
-        except (LookupError, TypeError, ValueError):
+            values = np.concatenate(parts)
+            if values.size != np.prod(shape):
+                continue
+        except (LookupError, TypeError, ValueError, OverflowError):
             continue
-        if not np.isfinite(values).all() or (recipe.is_camera and values.max() > 1.001):
-            return {}
-        stats[name] = values
+        if not (np.abs(values) <= (1.001 if recipe.is_camera else np.finfo(np.float32).max)).all():
+            if name in MOMENTS:
+                return {}
+            continue
+        stats[name] = recipe.ordered(values).reshape(shape)
     return stats
 
 
 def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, source: Source) -> FeatureStats:
-    """`stored` is None where the stored statistics don't apply."""
-    findings = source.findings
-    low, high = _extremes(rows)
-    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+    """`stored` is None where the stored statistics don't apply. Their quantiles never do.
+
+    LeRobot pools those from each episode's own, which gives too narrow a range or, since 0.7, too wide a one.
+    """
+    if not (finite := np.isfinite(rows)).all():
         # Such rows are refused if the policy reads this feature.
-        rows = rows[np.isfinite(rows.reshape(len(rows), -1)).all(axis=1)]
+        rows = rows[finite.reshape(len(rows), -1).all(axis=1)]
         rows = rows if len(rows) else np.zeros((1, *rows.shape[1:]))
-        low, high = _extremes(rows)
+    own, notice = vector_stats(rows), source.findings.notice
     if stored is None:
-        return vector_stats(rows)
-    if not set(MOMENTS) <= set(stored) or ((stored["std"] <= 0) & (high - low > _CONSTANT)).any():
-        findings.notice(
-            "missing_stats", f"The statistics of {key} are missing or unusable, and are computed.", key
-        )
-        return vector_stats(rows)
+        return own
+    if not set(MOMENTS) <= set(stored) or ((stored["std"] <= 0) & (own["std"] > _CONSTANT)).any():
+        notice("missing_stats", f"The statistics of {key} are missing or unusable, and are computed.", key)
+        return own
     slack = 1e-3 * (stored["max"] - stored["min"]) + 1e-5 * np.maximum(1, np.abs(stored["mean"]))
-    if (low < stored["min"] - slack).any() or (high > stored["max"] + slack).any():
-        findings.notice(
-            "stale_stats", f"{key} exceeds its stored range, so its statistics are computed.", key
-        )
-        return vector_stats(rows)
-    if len(source.entries) == len(source.catalog.entries) and not _describes(stored, rows):
-        findings.notice(
-            "stale_stats", f"The stored statistics of {key} don't fit its rows, and are computed.", key
-        )
-        return vector_stats(rows)
+    if (own["min"] < stored["min"] - slack).any() or (own["max"] > stored["max"] + slack).any():
+        notice("stale_stats", f"{key} exceeds its stored range, so its statistics are computed.", key)
+        return own
+    is_whole = len(source.entries) == len(source.catalog.entries)
+    share = len(rows) / max(len(rows), sum(entry.length for entry in source.catalog.entries))
+    if not (_agree(stored, own, MOMENTS) if is_whole else _could_include(stored, own, share)):
+        notice("stale_stats", f"The stored statistics of {key} don't fit its rows, and are computed.", key)
+        return own
     if not set(QUANTILES) <= set(stored):
-        findings.notice("missing_quantiles", "Missing quantiles are computed from the rows.")
-        return vector_stats(rows) | stored
-    return stored
+        notice("missing_quantiles", "Missing quantiles are computed from the rows.")
+    elif is_whole and not _agree(stored, own, QUANTILES):
+        outside = ((rows < stored["q01"]) | (rows > stored["q99"])).mean()
+        message = f"The stored q01 and q99 of {key} leave {outside:.1%} of its values outside"
+        notice("stale_quantiles", f"{message}; quantiles are computed from the rows.", key)
+    return own | {name: stored[name] for name in MOMENTS}
 
 
-def _describes(stored: FeatureStats, rows: np.ndarray) -> bool:
-    """Loosely, since tools estimate statistics from a sample."""
-    sample = rows[:: 1 + len(rows) // _SAMPLED_ROWS].astype(np.float64)
-    mean, std = sample.mean(axis=0), sample.std(axis=0)
-    slack = _CONSTANT * np.maximum(1, np.abs(mean))
-    wider, narrower = np.maximum(std, stored["std"]), np.minimum(std, stored["std"])
-    return bool(((np.abs(stored["mean"] - mean) <= std + slack) & (wider <= 3 * narrower + slack)).all())
+def _agree(stored: FeatureStats, own: FeatureStats, names: Iterable[str]) -> bool:
+    slack = _SLACK * own["std"] + _CONSTANT * np.maximum(1, np.abs(own["mean"]))
+    return all((np.abs(stored[name] - own[name]) <= slack).all() for name in names)
 
 
-def _extremes(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # NumPy reduces a long, narrow array many times faster once it is folded into a wide one.
-    whole = len(rows) - len(rows) % 256
-    parts = [rows[whole:]]
-    if whole:
-        folded = rows[:whole].reshape(-1, 256, *rows.shape[1:])
-        parts += [folded.min(axis=0), folded.max(axis=0)]
-    candidates = np.concatenate(parts)
-    return candidates.min(axis=0), candidates.max(axis=0)
+def _could_include(whole: FeatureStats, part: FeatureStats, share: float) -> bool:
+    """Whether any data has these moments, if `part` describes this share of its rows."""
+    least = share * (part["std"] ** 2 + (part["mean"] - whole["mean"]) ** 2)
+    most = (whole["max"] - whole["mean"]) * (whole["mean"] - whole["min"])  # the Bhatia-Davis inequality
+    variance, slack = whole["std"] ** 2, (_CONSTANT * np.maximum(1, np.abs(part["mean"]))) ** 2
+    return bool(((least <= 1.25 * variance + slack) & (variance <= 1.25 * most + slack)).all())
 
 
-def of_camera(camera: Camera) -> FeatureStats:
-    """From evenly spaced frames and pixels."""
-    slots = np.unique(np.linspace(0, len(camera) - 1, _SAMPLED_FRAMES).astype(np.int64))
+def of_pictures(
+    key: str, camera: Callable[[], Camera], stored: FeatureStats | None, source: Source, imagenet: bool
+) -> FeatureStats:
+    """The camera is opened only if its own statistics are wanted."""
+    claimed = {name: values for name, values in (stored or {}).items() if name in MOMENTS}
+    if imagenet:
+        return FULL_RANGE | claimed | IMAGENET
+    is_complete = {"mean", "std"} <= set(claimed)
+    # A few frames confirm what is right, and only what they don't is worth decoding more for.
+    for count in (_FRAMES_TO_CONFIRM, _SAMPLED_FRAMES)[not is_complete :]:
+        own = of_camera(camera(), count)
+        if is_complete and _agree(claimed, own, ("mean", "std")):
+            own |= {name: claimed[name] for name in ("mean", "std")}
+            own |= {name: claimed.get(name, FULL_RANGE[name]) for name in FULL_RANGE}
+            break
+    else:
+        if is_complete:
+            message = f"The stored statistics of {key} don't fit its frames, and are computed."
+            source.findings.notice("stale_stats", message, key)
+        elif stored is not None:
+            source.findings.notice("missing_stats", f"The statistics of {key} are computed.", key)
+    return own | {"std": np.maximum(own["std"], 1 / BOUND)}
+
+
+def of_camera(camera: Camera, count: int = _SAMPLED_FRAMES) -> FeatureStats:
+    """From a sample of frames and pixels."""
+    # By the golden ratio, since an even stride can meet the same moment of every episode.
+    spread = np.arange(count) * (5**0.5 - 1) / 2 % 1
+    slots = np.arange(len(camera)) if len(camera) <= count else np.unique((spread * len(camera)).astype(int))
     stride = max(1, camera.shape[1] // _SAMPLED_PIXELS_ACROSS)
     batches = np.array_split(slots, -(-len(slots) // 32))
     return pixel_stats(

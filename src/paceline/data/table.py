@@ -39,7 +39,8 @@ class Table:
             return self.vectors[key]
         return np.concatenate([self.vectors[key][episode.rows] for episode in episodes])
 
-    def check_finite(self, keys: Iterable[str], episodes: list[Episode]) -> None:
+    def check_finite(self, keys: Iterable[str], episodes: list[Episode], *, are_read: bool = True) -> None:
+        """`are_read`: a policy is known to need these features, so leaving one out is no remedy."""
         for key in keys:
             for episode in episodes:
                 finite = np.isfinite(values := self.vectors[key][episode.rows])
@@ -52,9 +53,11 @@ class Table:
                     f"{key} is non-finite ({values[~finite][0]}) in episode {index}, "
                     f"frame {frames[0]}{more} ({path})."
                 )
-                episode.source.findings.fault(
-                    "non_finite", message, "Mend the rows", file=path, feature=key, episodes=[index]
-                )
+                findings, remedy = episode.source.findings, "Mend the rows"
+                if are_read:
+                    findings.fault("non_finite", message, remedy, file=path, feature=key, episodes=[index])
+                else:
+                    findings.feature_fault("non_finite", message, remedy, key, path, [index])
 
 
 def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None) -> Table:
@@ -70,34 +73,38 @@ def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None
         for rows in read_rows(
             source.root, source.catalog, source.entries, source.vector_columns, source.findings
         ):
-            episode = Episode(source, rows.entry, end, rows.length, rows.positions, rows.timestamps)
+            texts, numbers = _tasks(source, rows)
+            entry = rows.entry if rows.entry.task else replace(rows.entry, task=texts[np.ravel(numbers)[0]])
+            episode = Episode(source, entry, end, rows.length, rows.positions, rows.timestamps)
             episodes.append(episode)
             end += rows.length
             if end > len(task_ids):  # the listed lengths were stale
                 for array in (task_ids, *vectors.values()):
                     array.resize((end + end // 8, *array.shape[1:]), refcheck=False)
-            task_ids[episode.rows] = _task_ids(source, rows, tasks)
+            task_ids[episode.rows] = np.array([tasks.setdefault(text, len(tasks)) for text in texts])[numbers]
             for key, array in vectors.items():
                 parts = [rows.values.get(column.name) for column in source.recipes[key].columns]
                 flat = [part.reshape(rows.length, -1) for part in parts if part is not None]
                 if len(flat) == len(parts):
-                    np.concatenate(flat, axis=1, out=array[episode.rows].reshape(rows.length, -1))
+                    joined = source.recipes[key].ordered(np.concatenate(flat, axis=1))
+                    array[episode.rows] = joined.reshape(-1, *array.shape[1:])
             advance()
     table = Table(episodes, {key: array[:end] for key, array in vectors.items()}, task_ids[:end], list(tasks))
     return _in_episode_order(table, sources)
 
 
-def _task_ids(source: Source, rows: Rows, tasks: dict[str, int]) -> np.ndarray | int:
+def _tasks(source: Source, rows: Rows) -> tuple[list[str], np.ndarray | int]:
+    """The episode's tasks, and which of them each row has."""
+    own, findings = rows.entry.task, source.findings
     if rows.task_indices is None:
-        return tasks.setdefault(rows.entry.task, len(tasks))
+        return [own], 0
     indices, inverse = np.unique(rows.task_indices, return_inverse=True)
     texts = [source.catalog.tasks.get(index) for index in indices.tolist()]
-    if None in texts:
-        source.findings.notice(
-            "unknown_task", f"Episode {rows.entry.index} has a task_index with no text; its own task is used."
-        )
-    ids = [tasks.setdefault(rows.entry.task if text is None else text, len(tasks)) for text in texts]
-    return np.array(ids)[inverse]
+    if not all(texts):
+        used = "its own task is used" if own else "its prompt is empty"
+        message = f"Episode {rows.entry.index} has a task_index with no text; {used}."
+        findings.notice("unknown_task" if own else "no_task", message, warn=not own)
+    return [text or own for text in texts], inverse
 
 
 def _in_episode_order(table: Table, sources: list[Source]) -> Table:
