@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 UV = HERE.parents[1] / ".venv/bin/uv"
 
 
-@pytest.fixture(scope="module", params=["0.3.2", "0.3.3", "0.4.0", "0.4.4", "0.5.1", "0.7.1"])
+@pytest.fixture(scope="module", params=["0.3.2", "0.3.3", "0.4.0", "0.4.4", "0.5.1", "0.6.1"])
 def written(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     packages = [f"lerobot=={request.param}", "pyserial", "deepdiff", "orderly-set", "cachebox", "jsonlines"]

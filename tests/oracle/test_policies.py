@@ -200,7 +200,8 @@ def test_fields_defaults_and_presets_are_lerobots(kind):
 
     ours, theirs = config_class(kind)(device="cpu"), make_policy_config(kind, device="cpu", push_to_hub=False)
     expected = draccus.encode(theirs) | {"type": kind}
-    assert expected.pop("use_peft") is False
+    assert expected.pop("use_peft") is expected.pop("trust_remote_code") is False
+    assert expected.pop("optimizer_fused", None) is None
     assert write_policy_fields(ours) == {
         key: list(v) if isinstance(v, tuple) else v for key, v in expected.items()
     }
@@ -210,6 +211,7 @@ def test_fields_defaults_and_presets_are_lerobots(kind):
         values = (
             dataclasses.asdict(reference) | {"type": reference.type} if reference else {"type": "constant"}
         )
+        assert values.pop("fused", None) is None
         assert {name: getattr(preset, name) for name in values} == values
     assert list(ours.windows().offsets[ACTION]) == theirs.action_delta_indices
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
+import paceline
 from paceline.compat.adapters import adapter_for
 from paceline.compat.pretrained import read_pretrained, save_pretrained
-from paceline.features import ACTION, TASK, pad_key
-from paceline.policies.pi0.config import PALIGEMMA
+from paceline.features import ACTION, STATE, TASK, pad_key
 from paceline.policies.pi0.model import EXPERTS, PALIGEMMAS
 from paceline.policies.registry import config_class
 from paceline.policies.smolvla.config import SmolVLAConfig
@@ -164,19 +164,19 @@ def test_lerobot_computes_the_same_from_our_checkpoint(kind, changes, vlm, narro
 
 @pytest.mark.oracle
 @pytest.mark.parametrize("kind", ["smolvla", "pi0", "pi05"])
-def test_we_compute_the_same_from_lerobots_checkpoint(kind, vlm, narrow, tmp_path, monkeypatch):
+def test_we_compute_the_same_from_lerobots_checkpoint(kind, vlm, narrow, tmp_path):
     """It was made for a third camera, which the batch lacks, and holds bf16 tensors beside fp32 ones."""
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
 
     from paceline.policies.features import bind_features
 
-    shutil.copytree(vlm, tmp_path / PALIGEMMA)  # LeRobot has no setting for the tokenizer's name
-    monkeypatch.chdir(tmp_path)
     config = narrow_config(kind, vlm)
     names = ["chunk_size", "n_action_steps", "max_state_dim", "max_action_dim", "device"]
     names += ["vlm_model_name", "resize_imgs_with_padding"] if kind == "smolvla" else ["image_resolution"]
     fields = {name: getattr(config, name) for name in names}
+    if kind != "smolvla":
+        fields["text_tokenizer_name"] = str(shutil.copytree(vlm, tmp_path / "moved"))
     three = features(
         {"observation.images.side": (3, 8, 8)} | {k: config.features[k].shape for k in config.cameras}
     )
@@ -191,6 +191,7 @@ def test_we_compute_the_same_from_lerobots_checkpoint(kind, vlm, narrow, tmp_pat
     written.save_pretrained(folder)
     for pipeline in make_pre_post_processors(their_config, dataset_stats=make_stats(config)):
         pipeline.save_pretrained(folder)
+    shutil.rmtree(tmp_path / "moved", ignore_errors=True)
 
     policy, processor = load_here(folder)
     policy.config = bind_features(policy.config, config.features)
@@ -245,17 +246,79 @@ def test_lerobot_adapts_the_same_layers_and_runs_our_adapter(kind, settings, vlm
 
 
 @pytest.mark.oracle
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("smolvla", {"r": 2}),
+        ("pi0", {"target_modules": "all-linear", "lora_alpha": 3}),
+        ("pi05", {"target_modules": ["fc1", "patch_embedding"], "full_training_modules": ["time_mlp_in"]}),
+    ],
+)
+def test_we_compute_the_same_from_lerobots_adapter(kind, settings, vlm, narrow, tmp_path):
+    config, folder = narrow_config(kind, vlm), tmp_path / "adapter"
+    save_pretrained(tmp_path / "base", config, scrambled(config.build()).state_dict(), make_stats(config))
+    base, preprocess, postprocess = load_in_lerobot(tmp_path / "base")
+    adapted = base.wrap_with_peft(peft_cli_overrides=settings)
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    for part in (adapted, base.config, preprocess, postprocess):
+        part.save_pretrained(folder)
+    assert not (folder / "model.safetensors").exists()
+
+    policy, processor = load_here(folder)
+    raw, draws = raw_batch(config), make_draws(policy)
+    their_batch = preprocess(raw | {key: raw[key] / 255 for key in config.cameras})
+    with torch.no_grad():
+        merged = policy.predict(processor(processor.on_host(raw)), draws)
+    assert_near(merged, adapted.predict_action_chunk(their_batch, noise=draws["noise"]), "actions")
+    with adapted.disable_adapter():
+        assert (merged - adapted.predict_action_chunk(their_batch, noise=draws["noise"])).abs().max() > 0.01
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("kind", ["pi0", "pi05"])
+def test_relative_actions_keep_their_anchor_while_the_robot_moves(kind, vlm, narrow, tmp_path, monkeypatch):
+    from lerobot.processor import bind_relative_anchor
+
+    def no_noise(specs, count, **_):
+        return {name: torch.zeros(count, *spec.shape) for name, spec in specs.items()}
+
+    monkeypatch.setattr("paceline.eval.agent.draw", no_noise)
+    config = narrow_config(kind, vlm, **RELATIVE)
+    save_pretrained(tmp_path, config, scrambled(config.build()).state_dict(), make_stats(config))
+    policy, preprocess, postprocess = load_in_lerobot(tmp_path)
+    policy.model.sample_noise = lambda shape, _: torch.zeros(shape)
+    bind_relative_anchor(policy, preprocess)
+    agent = paceline.load_policy(tmp_path)
+    for step in range(config.n_action_steps + 2):
+        raw = raw_batch(config, size=1, seed=step)
+        images = {key: raw[key] for key in config.cameras}
+        theirs = {STATE: raw[STATE], TASK: raw[TASK]} | {key: each / 255 for key, each in images.items()}
+        ours = {STATE: raw[STATE][0].numpy(), TASK: raw[TASK][0]}
+        ours |= {key: each[0].movedim(0, -1).numpy() for key, each in images.items()}
+        expected = postprocess(policy.select_action(preprocess(theirs)))[0]
+        assert_near(torch.as_tensor(agent.act(ours)), expected, f"action {step}")
+
+
+@pytest.mark.oracle
 @pytest.mark.parametrize("kind", ["smolvla", "pi0", "pi05"])
 def test_fields_and_defaults_are_lerobots(kind):
     import draccus
     from lerobot.policies.factory import make_policy_config
 
-    from paceline.compat.policy_config import write_policy_fields
+    from paceline.compat.policy_config import read_policy_fields, write_policy_fields
+    from paceline.config.codec import decode
+    from paceline.config.policy import PolicyConfig
 
-    theirs = draccus.encode(make_policy_config(kind, device="cpu", push_to_hub=False))
+    theirs = json.loads(json.dumps(draccus.encode(make_policy_config(kind, device="cpu", push_to_hub=False))))
     ours = write_policy_fields(config_class(kind)(device="cpu"))
-    assert theirs.pop("use_peft") is False
-    assert ours == theirs | {"type": kind}
+    assert theirs["use_peft"] is theirs["trust_remote_code"] is False
+    assert ours.keys() <= {*theirs, "type"}
+    # All that is left out reads as our default. But LeRobot's SmolVLA keeps a random VLM frozen.
+    expected = config_class(kind)(device="cpu", **{"load_vlm_weights": False} if kind == "smolvla" else {})
+    assert decode(PolicyConfig, read_policy_fields(theirs | {"type": kind})) == expected
+    assert {name for name in ours if name != "type" and ours[name] != theirs[name]} <= {"load_vlm_weights"}
 
 
 @pytest.mark.oracle

@@ -11,18 +11,22 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from paceline.compat.lora import choose_modules
+from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.stored import read_base
+from paceline.config.peft import PeftConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
 from paceline.policies.flow.pretrained import read_config
 from paceline.policies.smolvla.config import SmolVLAConfig
+from paceline.policies.smolvla.model import vlm_name
 from tests.data.synthetic import make_dataset, make_episodes
-from tests.engine.support import complete, loss_gap, run, saved_steps, series
+from tests.engine.support import complete, loss_gap, run, saved_steps, series, weights
 from tests.engine.test_accelerate import accelerate
 from tests.mock_hub import serve_hub
 from tests.vla.runs import flags, load, outputs_of, write_base
-from tests.vla.tiny import CAMERAS, features, write_vlm
+from tests.vla.tiny import CAMERAS, features, scrambled, tiny_config, tiny_fields, write_vlm
 
 FINE_TUNE = (
     "--policy.path=lerobot/smolvla_base --policy.push_to_hub=false --dataset.repo_id=lerobot/svla_so100_sorting "
@@ -41,7 +45,14 @@ def publish(tmp_path, data):
     """Serves a tiny SmolVLM2 and the dataset, and gives a function that publishes a base with these cameras."""
     with serve_hub(tmp_path) as hub:
         name = SmolVLAConfig.vlm_model_name
-        hub.publish(name, write_vlm(tmp_path / "vlm", width=16, depth=1, image_size=512, tower_width=2))
+        vlm = write_vlm(tmp_path / "vlm", width=16, depth=1, image_size=512, tower_width=2)
+        tensors = scrambled(
+            tiny_config("smolvla", vlm, resize_imgs_with_padding=(512, 512)).build()
+        ).state_dict()
+        save_file(
+            {vlm_name(n): each for n, each in tensors.items() if vlm_name(n)}, vlm / "model.safetensors"
+        )
+        hub.publish(name, vlm)
         hub.publish("lerobot/svla_so100_sorting", data, repo_type="dataset", revisions=("main", "v3.0"))
 
         def publish_base(cameras):
@@ -83,10 +94,36 @@ def test_the_fine_tuning_line_prints_the_rename_map_that_makes_it_train(publish,
     assert (saved.config.action_dim, saved.config.vlm_model_name) == (3, SmolVLAConfig.vlm_model_name)
 
 
-@pytest.mark.slow
-def test_the_line_from_scratch_trains_and_warns(publish, tmp_path, capsys):
-    assert saved_steps(run(FROM_SCRATCH.format(tmp_path).split())) == [50, 100]
-    assert "Warning: RANDOM VISION-LANGUAGE MODEL" in capsys.readouterr().err
+def test_the_line_from_scratch_trains_on_the_published_vlm(publish, tmp_path):
+    trained = weights(run([*FROM_SCRATCH.format(tmp_path).split(), "--steps=1"]))
+    for name, weight in load_file(tmp_path / "vlm/model.safetensors").items():
+        assert torch.equal(trained[f"model.vlm_with_expert.vlm.{name}"], weight), name
+
+
+@pytest.mark.parametrize(
+    "flag",
+    ["--policy.freeze_vision_encoder=true", "--policy.train_expert_only=true", "--optimizer.freeze=[tower]"],
+)
+@pytest.mark.parametrize("extra", [[], ["--dry_run"]])
+def test_a_new_pi0_keeps_no_random_part_frozen(flag, extra, data, vlm, tmp_path):
+    settings = [f"--policy.{name}={value}" for name, value in tiny_fields("pi0", vlm).items()]
+    with pytest.raises(UserError, match=r"would stay random.*--policy\.path=lerobot/pi0_base"):
+        run(
+            [
+                f"--dataset.root={data}",
+                f"--output_dir={tmp_path}/run",
+                "--policy.type=pi0",
+                *settings,
+                flag,
+                *extra,
+            ]
+        )
+
+
+def test_a_frozen_tensor_does_not_start_afresh(data, bases, tmp_path):
+    larger = ("--policy.image_resolution=[42,42]", "--finetune.restart_resized=true")
+    with pytest.raises(UserError, match=r"(?s)tower\.position_embedding.*would stay random"):
+        run(flags(data, bases["pi0"], tmp_path / "run", *larger, "--policy.freeze_vision_encoder=true"))
 
 
 @pytest.mark.slow
@@ -171,7 +208,26 @@ def test_a_pi0_with_openpis_names_and_tied_embeddings_loads(vlm, tmp_path):
     torch.testing.assert_close(outputs_of(*load(base)), expected, rtol=0, atol=0)
 
 
-def test_the_settings_of_the_first_pi0_are_translated(vlm, tmp_path, caplog):
+def test_the_towers_names_of_earlier_releases_load_and_choose_adapters(vlm, tmp_path):
+    base = write_base(tmp_path, "pi05", vlm)
+    policy, processor = load(base)
+    stored = load_file(base / "model.safetensors")
+    older = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): t.clone() for name, t in stored.items()
+    }
+    assert not any("vision_model" in name for name in stored) and older.keys() != stored.keys()
+    (base / "model.safetensors").unlink()
+    save_file(older, base / "model.safetensors")
+    torch.testing.assert_close(outputs_of(*load(base)), outputs_of(policy, processor), rtol=0, atol=0)
+    for tower in ("vision_tower", "vision_tower.vision_model"):
+        settings = PeftConfig(
+            target_modules=[f"{tower}.encoder.layers.1.mlp.fc1"],
+            full_training_modules=[f"{tower}.post_layernorm"],
+        )
+        assert choose_modules(policy, settings) == (["tower.layers.1.mlp.fc1"], ["tower.post_layernorm"])
+
+
+def test_the_settings_of_the_first_pi0_are_translated(vlm, tmp_path):
     path = write_base(tmp_path, "pi0", vlm) / "config.json"
     fields = json.loads(path.read_text())
     del fields["image_resolution"], fields["num_inference_steps"]
@@ -179,7 +235,7 @@ def test_the_settings_of_the_first_pi0_are_translated(vlm, tmp_path, caplog):
     path.write_text(json.dumps(fields | older))
     config = read_pretrained(tmp_path).config
     assert (config.num_inference_steps, config.image_resolution) == (7, (28, 28))
-    assert "padded images at the top left" in caplog.text
+    assert not config.build().centres_images and write_policy_fields(config)["centre_images"] is False
     path.write_text(json.dumps(fields | older | {"adapt_to_pi_aloha": True}))
     with pytest.raises(UserError, match="adapt_to_pi_aloha=True"):
         read_pretrained(tmp_path)

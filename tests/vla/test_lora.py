@@ -26,7 +26,7 @@ def adapter(folder):
     ("kind", "extra", "layers"),
     [
         ("smolvla", [], 4 * 2 + 5),
-        ("pi05", ["--peft.init_type=gaussian"], 3 * 2 + 2),
+        ("pi05", ["--peft.init_type=gaussian"], 3 * 2 + 4),
         ("pi0", ["--peft.target_modules=[fc1,o_proj]", "--peft.full_training_modules=[state_proj]"], 2 + 6),
     ],
 )

@@ -49,12 +49,17 @@ def test_padding_of_prompts_changes_nothing(kind, vlm):
     torch.testing.assert_close(policy.predict(longer, draws), policy.predict(batch, draws))
 
 
-@pytest.mark.parametrize(("kind", "counts"), [("smolvla", False), ("pi0", True)])
-def test_actions_past_the_episode_count_for_pi0_alone(kind, counts, vlm):
+@pytest.mark.parametrize("kind", VLAS)
+def test_actions_past_the_episode_are_no_part_of_the_loss(kind, vlm):
     policy, batch, draws = prepared(tiny_config(kind, vlm))
-    moved = batch | {ACTION: batch[ACTION] + 5 * batch[pad_key(ACTION)][..., None]}
-    assert torch.equal(policy(moved, draws)["loss"], policy(batch, draws)["loss"]) != counts
-    assert (policy.loss_terms()["loss"].unpadded is None) == counts
+    assert policy.loss_terms()["loss"].unpadded == ACTION
+    nothing = torch.zeros_like(batch[pad_key(ACTION)])
+    whole, real, padding = (
+        policy(batch | {pad_key(ACTION): mask}, draws)["loss"]
+        for mask in (nothing, batch[pad_key(ACTION)], ~batch[pad_key(ACTION)])
+    )
+    assert 0 < real < whole
+    torch.testing.assert_close(real + padding, whole)
 
 
 @pytest.mark.parametrize(
@@ -186,12 +191,11 @@ def test_relative_actions_leave_the_gripper_absolute_and_invert(vlm):
     torch.testing.assert_close(processor.actions(processor(raw)[ACTION], raw), raw[ACTION])
 
 
-@pytest.mark.parametrize("kind", VLAS)
-def test_a_random_vlm_is_announced(kind, vlm, caplog):
+@pytest.mark.parametrize(("kind", "words"), [("smolvla", "stays random"), ("pi05", "lerobot/pi05_base")])
+def test_a_random_vlm_is_announced(kind, words, vlm, caplog):
     tiny_config(kind, vlm).build().load_backbones()
     (record,) = caplog.records
-    assert record.levelno == logging.WARNING and "RANDOM" in record.message
-    assert f"--policy.path=lerobot/{kind}_base" in record.message
+    assert record.levelno == logging.WARNING and words in record.message
 
 
 def test_unfreezing_the_tower_alone_is_announced_as_idle(vlm, caplog):

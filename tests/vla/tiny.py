@@ -74,7 +74,7 @@ def tiny_fields(kind, vlm):
     shared = {"chunk_size": 6, "n_action_steps": 4, "max_state_dim": 8, "max_action_dim": 8}
     if kind == "smolvla":
         own = {"vlm_model_name": str(vlm), "resize_imgs_with_padding": (32, 32), "num_vlm_layers": 4}
-        return shared | own | {"num_steps": 3}
+        return shared | own | {"num_steps": 3, "load_vlm_weights": False}
     own = {"paligemma_variant": "dummy", "action_expert_variant": "dummy", "tokenizer_name": str(vlm)}
     return shared | own | {"image_resolution": (28, 28), "num_inference_steps": 3}
 

@@ -19,9 +19,7 @@ from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.interface import Policy
 
-_DEFAULT_TARGETS = (
-    r".*\.(lm|gemma)_expert\..*\.[qv]_proj|model\.(state_proj|action_(in|out)_proj|action_time_mlp_(in|out))"
-)
+_DEFAULT_TARGETS = r".*\.(lm|gemma)_expert\..*\.[qv]_proj|model\.(state_proj|action_(in|out)_proj|(action_)?time_mlp_(in|out))"
 
 
 def choose_modules(policy: Policy, settings: PeftConfig) -> tuple[list[str], list[str]]:
@@ -30,13 +28,13 @@ def choose_modules(policy: Policy, settings: PeftConfig) -> tuple[list[str], lis
     theirs = {name: _their_name(policy.config, name) for name in owners}
     whole = []
     for ending in settings.full_training_modules or ():
-        found = [name for name in owners if f".{ending}." in f".{theirs[name]}."]
+        found = [name for name in owners if f".{ending}." in f".{_as_spelt(theirs[name], ending)}."]
         whole += _some(found, ending, "full_training_modules", theirs.values())
 
     linear = {name: theirs[name] for name in owners if isinstance(policy.get_submodule(name), nn.Linear)}
     adapted = []
     for spelling, pattern in _patterns(settings.target_modules).items():
-        found = [name for name in linear if pattern.fullmatch(linear[name])]
+        found = [name for name in linear if pattern.fullmatch(_as_spelt(linear[name], spelling))]
         adapted += _some(found, spelling, "target_modules", linear.values())
     return [name for name in dict.fromkeys(adapted) if name not in whole], list(dict.fromkeys(whole))
 
@@ -78,6 +76,11 @@ def save_adapter(
 
 def _their_name(config: PolicyConfig, module: str) -> str:
     return adapter_for(config.type).stored_name(config, f"{module}.weight").removesuffix(".weight")
+
+
+def _as_spelt(name: str, target: str) -> str:
+    """Up to LeRobot 0.6.1, the names in pi0's tower had one more part."""
+    return name.replace(".vision_tower.", ".vision_tower.vision_model.") if "vision_model" in target else name
 
 
 def _patterns(targets: list[str] | str | None) -> dict[str, re.Pattern[str]]:

@@ -16,6 +16,7 @@ def read_policy_fields(fields: Json) -> Json:
     """LeRobot's fields -> those that `decode` takes. Fields that it doesn't know stay, for it to refuse."""
     fields = _with_features(fields) if "input_shapes" in fields else dict(fields)
     fields.pop("use_peft", None)  # the files show whether a checkpoint is an adapter
+    fields.pop("trust_remote_code", None)  # no file vouches for itself
     adapter = adapter_for(str(fields.get("type")))
     return adapter.read_config(
         {name: value for name, value in fields.items() if name not in adapter.idle_fields}

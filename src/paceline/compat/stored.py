@@ -47,7 +47,7 @@ class StoredTensors:
     def __init__(self, folder: Path, base: Path | None, current_name: Callable[[str], str]) -> None:
         self.places = {current_name(name): (file, name) for name, file in _open(base or folder)}
         """The open file that holds each tensor, and its name in there."""
-        self._factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self.factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         if base is not None:
             self._read_adapter(folder, current_name)
 
@@ -64,11 +64,13 @@ class StoredTensors:
             name = current_name(f"{layer}.weight" if factor else layer.replace(".base_layer.", "."))
             if not factor:
                 self.places[name] = (file, stored)
+            elif name != f"{current_name(layer)}.weight":
+                continue  # pi0's language head, which is never run, and only lends its weights
             elif factor in ("A.weight", "B.weight") and name in self.places:
-                self._factors[name][factor[0]] = file.get_tensor(stored).float().flatten(1)
+                self.factors[name][factor[0]] = file.get_tensor(stored).float().flatten(1)
             else:
                 faults.append(f"the tensor {stored}")
-        faults += [f"one factor for {name}" for name, pair in self._factors.items() if len(pair) < 2]
+        faults += [f"one factor for {name}" for name, pair in self.factors.items() if len(pair) < 2]
         if faults:
             raise UserError(
                 f"The adapter in {folder} has {faults[0]}, and only plain LoRA of its base's layers can be "
@@ -82,7 +84,7 @@ class StoredTensors:
     def read(self, name: str) -> "Tensor":
         file, stored = self.places[name]
         tensor = file.get_tensor(stored)
-        if (pair := self._factors.get(name)) is None:
+        if (pair := self.factors.get(name)) is None:
             return tensor
         down, up = pair["A"], pair["B"]
         if (len(up), down.shape[1]) != tensor.flatten(1).shape:

@@ -91,6 +91,8 @@ class StoredWeights(Mapping[str, Tensor]):
         for names in tied_names(policy):  # of which a file may hold only one
             kept = [wanted[name] for name in names if wanted[name] in stored]
             wanted |= {name: kept[0] for name in names if kept and wanted[name] not in stored}
+            adapted = [wanted[name] for name in names if wanted[name] in self._stored.factors]
+            self._refuse("An adapter of tied layers can't be merged. Use it in LeRobot.", tied=adapted)
         self._buffers = dict(policy.named_buffers(remove_duplicate=False)).keys()
         self._refuse(
             "Use a whole checkpoint, and leave the policy's architecture as it was saved.",
@@ -105,6 +107,11 @@ class StoredWeights(Mapping[str, Tensor]):
         changes = [f"{name} {saved} -> {shapes[name]}" for name, saved in resized.items()]
         if not restart_resized:
             self._refuse("To train those afresh, add --finetune.restart_resized=true.", misshapen=changes)
+        weights = dict(policy.named_parameters(remove_duplicate=False))
+        self._refuse(
+            "Frozen, these would stay random. Let them train, or leave their sizes as they were saved.",
+            resized=[name for name in resized if name in weights and not weights[name].requires_grad],
+        )
         self.restarted = _fresh_tensors(policy.config, resized) if resized else {}
         if resized:
             logger.warning("These tensors start afresh: %s.", "; ".join(changes))

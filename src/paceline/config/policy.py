@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
-from paceline.config.checks import at_least
+from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.section import Section
 from paceline.errors import UserError
@@ -54,6 +54,8 @@ class PolicyConfig(Section):
     """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."""
     device: str | None = None
     """cuda or cpu; by default cuda where there is one."""
+    dtype: str | None = None
+    """bfloat16 or float16 trains in that mixed precision. Weights that train are always kept in float32."""
     use_amp: bool = False
     """Mixed precision: fp16 on a GPU, as in LeRobot, and bf16 on a CPU."""
     push_to_hub: bool = False
@@ -82,6 +84,8 @@ class PolicyConfig(Section):
 
     def __post_init__(self) -> None:
         at_least(1, self, "policy.", "n_obs_steps", "n_action_steps")
+        if self.bridged or not self.foreign:
+            one_of(("float32", "bfloat16", "float16"), self, "policy.", "dtype")
         mapping = self.normalization_mapping
         for kind, mode in mapping.items():
             if kind not in FeatureType.__members__ or mode not in NORMALIZATION_STATS:

@@ -17,6 +17,7 @@ from paceline.engine.precision import Precision
 from paceline.engine.shards import fill, whole
 from paceline.engine.world import World
 from paceline.errors import UserError
+from paceline.policies.flow.policy import FlowPolicy
 from paceline.policies.interface import Policy
 from paceline.policies.module import ModulePolicy, check_module, check_result
 
@@ -79,6 +80,10 @@ def build_model(
     loaded_elsewhere = weights is not None or not world.is_main
     meta = layout.uses_fsdp or (config.policy.large and loaded_elsewhere)
     with world.patient():
+        if weights is None and given is None and config.policy.large:
+            outline = build_trainable(config, precision, meta=True)  # before gigabytes are allocated
+            if isinstance(outline, FlowPolicy):
+                outline.check_fresh_start()
         torch.manual_seed(config.seed)
         policy = build_trainable(config, precision, meta, given)
         if config.policy.foreign:

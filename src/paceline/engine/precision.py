@@ -38,7 +38,7 @@ def resolve_precision(
     choices = [
         (flag, "from --accelerator.mixed_precision"),
         (policy.use_amp and ("fp16" if on_gpu else "bf16"), "from --policy.use_amp"),
-        (getattr(policy, "dtype", None) == "bfloat16" and "bf16", "from --policy.dtype"),
+        ({"bfloat16": "bf16", "float16": "fp16"}.get(str(policy.dtype)), "from --policy.dtype"),
         (launcher, "from the launcher"),
         ("bf16" if native_bf16 else "no", "the default"),
     ]

@@ -30,7 +30,7 @@ class Adapter:
     older_steps: ClassVar[tuple[str, ...]] = ()
     """Processor steps of earlier LeRobot releases that mean the same as ours."""
     idle_fields: ClassVar[tuple[str, ...]] = ()
-    """Fields of later LeRobot releases that only choose a kernel, or the dtype in which weights are kept."""
+    """Fields that only choose a kernel, or that LeRobot saves for this policy and never reads."""
 
     def read_config(self, fields: Json) -> Json:
         """The fields of a config.json of any LeRobot release -> ours."""

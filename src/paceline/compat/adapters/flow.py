@@ -1,6 +1,5 @@
 """SmolVLA, pi0 and pi0.5 in a LeRobot checkpoint."""
 
-import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +12,11 @@ from paceline.policies.smolvla.config import SmolVLAConfig
 if TYPE_CHECKING:
     from torch import Tensor
 
-logger = logging.getLogger(__name__)
-
 _SMOLVLM = "model.vlm_with_expert.vlm."
 _SMOL_EXPERT = "model.vlm_with_expert.lm_expert."
 _PALIGEMMA = "model.paligemma_with_expert.paligemma."
 _GEMMA = "model.paligemma_with_expert.gemma_expert."
-_SIGLIP = f"{_PALIGEMMA}model.vision_tower.vision_model."
+_SIGLIP = f"{_PALIGEMMA}model.vision_tower."
 _WORDS = f"{_PALIGEMMA}model.language_model.embed_tokens.weight"
 
 _HEADS = (r"^(?!model\.)", "model.")
@@ -40,6 +37,7 @@ _PI0_OLDER_NAMES = (
     (r"\.paligemma\.language_model\.lm_head", ".paligemma.lm_head"),
     (r"\.paligemma\.language_model\.model", ".paligemma.model.language_model"),
     (r"\.paligemma\.(vision_tower|multi_modal_projector)", r".paligemma.model.\1"),
+    (r"\.vision_tower\.vision_model\.", ".vision_tower."),
     # Some files keep the tied embeddings under the head's name alone. With both, the later name wins.
     (r".*\.paligemma\.lm_head\.weight", _WORDS),
 )
@@ -109,7 +107,10 @@ class Pi0Adapter(Adapter):
         return _from_first_pi0(fields) if "proj_width" in fields else fields
 
     def write_config(self, fields: Json) -> Json:
-        return {f"text_{name}" if name == "tokenizer_name" else name: value for name, value in fields.items()}
+        fields["text_tokenizer_name"] = fields.pop("tokenizer_name")
+        if fields["centre_images"]:  # otherwise it stays, so that LeRobot refuses what it can't do
+            del fields["centre_images"]
+        return fields
 
     def stored_name(self, config: Pi0Config, name: str) -> str:
         return rewrite(name, _PI0_NAMES)
@@ -177,8 +178,7 @@ def _from_first_pi0(old: Json) -> Json:
     ):
         if before in fields:
             fields[now] = fields.pop(before)
-    logger.warning(
-        "This pi0 dates from LeRobot 0.3.3 or before, which padded images at the top left. They are now "
-        "centred: fine-tune it before use, unless its cameras are square."
-    )
+    features = (fields.get("input_features") or {}).values()
+    # It padded at the top left, which makes no difference to a square.
+    fields["centre_images"] = all(len({*each["shape"][1:]}) < 2 for each in features)
     return fields

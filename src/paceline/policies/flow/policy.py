@@ -36,8 +36,6 @@ class Flow:
     """The choices in which the policies' objectives and samplers differ."""
 
     steps: int
-    learns_padding: bool
-    """Whether the loss covers the actions past an episode's end, which repeat its last."""
     time_alpha: float = 1.5
     time_scale: float = 0.999
     time_offset: float = 0.001
@@ -113,10 +111,7 @@ class FlowPolicy(Policy):
         return None
 
     def loss_terms(self) -> dict[str, LossTerm]:
-        joints = self.config.action_dim
-        if self.flow.learns_padding:
-            return {"loss": LossTerm(elements=joints * self.config.chunk_size)}
-        return {"loss": LossTerm(elements=joints, unpadded=ACTION)}
+        return {"loss": LossTerm(elements=self.config.action_dim, unpadded=ACTION)}
 
     def loss_draws(self) -> dict[str, Draw]:
         return {**self.predict_draws(), "time": Draw("uniform")}
@@ -137,9 +132,7 @@ class FlowPolicy(Policy):
         )
 
         errors = (velocity - (noise - actions))[..., : self.config.action_dim].square()
-        if not flow.learns_padding:
-            errors = errors.masked_fill(batch[pad_key(ACTION)][..., None], 0)
-        outputs = {"loss": errors.sum()}
+        outputs = {"loss": errors.masked_fill(batch[pad_key(ACTION)][..., None], 0).sum()}
         if wanted := batch.get(WANTED):
             outputs[wanted] = _pack(memories, context[0].shape[1]) if wanted == PREFIX else stages[wanted]
         return outputs
@@ -227,6 +220,9 @@ class FlowPolicy(Policy):
 
     def vlm_modules(self) -> list[nn.Module]:
         return [self.tower, self.projector, self.embed_tokens, *self.layers.vlm_blocks]
+
+    def check_fresh_start(self) -> None:
+        """Refuse to keep frozen what `load_backbones` leaves random. Works on the meta device."""
 
     def prefix_length(self, prompt_length: int) -> int | None:
         """The tokens in the prefix, if it is the same whenever a frame comes up."""

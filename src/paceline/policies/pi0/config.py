@@ -26,13 +26,15 @@ class Pi0Config(FlowConfig):
     action_expert_variant: str = "gemma_300m"
     """gemma_300m or gemma_2b; dummy goes with a dummy PaliGemma."""
     tokenizer_name: str = PALIGEMMA
-    """The Hub id or folder of the tokenizer. PaliGemma's is gated."""
+    """LeRobot's text_tokenizer_name: a folder, or a Hub id[@revision]. PaliGemma's is gated."""
     dtype: str = "float32"
     """bfloat16 trains in mixed precision. Weights that train are always kept in float32."""
     gradient_checkpointing: bool = False
     """The same as --accelerator.activation_checkpointing.mode=full."""
     image_resolution: tuple[int, int] = (224, 224)
     """The square that images are fitted into."""
+    centre_images: bool = True
+    """false pads at the top left, as LeRobot did up to 0.3.3. Today's LeRobot refuses such a checkpoint."""
     num_inference_steps: int = 10
     """Euler steps in a prediction."""
     time_sampling_beta_alpha: float = 1.5

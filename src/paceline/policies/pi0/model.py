@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from paceline.errors import UserError
 from paceline.features import Batch
 from paceline.policies.flow.blocks import BlockShape, Projection
 from paceline.policies.flow.policy import PROMPT, Flow, FlowPolicy, mix_time
@@ -37,14 +38,12 @@ EXPERTS = {
 
 class PaliGemmaFlow(FlowPolicy):
     config: Pi0Config
-    centres_images = True
 
     def __init__(self, config: Pi0Config, *, adaptive: bool) -> None:
         tower, vlm, depth, vocabulary = PALIGEMMAS[config.paligemma_variant]
         size = config.image_resolution[0]
         flow = Flow(
             config.num_inference_steps,
-            learns_padding=True,
             time_alpha=config.time_sampling_beta_alpha,
             time_scale=config.time_sampling_scale,
             time_offset=config.time_sampling_offset,
@@ -60,15 +59,31 @@ class PaliGemmaFlow(FlowPolicy):
             [False] * depth,
         )
         self.image_size, self.tokens_per_image = size, (size // PATCH) ** 2
+        self.centres_images = config.centre_images
 
     def embed_prefix(self, image_tokens: Tensor, batch: Batch) -> Tensor:
         prompt = self.embed_tokens(batch[PROMPT]).float() * image_tokens.shape[-1] ** 0.5
         return torch.cat([image_tokens.flatten(1, 2), prompt], dim=1)
 
+    def check_fresh_start(self) -> None:
+        read = {*nn.ModuleList(self.vlm_modules()).parameters()}
+        read -= {*nn.ModuleList(self.unread_modules()).parameters()}
+        if frozen := [
+            name for name, each in self.named_parameters() if each in read and not each.requires_grad
+        ]:
+            kind = self.config.type
+            raise UserError(
+                f"--policy.type={kind} starts from random weights, and {frozen[0]} is frozen, so it would stay "
+                f"random. Start from trained ones, with --policy.path=lerobot/{kind}_base in place of "
+                "--policy.type; or leave out --policy.freeze_vision_encoder, --policy.train_expert_only "
+                "and --optimizer.freeze."
+            )
+
     def load_backbones(self) -> None:
+        self.check_fresh_start()
         logger.warning(
-            "RANDOM VISION-LANGUAGE MODEL: this %s starts with no pretrained weights. "
-            "Use --policy.path=lerobot/%s_base to fine-tune.",
+            "This %s learns to see and read from nothing, which takes far more data than a robot's dataset. "
+            "To fine-tune, use --policy.path=lerobot/%s_base.",
             self.config.type,
             self.config.type,
         )

@@ -22,11 +22,11 @@ class SmolVLAConfig(FlowConfig):
     sized_by_vlm: ClassVar[bool] = True
 
     vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
-    """The Hub id or folder of the SmolVLM that gives the sizes, the tokenizer and the first weights."""
-    load_vlm_weights: bool = False
-    """Start a new policy from that model's weights. Without this or --policy.path, the VLM is random."""
+    """The SmolVLM that gives the sizes, tokenizer and first weights: a folder, or a Hub id[@revision]."""
+    load_vlm_weights: bool = True
+    """Start a new policy from that model's weights. false asks for a random VLM, even where it is frozen."""
     freeze_vision_encoder: bool = True
-    """Don't train the vision tower."""
+    """Don't train the vision tower. To train it, train_expert_only must be false too."""
     train_expert_only: bool = True
     """Don't train any of the vision-language model."""
     train_state_proj: bool = True

@@ -68,7 +68,7 @@ class SmolVLA(FlowPolicy):
             )
         super().__init__(
             config,
-            Flow(config.num_steps, learns_padding=False),
+            Flow(config.num_steps),
             Tower(tower),
             Connector(tower.width, vlm.width, size // tower.patch, source.scale_factor),
             source.text_config.vocab_size,
@@ -113,11 +113,10 @@ class SmolVLA(FlowPolicy):
     @torch.no_grad()
     def load_backbones(self) -> None:
         if not self.config.load_vlm_weights:
-            frozen = "is frozen, so it stays random" if self.config.train_expert_only else "must learn to see"
+            trains = all(weight.requires_grad for weight in self.tower.parameters())
             logger.warning(
-                "RANDOM VISION-LANGUAGE MODEL: this SmolVLA starts with no pretrained weights, and its VLM "
-                "%s. Use --policy.path=lerobot/smolvla_base to fine-tune, or --policy.load_vlm_weights=true.",
-                frozen,
+                "--policy.load_vlm_weights=false gives this SmolVLA a random vision-language model, whose tower %s.",
+                "must learn to see" if trains else "is frozen, and so stays random",
             )
             return
         wanted = {theirs: weight for name, weight in self.named_parameters() if (theirs := vlm_name(name))}
