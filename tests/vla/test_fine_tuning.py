@@ -90,7 +90,7 @@ def test_the_fine_tuning_line_prints_the_rename_map_that_makes_it_train(publish,
         run(arguments)
     (suggestion,) = shlex.split(re.search(r"--rename_map='.*'", str(refusal.value))[0])
     saved = read_pretrained(run([*arguments, suggestion]))
-    assert saved.config.cameras == list(saved.rename_map.values()) == list(OTHER_CAMERAS)[:2]
+    assert saved.config.cameras == list(saved.robot.rename_map.values()) == list(OTHER_CAMERAS)[:2]
     assert (saved.config.action_dim, saved.config.vlm_model_name) == (3, SmolVLAConfig.vlm_model_name)
 
 

@@ -19,7 +19,10 @@ from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.interface import Policy
 
-_DEFAULT_TARGETS = r".*\.(lm|gemma)_expert\..*\.[qv]_proj|model\.(state_proj|action_(in|out)_proj|(action_)?time_mlp_(in|out))"
+_DEFAULT_TARGETS = (
+    r".*\.(lm|gemma)_expert\..*\.[qv]_proj"
+    r"|model\.(state_proj|action_(in|out)_proj|(action_)?time_mlp_(in|out))"
+)
 
 
 def choose_modules(policy: Policy, settings: PeftConfig) -> tuple[list[str], list[str]]:
