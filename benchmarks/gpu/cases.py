@@ -73,6 +73,8 @@ class Case:
         else:
             name = "vlm_model_name" if self.kind == "smolvla" else "tokenizer_name"
             fields[name] = write_vlm(scratch / ("tiny_vlm" if self.tiny else "vlm"), self.tiny)
+        if self.kind == "smolvla":
+            fields["load_vlm_weights"] = False
         return bind_features(config_class(self.kind)(**fields), dataset.features)
 
 

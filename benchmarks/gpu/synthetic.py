@@ -24,7 +24,7 @@ class _Frames:
     is_cached = True
 
     def __init__(self, pixels: np.ndarray) -> None:
-        self.pixels, self.size = pixels, pixels.nbytes
+        self.pixels, self.shape, self.size = pixels, pixels.shape, pixels.nbytes
 
     def prepare(self) -> None:
         pass

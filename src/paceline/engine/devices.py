@@ -55,9 +55,9 @@ def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
         os.sched_setaffinity(0, near or cores[first : first + share])
 
 
-def tune_kernels(deterministic: bool) -> None:
+def tune_kernels(deterministic: bool, tf32: bool = True) -> None:
     """GPU settings, as in LeRobot: TF32 and cuDNN's autotuner, unless runs must repeat bit for bit."""
-    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = not deterministic
     # An H100 prefers cuDNN's attention, whose masked form gives NaN gradients at some lengths (pytorch#196678).
     # A VLA's length follows its prompts. PyTorch's own two fused kernels remain.
