@@ -18,7 +18,7 @@ from paceline.engine.loading import choose_weights, load_predictor
 from paceline.features import ACTION, ENV_STATE, STATE
 from tests.data.support import EPISODES, FPS, V3_EPISODES, all_samples, edit_info, load, rows_of, set_column
 from tests.data.synthetic import CAMERA, make_episodes
-from tests.engine.support import flags, run, series
+from tests.engine.support import flags, narrow_resnet, run, series
 from tests.vla import runs as vla_runs
 from tests.vla.tiny import CAMERAS, TASKS, VLAS, write_vlm
 
@@ -149,7 +149,8 @@ def test_a_resume_a_loaded_policy_and_a_fine_tune_keep_the_saved_statistics(png,
     run(flags(png, tmp_path / "run", mapping, "--steps=2"))
     np.testing.assert_allclose(saved("run"), old, rtol=1e-6)
     weights = choose_weights(str(tmp_path / "run"))
-    processor = load_predictor(weights, weights.config, torch.device("cpu")).processor  # as `eval` does
+    with narrow_resnet():
+        processor = load_predictor(weights, weights.config, torch.device("cpu")).processor  # as `eval` does
     np.testing.assert_allclose(processor.stats[ACTION]["q99"], old, rtol=1e-6)
     for origin, wanted in (("checkpoint", old), ("dataset", right)):
         run(

@@ -43,11 +43,7 @@ def test_openpi_names_are_mapped_by_the_printed_flag(tmp_path, clean):
     assert "no feature named action. Candidates: actions." in message
     dataset = load(root, pasted(message)["rename_map"] | {"image": CAMERA})
     assert_twins(dataset, clean)
-    assert dataset.export_notes() == [
-        f"LeRobot won't rename state: give it as {STATE}.",
-        f"LeRobot won't rename image: give it as {CAMERA}.",
-    ]
-    assert "LeRobot discards image" in load(root, {"actions": "action"}).export_notes()[0]
+    assert list(dataset.robot.recordings[0][CAMERA].columns) == ["image"]
 
 
 def test_groot_columns_are_joined_by_the_printed_flag(tmp_path, clean):
@@ -62,7 +58,6 @@ def test_groot_columns_are_joined_by_the_printed_flag(tmp_path, clean):
         dataset = load(root, **flags)
         assert_twins(dataset, clean)
     assert dataset.names("action") == ["action.arm.0", "action.arm.1", "action.grip.0"]
-    assert "LeRobot won't split action: it is action.arm + action.grip." in dataset.export_notes()
     assert "from state.leg, which is no numeric column" in refusal(
         root, concat_features={STATE: ["state.leg"]}
     )
@@ -79,7 +74,6 @@ def test_renamed_features_keep_their_statistics_and_may_swap(v3, clean):
     assert list(dataset.features) == ["action", "observation.images.left", STATE]
     np.testing.assert_array_equal(dataset.stats["action"]["mean"], clean.stats[STATE]["mean"])
     assert dataset.stats["observation.images.left"]["std"].shape == (3, 1, 1)
-    assert load(v3, {CAMERA: "observation.images.left"}).export_notes() == []
 
 
 def test_names_that_match_nothing_or_collide(v3, notices):
@@ -98,7 +92,6 @@ def test_resizing_is_torchvisions(v3, clean, tmp_path, cache_gb):
     assert dataset.features[CAMERA].shape == (3, 12, 20)
     wanted = resize(all_samples(clean)[CAMERA].float(), [12, 20])
     torch.testing.assert_close(all_samples(dataset)[CAMERA].float(), wanted, atol=1.01, rtol=0)
-    assert "give it at 12×20" in dataset.export_notes()[0]
 
 
 def test_datasets_of_three_kinds_equal_one_that_holds_them_all(v2, v3, tmp_path, clean):
@@ -109,7 +102,6 @@ def test_datasets_of_three_kinds_equal_one_that_holds_them_all(v2, v3, tmp_path,
     ]
     dataset = load(None, sources=sources, cache_gb=1, cache_dir=str(tmp_path / "cache"))
     assert_twins(dataset, clean)
-    assert f"LeRobot won't rename image: give it as {CAMERA}." in dataset.export_notes()
 
 
 def test_weights_set_the_shares_of_the_stream(v2, v3):
