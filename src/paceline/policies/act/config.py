@@ -67,7 +67,7 @@ class ACTConfig(PolicyConfig):
     optimizer_weight_decay: float = 1e-4
     """AdamW's weight decay."""
     optimizer_lr_backbone: float = 1e-5
-    """The backbone's learning rate."""
+    """The backbone's learning rate, which neither optimizer_lr nor --optimizer.lr changes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,7 +128,6 @@ class ACTConfig(PolicyConfig):
             weights_source(self.vision_backbone, self.pretrained_backbone_weights)
 
     def optimizer_preset(self) -> OptimizerConfig:
-        own_rate = self.cameras and self.optimizer_lr_backbone != self.optimizer_lr
         return OptimizerConfig(
             type="adamw",
             lr=self.optimizer_lr,
@@ -136,7 +135,7 @@ class ACTConfig(PolicyConfig):
             grad_clip_norm=10.0,
             betas=(0.9, 0.999),
             eps=1e-8,
-            lr_by_name={"backbone.*": self.optimizer_lr_backbone} if own_rate else None,
+            lr_by_name={"backbone.*": self.optimizer_lr_backbone} if self.cameras else None,
         )
 
     def build(self) -> "Policy":
