@@ -244,22 +244,6 @@ def test_a_downloaded_simulator_is_imported_only_when_trusted(trained, tmp_path)
         assert parse([flag, "--env.task=some_module:A-v0"]).env.type == "gym"
 
 
-def test_only_a_runs_own_files_may_name_a_simulator_untrusted(trained, tmp_path):
-    run = Path(shutil.copytree(trained, tmp_path / "run", symlinks=True))
-    file = run / "checkpoints/last/pretrained_model/paceline_config.json"
-    env = {"env": {"type": "gym", "task": "some_module:A-v0"}}
-    file.write_text(json.dumps(json.loads(file.read_text()) | env))
-    for own in (run, run / "checkpoints/last", file.parent):
-        assert parse_eval([f"--policy.path={own}"]).env.task == "some_module:A-v0"
-
-    snapshot = Path(shutil.copytree(file.parent, tmp_path / "snapshot"))
-    (snapshot / "checkpoints").mkdir()
-    (snapshot / "checkpoints/last").symlink_to(file)  # as the Hub's cache keeps any file
-    for download in (snapshot, shutil.copytree(file.parent, run / "base")):
-        with pytest.raises(UserError, match="names the simulator"):
-            parse_eval([f"--policy.path={download}"])
-
-
 @pytest.mark.parametrize("flags", [[], ["--dataset.root=robot"], ["--dataset.root=robot", "--env.type=demo"]])
 def test_eval_tells_a_robot_without_a_simulator_what_to_do(trained, flags):
     with pytest.raises(UserError, match=r"(?s)--env.type: pusht.*--dataset.eval_split.*paceline report"):

@@ -68,6 +68,10 @@ def test_aliases():
         ("' '", "a space after a backslash"),
         ("--steps=0", "--steps=0 is out of range"),
         ("--policy.type=atc", "Use one of: act"),
+        ("--ema.type=warmup --ema.decay=0.9", "set --ema.type to constant"),
+        ("--ema.type=power --ema.sigma_rel=0.3", "0.2886 or less"),
+        ("--optimizer.type=praxis_adamw", "they train in fp32"),
+        ("--env.discover_packages_path=mine", "--env.task=module:ID"),
         ("--env.task=PushT-v0", "--env.type"),
         ("--env.type=libero --env.task_ids=[1]", "--env.type=libero is not supported"),
     ],
@@ -112,3 +116,42 @@ def test_any_dataclass(capsys):
 )
 def test_a_typed_dtype_of_float32_sets_the_precision(line, precision):
     assert train(f"--policy.type=pi0 {line}").accelerator.mixed_precision == precision
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("", None),
+        ("--ema.use_for_eval=false", None),
+        ("--ema.power=0.5 --ema.enable=false", None),
+        ("--ema.type=power --ema=null", None),
+        ("--ema.enable=true", ("warmup", None, None)),
+        ("--ema={}", ("warmup", None, None)),
+        ("--ema.update_after_step=0", ("warmup", None, None)),
+        ("--ema='{type: constant}'", ("constant", 0.999, None)),
+        ("--ema.decay=0.5", ("constant", 0.5, None)),
+        ("--ema.type=power", ("power", None, 0.1)),
+    ],
+)
+def test_any_setting_of_the_average_turns_it_on(line, expected):
+    ema = train(line).ema
+    assert ((ema.kind, ema.decay, ema.sigma_rel) if ema.enable else None) == expected
+
+
+def test_flags_change_or_turn_off_the_average_in_a_file(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("ema: {type: constant, decay: 0.5, update_after_step: 3}")
+    ema = train(f"--config_path={file} --ema.type=power").ema
+    assert (ema.enable, ema.decay, ema.sigma_rel, ema.update_after_step) == (True, None, 0.1, 3)
+    assert not train(f"--config_path={file} --ema.enable=false").ema.enable
+    file.write_text("ema: {}")
+    assert train(f"--config_path={file}").ema.enable
+
+
+def test_use_amp_false_means_fp32_unless_something_else_decides(monkeypatch):
+    assert train("--policy.use_amp=false").accelerator.mixed_precision == "no"
+    assert (
+        train("--policy.use_amp=false --policy.type=pi0 --policy.dtype=bfloat16").accelerator.mixed_precision
+        is None
+    )
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert train("--policy.use_amp=false").accelerator.mixed_precision is None

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from paceline.config.optimizer import DIFFUSER_SHAPES, EmaConfig, OptimizerConfig, SchedulerConfig
+from paceline.config.parallel import GradScalerConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.ema import Ema
 from paceline.engine.guard import GradientGuard
@@ -17,6 +18,7 @@ from paceline.engine.schedules import rate_factor
 from paceline.errors import UserError
 from paceline.policies.act.config import ACTConfig
 from paceline.policies.diffusion.config import DiffusionConfig
+from paceline.policies.pi0.config import Pi0Config
 
 CPU = torch.device("cpu")
 
@@ -88,6 +90,30 @@ def test_the_loss_scale_grows_after_2000_good_steps():
     assert guard.scale == 65536
     assert guard.judge(torch.tensor(65536.0))[:2] == (1, 65536)
     assert guard.scale == 131072
+
+
+def test_the_loss_scale_follows_torchs_under_other_settings():
+    settings = {"init_scale": 64.0, "growth_factor": 3.0, "backoff_factor": 0.25, "growth_interval": 2}
+    guard, theirs = (
+        GradientGuard(0, True, CPU, GradScalerConfig(**settings)),
+        torch.GradScaler("cpu", **settings),
+    )
+    weight = torch.ones((), requires_grad=True)
+    for gradient in (1, 1, 1, torch.inf, 1, 1, torch.inf, torch.inf):
+        weight.grad = None
+        theirs.scale(weight * gradient).backward()
+        guard.judge(weight.grad.clone())
+        theirs.step(torch.optim.SGD([weight], 0))
+        theirs.update()
+        assert guard.scale == theirs.get_scale()
+
+
+def test_a_trapezoid_ends_with_the_run_and_takes_no_length_from_a_cosine():
+    asked = {"type": "warmup_stable_decay", "num_warmup_steps": 2, "decay_type": "linear"}
+    schedule = resolve(scheduler=asked | {"num_decay_steps": 4})[1]
+    assert [rate_factor(schedule, step, 8, 1) for step in range(8)] == [0, 0.5, 1, 1, 1, 0.75, 0.5, 0.25]
+    with pytest.raises(UserError, match=r"needs --scheduler\.num_decay_steps"):
+        resolve(Pi0Config(), scheduler=asked)
 
 
 def test_muon_follows_torchs_which_rounds_to_bf16():

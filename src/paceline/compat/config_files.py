@@ -10,7 +10,14 @@ from paceline.compat import flags as lerobot_flags
 from paceline.compat.checkpoints import LINKS, step_folders, through_links
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.hub import is_hub_id
-from paceline.compat.saved_config import from_lerobot, is_ours, is_saved, redirected, without_random_tower
+from paceline.compat.saved_config import (
+    from_lerobot,
+    goes_on,
+    is_ours,
+    is_saved,
+    redirected,
+    without_random_tower,
+)
 from paceline.compat.scoreboard import METRICS
 from paceline.compat.train_config import LEROBOT_NAME, OUR_NAME
 from paceline.config import dotted
@@ -48,9 +55,10 @@ def read_config_file(path: str, flags: Dotted, known: Collection[str], *, launch
     if not is_ours(values):
         values = from_lerobot(values, file)
     # Without --resume, only a run of ours goes on. A folder named checkpoints may be anyone's collection.
-    if run_dir and not resuming and not (is_ours(values) and (run_dir / METRICS).exists()):
+    is_run = run_dir and any((run_dir / name).exists() for name in (METRICS, "logs/rank0.log"))
+    if not resuming and not (is_run and is_ours(values)):
         run_dir = None
-    if not run_dir and not resuming:
+    if not resuming and not goes_on(run_dir, flags):
         values = without_random_tower(values, flags)
     values = dotted.without(redirected(values, flags, run_dir), "resume", "allow_changes")
     return ConfigFile(dotted.without(values, "nproc", "max_restarts") if launched else values, False)

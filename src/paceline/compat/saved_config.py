@@ -25,7 +25,14 @@ _ALWAYS_SAVED = """
     dataset.use_imagenet_stats dataset.image_transforms.enable dataset.image_transforms.max_num_transforms
     dataset.image_transforms.random_order policy.n_obs_steps policy.push_to_hub policy.use_amp
 """.split()  # noqa: SIM905
-_ONLY_OURS = ("max_skipped_steps", "allow_changes", "dry_run", "max_restarts")
+_ONLY_OURS = (
+    "max_skipped_steps",
+    "allow_changes",
+    "dry_run",
+    "max_restarts",
+    "finetune.stats",
+    "profiler.wait",
+)
 # These matter only if their feature is on, and then it is refused. Trackio is on by default, so it wasn't asked for.
 _IDLE_DETAILS = ("online.", "rabc_", "job.", "trackio.")
 _NOT_IDLE = ("online.steps", "job.target", "trackio.project")
@@ -38,17 +45,20 @@ def is_saved(values: Dotted) -> bool:
 
 
 def is_ours(values: Dotted) -> bool:
-    return all(name in values for name in _ONLY_OURS)
+    return sum(name not in values for name in _ONLY_OURS) <= 2
+
+
+def goes_on(run_dir: Path | None, flags: Dotted) -> bool:
+    return run_dir is not None and _same(_path(flags.get("output_dir")) or run_dir, run_dir)
 
 
 def redirected(saved: Dotted, flags: Dotted, run_dir: Path | None) -> Dotted:
     """Without the places that its run wrote to, unless this is that run. `run_dir` is where the run is now."""
     values, was = dict(saved), _path(saved.get("output_dir"))
-    goes_on = run_dir is not None and _same(_path(flags.get("output_dir")) or run_dir, run_dir)
     has_moved = was is not None and run_dir is not None and not _same(was, run_dir)
     is_copy = has_moved and was is not None and os.access(was, os.F_OK)
     left_out = [] if run_dir else ["output_dir"]
-    if not (goes_on and is_ours(saved)) or is_copy:
+    if not (goes_on(run_dir, flags) and is_ours(saved)) or is_copy:
         values = dotted.without(values, *_IDENTITY)
         left_out += _destinations(saved, flags)
     elif has_moved and was and (_path(saved.get("dataset.cache_dir")) or Path("/")).is_relative_to(was):
