@@ -189,7 +189,7 @@ def test_a_mixture_matches_joints_and_each_of_its_robots_gets_its_own(tmp_path, 
 
 def test_a_mixture_of_other_joint_names_needs_a_map_or_a_new_robot(tmp_path, data):
     other = record(tmp_path / "other", joints=["a", "b", "c", "d"])
-    with pytest.raises(UserError, match='"new_robot":true in its entry of --dataset.sources'):
+    with pytest.raises(UserError, match='"new_robot":true in the entry of'):
         run(mixing(tmp_path / "run", {"root": data}, {"root": other}))
     declared = run(mixing(tmp_path / "run", {"root": data}, {"root": other, "new_robot": True}))
     joint_map = dict(zip("abcd", JOINTS, strict=True))

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import paceline
-from paceline.features import ACTION, STATE
+from paceline.draws import draw
+from paceline.features import STATE
 from tests.engine.robots import (
     JOIN,
     JOINTS,
@@ -26,14 +27,14 @@ from tests.engine.robots import (
     shuffled,
 )
 from tests.engine.support import flags
+from tests.oracle.test_vlas import load_in_lerobot, narrow, vlm  # noqa: F401
 from tests.vla.runs import write_base
-from tests.vla.tiny import write_vlm
 
 pytestmark = pytest.mark.oracle
 
 SWAP = {TOP: WRIST, WRIST: TOP}
-# LeRobot resizes floats, and training bytes, so pixels differ by up to one level in 255. Without that, 1e-5.
-ROUNDING = 5e-3
+# LeRobot resizes floats and training bytes. On frames of one colour, that rounding can't tell them apart.
+COLOURS = {TOP: (250, 10, 90), WRIST: (20, 200, 160)}
 
 
 def train(arguments):
@@ -42,20 +43,37 @@ def train(arguments):
     return paceline.train(parse_train(arguments)) / "checkpoints/last/policy"
 
 
-def lerobot_action(folder, observation, rename_map=None):
-    """As lerobot-eval and lerobot-rollout do it, which replace the saved renames by their flag."""
-    from lerobot.configs import PreTrainedConfig
-    from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+def in_lerobot(folder, observation, rename_map=None):
+    """The policy's inputs and its action. LeRobot's commands replace the saved renames by their flag."""
+    from lerobot.policies.factory import make_pre_post_processors
     from lerobot.policies.utils import prepare_observation_for_inference
 
-    config = PreTrainedConfig.from_pretrained(folder)
-    policy = get_policy_class(config.type).from_pretrained(folder).float().eval()
+    policy = load_in_lerobot(folder)[0].eval()
     overrides = {"rename_observations_processor": {"rename_map": rename_map or {}}}
-    before, after = make_pre_post_processors(config, str(folder), preprocessor_overrides=overrides)
+    before, after = make_pre_post_processors(policy.config, str(folder), preprocessor_overrides=overrides)
     arrays = {key: np.ascontiguousarray(value) for key, value in observation.items() if key != "task"}
-    batch = before(prepare_observation_for_inference(arrays, torch.device("cpu"), observation["task"]))
+    inputs = before(prepare_observation_for_inference(arrays, torch.device("cpu"), observation["task"]))
+    if hasattr(policy.model, "sample_noise"):
+        spec = paceline.load_config(folder).build().predict_draws()
+        policy.model.sample_noise = lambda *_: draw(spec, seed=0, step=0, first=0, count=1)["noise"]
     with torch.no_grad():
-        return after(policy.select_action(batch))[0].numpy()
+        return inputs, after(policy.select_action(dict(inputs)))[0].numpy()
+
+
+def assert_same_in_lerobot(folder, observation, rename_map=None):
+    agent, seen = paceline.load_policy(folder), {}
+    predict = agent._predictor.policy.predict
+    agent._predictor.policy.predict = lambda batch, draws: predict(seen.update(batch) or batch, draws)
+    agent.act(observation)
+    inputs, _ = in_lerobot(folder, observation, rename_map)
+    one_level = 1.01 / 255 / (0.224 if agent.config.type == "act" else 1)
+    for key in agent.config.input_features:
+        tolerance = one_level if key in agent.config.cameras else 1e-6
+        torch.testing.assert_close(inputs[key], seen[key], atol=tolerance, rtol=0)
+
+    plain = observation | {key: np.full_like(observation[key], colour) for key, colour in COLOURS.items()}
+    agent.reset()
+    np.testing.assert_allclose(in_lerobot(folder, plain, rename_map)[1], agent.act(plain), atol=1e-4)
 
 
 def swapped_and_shuffled(episode):
@@ -68,46 +86,34 @@ def other_form(tmp_path_factory):
     return record(root, swapped_and_shuffled, [JOINTS[place] for place in SHUFFLE])
 
 
-@pytest.mark.parametrize(("resize", "tolerance"), [([], 1e-5), ([RESIZE], ROUNDING)])
-def test_act_gets_its_size_names_and_joint_order(tmp_path, other_form, resize, tolerance):
-    base = train(flags(record(tmp_path / "data"), tmp_path / "base", "--steps=1", *resize))
+@pytest.mark.parametrize("repeated", [None, SWAP])
+def test_act_gets_its_size_names_and_joint_order(tmp_path, other_form, repeated):
+    base = train(flags(record(tmp_path / "data"), tmp_path / "base", "--steps=1", RESIZE))
     folder = train(fine_tuning(other_form, base, tmp_path / "run", as_flag("rename_map", SWAP)))
-    observation = first_frame(swapped_and_shuffled)
-    ours = paceline.load_policy(folder).act(observation)
-    for repeated in (None, SWAP):
-        np.testing.assert_allclose(lerobot_action(folder, observation, repeated), ours, atol=tolerance)
-    assert np.abs(lerobot_action(folder, first_frame(shuffled)) - ours).max() > 2 * tolerance
+    assert_same_in_lerobot(folder, first_frame(swapped_and_shuffled), repeated)
 
 
 @pytest.mark.parametrize("kind", ["smolvla", "pi0"])
-def test_a_vla_gets_them_too(tmp_path, other_form, kind):
-    from paceline.draws import draw
-
-    pretrained = write_base(tmp_path / "pretrained", kind, write_vlm(tmp_path / "vlm"))
-    relative = ["--policy.use_relative_actions=true", "--policy.relative_exclude_joints=[grip]"] * (
-        kind == "pi0"
+def test_a_vla_gets_them_too(tmp_path, other_form, kind, vlm, narrow):  # noqa: F811
+    sizes = {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"} if kind == "pi0" else {}
+    pretrained = write_base(tmp_path / "pretrained", kind, vlm, **sizes)
+    relative = (
+        ["--policy.use_relative_actions=true", "--policy.relative_exclude_joints=[grip]"] if sizes else []
     )
     extra = [RESIZE, "--policy.input_features=null", *relative]
     base = train(fine_tuning(record(tmp_path / "data"), pretrained, tmp_path / "base", *extra))
     folder = train(fine_tuning(other_form, base, tmp_path / "run", as_flag("rename_map", SWAP)))
-    agent, observation = paceline.load_policy(folder), first_frame(swapped_and_shuffled)
-    noise = draw(agent.config.build().predict_draws(), seed=0, step=0, first=0, count=1)["noise"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "normal", lambda *_, **__: noise)
-        patch.setattr(torch, "randn", lambda *_, **__: noise)
-        theirs = lerobot_action(folder, observation)
-    np.testing.assert_allclose(theirs, agent.act(observation), atol=ROUNDING)
+    assert_same_in_lerobot(folder, first_frame(swapped_and_shuffled))
     if kind == "pi0":
-        assert (
-            json.loads((folder / "config.json").read_text())["action_feature_names"] == agent.joints[ACTION]
-        )
-        assert agent.config.action_feature_names == JOINTS
+        names = json.loads((folder / "config.json").read_text())["action_feature_names"]
+        assert names == [JOINTS[place] for place in SHUFFLE]
+        assert paceline.load_config(folder).action_feature_names == JOINTS
 
 
 def test_joined_columns_stop_lerobot_with_the_reason(tmp_path):
     folder = train(flags(record(tmp_path / "data", in_parts), tmp_path / "run", "--steps=1", JOIN))
     with pytest.raises(ImportError, match=f"can't run in LeRobot: {STATE} is state.arm \\+ state.grip"):
-        lerobot_action(folder, first_frame())
+        in_lerobot(folder, first_frame())
 
 
 def test_what_lerobot_fine_tunes_from_ours_comes_back_with_its_steps(tmp_path):
@@ -122,7 +128,4 @@ def test_what_lerobot_fine_tunes_from_ours_comes_back_with_its_steps(tmp_path):
     ]
     command += ["--policy.push_to_hub=false", "--trackio.enable=false", "--num_workers=0", "--batch_size=2"]
     subprocess.run(command, check=True)
-    folder, observation = tmp_path / "theirs/checkpoints/last/pretrained_model", first_frame(shuffled)
-    np.testing.assert_allclose(
-        paceline.load_policy(folder).act(observation), lerobot_action(folder, observation), atol=ROUNDING
-    )
+    assert_same_in_lerobot(tmp_path / "theirs/checkpoints/last/pretrained_model", first_frame(shuffled))

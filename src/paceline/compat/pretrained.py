@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.compat.adapters.base import Json
-from paceline.compat.checkpoints import locate, through_links, verify_processors, verify_weights
+from paceline.compat.checkpoints import (
+    AVERAGED_WEIGHTS,
+    SCORED,
+    WEIGHTS,
+    locate,
+    through_links,
+    verify_processors,
+    verify_weights,
+)
 from paceline.compat.files import damaged, read_json, write_json
 from paceline.compat.hub import download_parts, download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
@@ -32,9 +40,6 @@ if TYPE_CHECKING:
     from paceline.policies.interface import Policy
 
 CONFIG = "config.json"
-WEIGHTS, AVERAGED_WEIGHTS = "pretrained_model", "pretrained_model_ema"
-SCORED = "policy"
-"""In each checkpoint, a link to the one of those two that the run scores."""
 # These described the run that wrote the checkpoint. Inherited, they would upload to its author's repository.
 _RUN_FIELDS = ("device", "use_amp", "push_to_hub", "repo_id", "private", "tags", "license")
 
@@ -185,7 +190,8 @@ def load_config(
 
 def _locate(path: Path) -> Path:
     """A folder of weights means itself. A run or a checkpoint means the weights that it scored."""
-    if path.name == SCORED and not path.is_dir():  # a link that a copy has lost
+    # A copy may have lost this link, or made it a folder, which no checksum covers.
+    if path.name == SCORED and (through_links(path.parent) / WEIGHTS).is_dir():
         path = path.parent
     folder = locate(path)
     named = through_links(path).resolve()

@@ -54,16 +54,18 @@ class EnvConfig(Section):
 @dataclass
 class EvalConfig(Section):
     n_episodes: int = 50
-    """Episodes in all. Episode i starts from seed + i."""
+    """Episodes in all. Episode i starts from seed + i, and during training from 1000000000 + i."""
     batch_size: int = 0
     """Episodes that each rank plays at once; 0 chooses. This changes the speed, not the scores."""
     use_async_envs: bool | None = None
     """Step the simulators in processes of their own. By default all do but the demo task."""
     n_videos: int | None = None
     """Episodes to film: by default 10 in `paceline eval` and 4 during training."""
+    max_episode_steps: int | None = None
+    """Cut each episode off after this many steps, unless the simulator's own limit is lower."""
 
     def __post_init__(self) -> None:
-        at_least(1, self, "eval.", "n_episodes")
+        at_least(1, self, "eval.", "n_episodes", "max_episode_steps")
         at_least(0, self, "eval.", "batch_size", "n_videos")
 
 
@@ -90,7 +92,7 @@ class EvalRunConfig(Section):
     env: EnvConfig
     eval: EvalConfig = field(default_factory=EvalConfig)
     rename_map: dict[str, str] = field(default_factory=dict)
-    """Names in the simulator -> names that the policy uses. By default the checkpoint's."""
+    """Names in the simulator -> names that the policy uses. They add to the checkpoint's."""
     output_dir: str | None = None
     """Where eval_info.json and the videos go. By default a new folder under outputs/eval."""
     job_name: str | None = None
@@ -99,6 +101,8 @@ class EvalRunConfig(Section):
     """The first episode's seed."""
     nproc: int = 1
     """Ranks to start on this machine."""
+    tf32: bool = True
+    """Let fp32 products use TF32, where the GPU has it."""
     accelerator: EvalAcceleratorConfig = field(default_factory=EvalAcceleratorConfig)
     ema: EvalEmaConfig = field(default_factory=EvalEmaConfig)
 

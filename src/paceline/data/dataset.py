@@ -97,6 +97,7 @@ def open_dataset(
     dataset = Dataset(config, features, robot, table, training, tolerance_s)
     if held_out:
         dataset.held_out = Dataset(config, features, robot, table, held_out, tolerance_s, training=dataset)
+        dataset.split_has_moved = held_out != split(table, sources, config, ())[1]
         dataset.held_out_episodes = [mark(episode, table, sources) for episode in held_out]
     return dataset
 
@@ -120,6 +121,8 @@ class Dataset:
         self.features, self.robot = features, robot
         self.held_out: Dataset | None = None
         self.held_out_episodes: list[Mark] = []
+        self.split_has_moved = False
+        """The run holds out other episodes than its settings would choose today."""
         self.num_episodes = len(episodes)
         self.num_frames = sum(episode.length for episode in episodes)
         fps = self._sources[0].info.fps
@@ -214,15 +217,13 @@ class Dataset:
         if self.features[key].type is not FeatureType.VISUAL:
             stats = statistics.of_vectors(key, self._table.values(key, self._episodes), stored, first)
             return statistics.bounded(key, stats, self.names(key), key == ACTION, first.findings)
-        if self._config.use_imagenet_stats:
-            return statistics.FULL_RANGE | (stored or {}) | statistics.IMAGENET
-        if not stored or not {"mean", "std"} <= set(stored) or not stored["std"].all():
-            camera = self._camera(key)
+
+        def camera() -> Camera:
+            found = self._camera(key)
             _report(self._sources)
-            if stored is not None:
-                first.findings.notice("missing_stats", f"The statistics of {key} are computed.", key)
-            stored = statistics.of_camera(camera)
-        return statistics.FULL_RANGE | stored | {"std": np.maximum(stored["std"], 1 / statistics.BOUND)}
+            return found
+
+        return statistics.of_pictures(key, camera, stored, first, self._config.use_imagenet_stats)
 
 
 def _report(sources: list[Source]) -> None:

@@ -53,7 +53,7 @@ def _evaluate_on_rank(config: EvalRunConfig, folder: Path) -> dict[str, Any]:
     from paceline.engine.world import join_world
 
     with console(find_placement().rank), join_world(config.policy.device) as world:
-        tune_kernels(deterministic=False)
+        tune_kernels(deterministic=False, tf32=config.tf32)
         return _score(config, folder, world)
 
 

@@ -25,8 +25,8 @@ _FREE = """
     nproc max_restarts parallelism.* cudnn_deterministic num_workers prefetch_factor tolerance_s batch_size
     accelerator.gradient_accumulation.* accelerator.fsdp.* accelerator.ddp.* accelerator.compile.*
     accelerator.cuda_graphs accelerator.resident_gb
-    accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* tensorboard.* profiler.*
-    env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval
+    accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* trackio.* tensorboard.* profiler.*
+    env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval ema.type
     dataset.root dataset.repo_id dataset.revision dataset.cache_* dataset.video_backend
     dataset.new_robot dataset.joint_map dataset.sources.*.new_robot dataset.sources.*.joint_map
     dataset.sources.*.root dataset.sources.*.repo_id dataset.sources.*.revision

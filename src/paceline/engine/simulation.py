@@ -96,6 +96,7 @@ class Simulation:
                 seed=self._first_seed + i,
                 video=folder / "videos" / f"eval_episode_{i}.mp4" if i < self._n_videos else None,
                 prompt=self._prompt,
+                max_steps=self._config.eval.max_episode_steps,
             )
             for i in self._own
         ]

@@ -19,6 +19,7 @@ class Episode:
     video: Path | None = None
     prompt: str = ""
     """The simulator's own instruction replaces this, and --env.prompt replaces both."""
+    max_steps: int | None = None
     rewards: list[float] = field(default_factory=list)
     success: bool | None = None
     """None if the simulator has no notion of success."""
@@ -32,7 +33,7 @@ class Player:
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
         self._simulator = open_simulator(config)
-        self._length = config.episode_length or self._simulator.description.episode_length
+        self._limit = config.episode_length or self._simulator.description.episode_length
         self._videos = VideoWriter(config.fps or self._simulator.description.fps)
 
     def describe(self) -> Description:
@@ -55,6 +56,7 @@ class Player:
         """Return the prompt too. The policy reads the features `keys` of the last `depth` frames."""
         prompts = (self._config.prompt, self._simulator.reset(episode.seed), episode.prompt)
         episode.prompt = next(prompt for prompt in prompts if prompt is not None)
+        self._length = min(self._limit, episode.max_steps or self._limit)
         self._episode, self._keys, self._depth = episode, keys, depth
         self._history = deque([self._simulator.observe(keys)] * depth, maxlen=depth)
         self._film()
