@@ -12,11 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from paceline.data import pictures
 from paceline.data.cache import Cache, NotCached
 from paceline.data.frames import Frames
 from paceline.data.writer import write_dataset, write_video
+from paceline.engine.resident import ResidentFrames
 from paceline.features import Windows
 from tests.data.support import (
     EPISODES,
@@ -45,9 +47,9 @@ def builds(monkeypatch):
     """The first clip of each build."""
     seen, write_clip = [], Frames._write_clip
 
-    def counting(self, descriptor, number):
+    def counting(self, write, number):
         seen.extend([self.camera.key] * (number == 0))
-        write_clip(self, descriptor, number)
+        write_clip(self, write, number)
 
     monkeypatch.setattr(Frames, "_write_clip", counting)
     return seen
@@ -182,3 +184,106 @@ def test_image_columns_too_large_to_keep_decoded_are_packed(tmp_path, folder, mo
     samples = prepared(root, folder, 20 * FRAME_GB, exclude_episodes=[0])
     shutil.rmtree(root / "data")
     assert samples.gather(np.arange(24))[CAMERA].equal(wanted)
+
+
+def overwrite(path, change):
+    with path.open("r+b") as file:
+        content = bytearray(file.read())
+        change(content)
+        file.seek(0)
+        file.write(content)
+
+
+def flip(at):
+    def change(content):
+        content[at] ^= 1
+
+    return lambda path: overwrite(path, change)
+
+
+def zero(content):
+    content[:] = bytes(len(content))
+
+
+def swap_frames_and_their_checksums(content):
+    for start, size in ((0, 32 * 32 * 3), (len(content) - 16, 8)):
+        first, second = slice(start, start + size), slice(start + size, start + 2 * size)
+        content[first], content[second] = content[second], content[first]
+
+
+HARM = {
+    "a bit": flip(5000),
+    "the first bit": flip(0),
+    "the last bit": flip(-1),
+    "zeroed": lambda path: overwrite(path, zero),
+    "swapped": lambda path: overwrite(path, swap_frames_and_their_checksums),
+    "halved": lambda path: os.truncate(path, path.stat().st_size // 2),
+    "emptied": lambda path: os.truncate(path, 0),
+    "deleted": lambda path: shutil.rmtree(path.parent),
+}
+EVERY = np.arange(36)
+PIXELS = torch.from_numpy(np.concatenate([episode[CAMERA] for episode in EPISODES])).permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+@pytest.mark.parametrize("harm", HARM)
+def test_a_damaged_entry_gives_the_right_pixels_and_is_mended(v3, folder, harm, when):
+    samples = prepared(v3, folder)
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS)
+    HARM[harm](next(folder.glob("*.frames")))
+    if when == "before":
+        samples.close()
+        samples = prepared(v3, folder)
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS)
+    shutil.rmtree(v3 / "videos")
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS)
+
+
+def test_damage_is_told_once_and_mended_for_all_who_share_the_entry(v3, folder, notices):
+    first, second = prepared(v3, folder), prepared(v3, folder)
+    HARM["emptied"](next(folder.glob("*.frames")))
+    for half in np.split(EVERY, 2):
+        first.gather(half)
+    shutil.rmtree(v3 / "videos")
+    assert second.gather(EVERY)[CAMERA].equal(PIXELS)
+    assert len(notices("is damaged")) == 1
+
+
+def test_an_entry_that_can_be_neither_read_nor_mended_is_bypassed(v3, folder, monkeypatch):
+    samples, preadv = prepared(v3, folder), os.preadv
+    entry = next(folder.glob("*.frames")).stat()
+
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(os, "pwrite", fail)
+    monkeypatch.setattr(
+        os, "preadv", lambda fd, *rest: fail() if os.path.samestat(os.fstat(fd), entry) else preadv(fd, *rest)
+    )
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS)
+
+
+def test_readers_outlast_an_entry_that_is_cut_again_and_again(v3, folder):
+    runs, path = [prepared(v3, folder) for _ in range(2)], next(folder.glob("*.frames"))
+    with ThreadPoolExecutor(4) as pool:
+        batches = [pool.submit(samples.gather, EVERY) for samples in runs * 15]
+        while not batches[-1].done():
+            os.truncate(path, 10_000)
+            time.sleep(0.001)
+    assert all(batch.result()[CAMERA].equal(PIXELS) for batch in batches)
+
+
+def test_frames_are_checked_on_their_way_to_the_device(v3, folder):
+    samples, resident = prepared(v3, folder), ResidentFrames(torch.device("cpu"))
+    HARM["a bit"](next(folder.glob("*.frames")))
+    resident.upload(samples.cached_frames(), budget_bytes=1e9)
+    assert resident.fill(samples.gather(EVERY, as_slots=[CAMERA]))[CAMERA].equal(PIXELS)
+
+
+@pytest.mark.parametrize("harm", ["a bit", "the first bit", "zeroed", "halved", "emptied"])
+def test_damaged_packed_images_are_read_from_the_dataset(png, folder, harm, monkeypatch, notices):
+    monkeypatch.setattr(pictures, "ROW_GROUP_BYTES", 1000)
+    samples = prepared(png, folder, 35 * FRAME_GB)
+    HARM[harm](next(folder.glob("*.images")))
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS)
+    assert len(notices("is damaged")) == 1 and not list(folder.glob("*.images"))

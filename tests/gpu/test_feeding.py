@@ -43,9 +43,11 @@ def test_by_default_frames_take_the_spare_memory_of_a_gpu(world):
 
 
 def test_cameras_that_do_not_fit_stay_on_the_host(world, caplog):
-    cached = {
-        key: np.full((count, 2, 2, 3), count, np.uint8) for key, count in {"a": 5, "b": 6, "c": 4}.items()
-    }
+    def frames(count):
+        pixels = np.full((count, 2, 2, 3), count, np.uint8)
+        return mock.Mock(shape=pixels.shape, size=pixels.nbytes, read=pixels.__getitem__)
+
+    cached = {key: frames(count) for key, count in {"a": 5, "b": 6, "c": 4}.items()}
     resident = ResidentFrames(world.device)
     with mock.patch("paceline.engine.resident._CHUNK_BYTES", 24):
         resident.upload(cached, budget_bytes=10 * 12)

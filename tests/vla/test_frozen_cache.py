@@ -1,4 +1,5 @@
 import errno
+import os
 from functools import partial
 from unittest import mock
 
@@ -94,14 +95,16 @@ def test_cached_work_is_left_out_of_the_flops(data, bases, tmp_path):
 
 
 def test_a_torn_row_is_a_miss(tmp_path):
-    writer, reader = (FeatureCache(Cache(str(tmp_path), 1), "a" * 32, rows=3, row_bytes=4) for _ in range(2))
+    writer, reader = (
+        FeatureCache(Cache(str(tmp_path), 1), "a" * 32 + ".features", rows=3, row_bytes=4) for _ in range(2)
+    )
     rows = np.array([[0, 0, 0, 0], [1, 2, 3, 4]], np.uint8)
     writer.write([0, 2], rows)
     assert reader.read([0, 1]) is None
     assert np.array_equal(reader.read([0, 2]), rows)
     (path,) = tmp_path.glob("*.features")
     with path.open("r+b") as file:
-        file.seek(-1, 2)
+        file.seek(11)
         file.write(b"\0")
     assert reader.read([2]) is None and reader.read([0]) is not None
     writer.close()
@@ -110,5 +113,17 @@ def test_a_torn_row_is_a_miss(tmp_path):
 
 def test_an_idle_entry_makes_room_for_a_new_one(tmp_path):
     for key in "ab":
-        FeatureCache(Cache(str(tmp_path), 1e-6), key * 32, rows=6, row_bytes=100).close()
+        FeatureCache(Cache(str(tmp_path), 1e-6), key * 32 + ".features", rows=6, row_bytes=100).close()
     assert [path.stem for path in tmp_path.glob("*.features")] == ["b" * 32]
+
+
+@pytest.mark.parametrize("left", [0, 6, 11])
+def test_an_entry_cut_under_a_run_misses_and_fills_again(tmp_path, left):
+    cache = FeatureCache(Cache(str(tmp_path), 1), "a" * 32 + ".features", rows=3, row_bytes=4)
+    rows = np.arange(1, 13, dtype=np.uint8).reshape(3, 4)
+    cache.write(range(3), rows)
+    os.truncate(cache.path, left)
+    assert cache.read(range(3)) is None
+    cache.write(range(3), rows)
+    assert np.array_equal(cache.read(range(3)), rows)
+    cache.close()

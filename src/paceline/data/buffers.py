@@ -4,6 +4,7 @@ Fresh memory costs a page fault for every 4 kB, which takes longer than copying 
 """
 
 import math
+import mmap
 import weakref
 from collections import deque
 
@@ -26,7 +27,9 @@ class Buffers:
         except IndexError:
             memory = memoryview(b"")
         if len(memory) < size:
-            memory = np.empty(size, np.uint8).data
+            # On some processors the kernel copies five times slower to an address just past a page's start.
+            block = np.empty(size + mmap.PAGESIZE, np.uint8)
+            memory = block[-block.ctypes.data % mmap.PAGESIZE :].data
         # Every view and tensor that is made from this array keeps it alive.
         lease = np.frombuffer(memory, np.uint8, size)
         weakref.finalize(lease, self._free.append, memory)

@@ -34,7 +34,7 @@ class Cache:
         if size > self.budget:
             raise NotCached(f"{size / 1e9:.3g} GB is over --dataset.cache_gb={self.budget / 1e9:g}")
 
-    def open(self, name: str, size: int, build: Callable[[int], None]) -> BinaryIO:
+    def open(self, name: str, size: int, build: Callable[[int], object]) -> BinaryIO:
         """The entry, which `build` writes to a descriptor unless it is there. Close it to release it."""
         from filelock import FileLock, Timeout
 
@@ -55,7 +55,7 @@ class Cache:
             problem = "is on a full disk" if full else f"can't be used ({error.strerror})"
             raise NotCached(f"{self.folder} {problem}; --dataset.cache_dir moves it") from None
 
-    def _build(self, path: Path, size: int, build: Callable[[int], None]) -> BinaryIO:
+    def _build(self, path: Path, size: int, build: Callable[[int], object]) -> BinaryIO:
         path.unlink(missing_ok=True)
         self._make_room(size)
         free = shutil.disk_usage(self.folder).free

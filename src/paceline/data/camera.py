@@ -20,6 +20,8 @@ from paceline.errors import UserError
 if TYPE_CHECKING:
     from paceline.data.video import Video
 
+_VERSION = 2  # raise it whenever decoded pixels or the layout of their cache change
+
 
 @dataclass(frozen=True, slots=True)
 class Clip:
@@ -87,7 +89,7 @@ class Camera:
 
     def identity(self) -> str:
         """Changes whenever any pixel might: with the files, the choice of frames or the size."""
-        digest = hashlib.sha256(repr(self.shape).encode())
+        digest = hashlib.sha256(repr((_VERSION, self.shape)).encode())
         for path in dict.fromkeys(clip.media.path for clip in self.clips):
             status = path.stat()
             digest.update(b"%d %d %b" % (status.st_mtime_ns, status.st_ctime_ns, content_mark(path)))

@@ -2,17 +2,17 @@
 
 import logging
 import math
-import mmap
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import BinaryIO
 
 import numpy as np
 
 from paceline.data import pictures
 from paceline.data.buffers import Buffers
-from paceline.data.cache import Cache, NotCached, write_at
+from paceline.data.cache import Cache, NotCached
 from paceline.data.camera import Camera
+from paceline.data.feature_cache import FeatureCache, Write, entry_size
 from paceline.data.packing import Packing
 from paceline.data.prefetch import on_all_cores
 
@@ -24,24 +24,25 @@ _WORTH_A_NOTICE_BYTES = 500e6
 class Frames:
     def __init__(self, camera: Camera, cache: Cache) -> None:
         self.camera, self._cache = camera, cache
-        self.size = len(camera) * math.prod(camera.shape)
+        self.shape = (len(camera), *camera.shape)
+        self.size = math.prod(self.shape)
         self.why_uncached = "the cache hasn't been prepared"
         self._buffers = Buffers()
         self._packing = Packing(camera)
-        self._entry: BinaryIO | None = None
-        self.pixels: np.ndarray | None = None
-        """uint8 (slots, H, W, 3), once they are cached."""
+        self._cached: FeatureCache | None = None
+        self._was_damaged = False
 
     @property
     def is_cached(self) -> bool:
-        return self.pixels is not None
+        return self._cached is not None
 
     def prepare(self) -> None:
-        if self._entry is not None:
+        if self.is_cached or self._packing.is_attached:
             return
+        rows = len(self.camera), math.prod(self.camera.shape)
         try:
-            content = self._open("frames", self.size, self._write_clip, len(self.camera.clips))
-            self.pixels = np.frombuffer(content, np.uint8).reshape(-1, *self.camera.shape)
+            name = self._name("frames", entry_size(*rows))
+            self._cached = FeatureCache(self._cache, name, *rows, self._fill)
         except NotCached as reason:
             self.why_uncached = str(reason)
             if self._cache.budget:
@@ -51,40 +52,53 @@ class Frames:
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """uint8 (len(slots), H, W, 3)."""
-        pixels, out = self.pixels, self._buffers.take((len(slots), *self.camera.shape))
-        # Any mode but "raise" copies straight into `out`.
-        return self.camera.read(slots, out) if pixels is None else pixels.take(slots, 0, out, mode="clip")
+        cached, out = self._cached, self._buffers.take((len(slots), *self.camera.shape))
+        if cached is None:
+            return self.camera.read(slots, out)
+        if damaged := cached.read_into(slots.tolist(), out):
+            if not self._was_damaged:
+                self._was_damaged = True
+                log.warning("%s is damaged; the frames affected are decoded again.", cached.path)
+            out[damaged] = decoded = self.camera.read(slots[damaged])
+            with suppress(OSError):  # they are then decoded each time
+                cached.write(slots[damaged].tolist(), decoded)
+        return out
 
     def close(self) -> None:
-        self.pixels, self._buffers = None, Buffers()
+        if self._cached is not None:
+            self._cached.close()
+        self._cached, self._buffers = None, Buffers()
         self._packing.attach(None)
         self.camera.row_groups.clear()
-        if self._entry is not None:
-            self._entry.close()
-            self._entry = None
+
+    def _name(self, kind: str, size: int) -> str:
+        self._cache.check_fits(size)  # first, because an identity takes a look at every file
+        return f"{self.camera.identity()}.{kind}"
 
     def _pack(self) -> None:
         packing = self._packing
+
+        def build(descriptor: int) -> None:
+            self._build(packing.size, partial(packing.write, descriptor), len(packing.files))
+
         try:
-            packing.attach(self._open("images", packing.size, packing.write, len(packing.files)))
+            packing.attach(self._cache.open(self._name("images", packing.size), packing.size, build))
         except NotCached as reason:
             log.warning(
                 "%s is read straight from Parquet, which is slow, because %s.", self.camera.key, reason
             )
 
-    def _open(self, kind: str, size: int, write_part: Callable[[int, int], None], parts: int) -> mmap.mmap:
-        def build(descriptor: int) -> None:
-            if size > _WORTH_A_NOTICE_BYTES:
-                log.info("Caching %s in %s, once: %.1f GB.", self.camera.key, self._cache.folder, size / 1e9)
-            list(on_all_cores(partial(write_part, descriptor), range(parts)))
-            self.camera.row_groups.clear()
+    def _fill(self, write: Write) -> None:
+        self._build(self.size, partial(self._write_clip, write), len(self.camera.clips))
 
-        self._cache.check_fits(size)  # first, because an identity takes a look at every file
-        self._entry = self._cache.open(f"{self.camera.identity()}.{kind}", size, build)
-        return mmap.mmap(self._entry.fileno(), 0, access=mmap.ACCESS_READ)
+    def _build(self, size: int, write_part: Callable[[int], None], parts: int) -> None:
+        if size > _WORTH_A_NOTICE_BYTES:
+            log.info("Caching %s in %s, once: %.1f GB.", self.camera.key, self._cache.folder, size / 1e9)
+        list(on_all_cores(write_part, range(parts)))
+        self.camera.row_groups.clear()
 
-    def _write_clip(self, descriptor: int, number: int) -> None:
+    def _write_clip(self, write: Write, number: int) -> None:
         first, end = self.camera.starts[number : number + 2].tolist()
         rows = ((slot, slot - first) for slot in range(first, end))
         for slot, pixels in self.camera.decode(self.camera.clips[number], rows):
-            write_at(descriptor, np.ascontiguousarray(pixels).data.cast("B"), slot * pixels.size)
+            write([slot], pixels[None])

@@ -2,10 +2,9 @@
 
 import io
 import itertools
-import mmap
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,14 +61,13 @@ class Pictures:
     footer: pq.FileMetaData
     stored_bytes: int
     groups: RowGroups
-    packed: tuple[mmap.mmap, np.ndarray] | None = None
-    """A copy that is quick to reach, and each row's offset and size in it."""
+    packed: Callable[[int], bytes | None] | None = None
+    """Reads a row from a copy that is quick to reach, unless it is damaged there."""
 
     def encoded(self, frames: Iterable[int]) -> Iterator[bytes]:
         for frame in frames:
-            if packed := self.packed:
-                offset, size = packed[1][frame].tolist()
-                yield packed[0][offset : offset + size]
+            if (packed := self.packed) and (content := packed(frame)):
+                yield content
                 continue
             group, row = self._place(frame)
             yield self._content(self.groups.get(self, group)[row].as_py(), frame)

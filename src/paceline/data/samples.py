@@ -69,9 +69,9 @@ class Samples:
             )
         return "; ".join(parts)
 
-    def cached_frames(self) -> dict[str, np.ndarray]:
-        """uint8 (slots, H, W, 3) of each camera that the cache holds."""
-        return {key: frames.pixels for key, frames in self._frames.items() if frames.pixels is not None}
+    def cached_frames(self) -> dict[str, "Frames"]:
+        """Each camera that the cache holds."""
+        return {key: frames for key, frames in self._frames.items() if frames.is_cached}
 
     def gather(self, indices: np.ndarray, as_slots: Container[str] = ()) -> Batch:
         """A raw batch on the CPU. `index` numbers the anchor among all the rows, held-out ones included.

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1  # raise it whenever a stage's values or layout change
+_VERSION = 2  # raise it whenever a stage's values or layout change
 _INDICES = "frozen.indices"
 _MOST_PENDING = 4
 _NAMES = {
@@ -173,7 +173,7 @@ def _open(
         ]
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         try:
-            rows = FeatureCache(folder, key, len(samples), row_bytes[stage.key])
+            rows = FeatureCache(folder, f"{key}.features", len(samples), row_bytes[stage.key])
         except NotCached as reason:
             refusal = reason
         else:

@@ -2,12 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paceline.features import Batch
+
+if TYPE_CHECKING:
+    from paceline.data.frames import Frames
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +32,23 @@ class ResidentFrames:
         self.cameras: dict[str, Tensor] = {}
         """uint8 (slots, H, W, 3). Replaced whole, since the loader's threads read it."""
 
-    def upload(self, cached: Mapping[str, np.ndarray], budget_bytes: float) -> None:
+    def upload(self, cached: Mapping[str, "Frames"], budget_bytes: float) -> None:
         """As many whole cameras as fit. The others go on arriving with each batch."""
         for key, pixels in cached.items():
-            if pixels.nbytes > budget_bytes:
+            if pixels.size > budget_bytes:
                 continue
             try:
                 frames = torch.empty(pixels.shape, dtype=torch.uint8, device=self._device)
             except torch.OutOfMemoryError:
                 logger.warning("%s stays on the host: %s has no room for it.", key, self._device)
                 continue
-            count = max(1, _CHUNK_BYTES // pixels[0].nbytes)
-            for first in range(0, len(pixels), count):
-                frames[first : first + count] = torch.from_numpy(pixels[first : first + count].copy())
-            budget_bytes -= pixels.nbytes
+            count = max(1, _CHUNK_BYTES // frames[0].nbytes)
+            slots = np.arange(len(frames))
+            for first in range(0, len(frames), count):
+                frames[first : first + count] = torch.from_numpy(pixels.read(slots[first : first + count]))
+            budget_bytes -= pixels.size
             self.cameras = self.cameras | {key: frames}
-            logger.info("%s now stays on %s: %.2f GB.", key, self._device, pixels.nbytes / 1e9)
+            logger.info("%s now stays on %s: %.2f GB.", key, self._device, pixels.size / 1e9)
 
     def fill(self, batch: Batch) -> Batch:
         """Slots become images, laid out as the host's are. Batches loaded before the upload have theirs."""
