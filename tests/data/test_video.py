@@ -14,37 +14,15 @@ from paceline.data.findings import Unreadable
 from paceline.data.mp4 import read_packets
 from paceline.data.timing import Timeline
 from paceline.data.writer import Encoding, write_video
-from tests.data.support import b_frames, decode_plainly, remux
-from tests.data.synthetic import make_frames
+from tests.data.support import decode_plainly
+from tests.data.videos import EDITS, FRAMES, KINDS, MATRICES, set_edits, set_matrix, write_kind
 
 seeded = settings(derandomize=True, deadline=None, max_examples=15, database=None)
-FRAMES = make_frames(np.random.default_rng(0), 33, (64, 66))
-KINDS = {
-    "short_gop": (Encoding(), {}),
-    "b_frames": (b_frames(), {}),
-    "open_gop": (b_frames(more=":open-gop=1"), {}),
-    "av1": (Encoding("libsvtav1", options={"g": "8", "preset": "12"}), {}),
-    "hevc": (
-        Encoding("libx265", options={"preset": "ultrafast", "x265-params": "keyint=8:log-level=none"}),
-        {},
-    ),
-    "mpeg4": (Encoding("mpeg4", options={"g": "12"}), {}),
-    "vp9": (Encoding("libvpx-vp9", options={"g": "8", "deadline": "realtime"}), {}),
-    "with_audio": (b_frames(), {"audio": True, "movflags": "faststart"}),
-    "negative_delays": (b_frames(), {"movflags": "negative_cts_offsets"}),
-    "no_edit_list": (b_frames(), {"use_editlist": "0"}),
-    "fragmented": (b_frames(), {"movflags": "frag_keyframe+empty_moov"}),
-    "matroska": (b_frames(), {"container": "matroska"}),
-}
 
 
 @pytest.fixture(scope="module", params=KINDS)
 def recording(request, tmp_path_factory):
-    encoding, container = KINDS[request.param]
-    path = tmp_path_factory.mktemp("video") / f"{request.param}.mp4"
-    write_video(path, FRAMES, 30000 / 1001, encoding)
-    if container:
-        remux(path, **container)
+    path = write_kind(tmp_path_factory.mktemp("video"), request.param, 30000 / 1001)
     return path, decode_plainly(path)
 
 
@@ -56,7 +34,7 @@ def test_the_index_is_the_demuxers(recording):
         assert ours is None
         return
     theirs = video.demux_packets(path)
-    for name in ("offsets", "sizes", "seconds", "is_key"):
+    for name in ("offsets", "sizes", "seconds", "is_key", "is_shown"):
         np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-9, err_msg=name)
 
 
@@ -67,6 +45,49 @@ def test_any_frames_are_those_of_a_plain_decode(recording, frames):
     opened, shown, whole = video.open_video(path)
     assert len(shown) == whole == len(FRAMES)
     assert (np.stack(list(opened.decode(frames))) == plain[frames]).all()
+
+
+def assert_any_access_gives(path, wanted):
+    opened, shown, whole = video.open_video(path)
+    assert len(shown) == len(opened) == whole == len(wanted)
+    assert np.array_equal(np.stack(list(opened.decode(list(range(whole))))), wanted)
+    for frame in range(whole):
+        assert np.array_equal(next(opened.decode([frame])), wanted[frame]), frame
+
+
+@pytest.mark.parametrize("kind", ["short_gop", "open_gop", "intra_refresh", "hevc", "av1"])
+def test_an_edit_list_shows_only_its_frames(tmp_path, kind):
+    path = write_kind(tmp_path, kind)
+    content, plain = path.read_bytes(), decode_plainly(path)
+    for edits, frames in EDITS.values():
+        path.write_bytes(content)
+        set_edits(path, edits)
+        assert_any_access_gives(path, plain[frames])
+
+
+def test_frames_are_turned_as_the_display_matrix_says(tmp_path):
+    path = write_kind(tmp_path, "short_gop")
+    plain = decode_plainly(path)
+    for matrix, turn in MATRICES.values():
+        set_matrix(path, matrix)
+        assert_any_access_gives(path, turn(plain))
+        assert video.open_video(path)[0].format.size == turn(plain).shape[1:3]
+
+
+@pytest.mark.parametrize("kind", ["short_gop", "b_frames", "av1"])
+@pytest.mark.parametrize("filler", [b"\0", b"\xff"])
+def test_a_lost_packet_gives_no_wrong_frame_and_spoils_only_its_group(tmp_path, kind, filler):
+    path = write_kind(tmp_path, kind)
+    plain, opened = decode_plainly(path), video.open_video(path)[0]
+    with path.open("r+b") as file:
+        file.seek(int(opened.offsets[opened.key_packets[1]]))
+        file.write(filler * int(opened.sizes[opened.key_packets[1]]))
+    for frame in range(len(plain)):
+        if opened.key_frames[1] <= frame < opened.key_frames[2]:
+            with pytest.raises(Unreadable, match="is damaged"):
+                next(opened.decode([frame]))
+        else:
+            assert np.array_equal(next(opened.decode([frame])), plain[frame])
 
 
 def test_a_container_that_splits_packets_is_refused(tmp_path):
@@ -96,8 +117,8 @@ def test_rows_find_their_frames_anywhere_in_a_long_file(fps, multiple, before, r
     rate = fps * multiple
     shown = np.arange(before + rows * multiple + after) / rate
     span = Span("", before / rate, (before + rows * multiple) / rate)
-    listed = [(span, rows), (Span("", span.end, len(shown) / rate), after + 1)]
+    listed = [(span, rows), *[(Span("", span.end, len(shown) / rate), after + 1)] * bool(after)]
     timestamps = (np.arange(rows) / fps).astype(np.float32)
-    frames, notice = Timeline(shown, listed, fps).match(span, timestamps, 1e-4)
+    frames, notice = Timeline(shown, np.array([0]), listed, fps, 1e-4).match(0, timestamps)
     assert (notice is None) == (multiple == 1)
     assert (frames == before + multiple * np.arange(rows)).all()

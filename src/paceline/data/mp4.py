@@ -1,6 +1,7 @@
 """Reads the sample tables of a plain MP4 file (ISO 14496-12), without touching its frames.
 
-A demuxer would read the whole file for the same answer, which takes minutes on a large dataset.
+A demuxer would read the whole file for the same answer, which takes minutes on a large dataset, and PyAV's
+index of a stream lacks the times at which frames are shown.
 """
 
 import os
@@ -22,14 +23,16 @@ class Packets:
     offsets: np.ndarray
     sizes: np.ndarray
     seconds: np.ndarray
-    """When each is shown. Those before zero are only there for others to refer to."""
+    """When each is shown."""
     is_key: np.ndarray
+    is_shown: np.ndarray
+    """False for those that an edit list cuts, which are only there for others to refer to."""
     description: bytes | None
-    """Equal for files that one decoder can take turns on."""
+    """Equal for files that one decoder can take turns on, and that are turned alike."""
 
 
 def read_packets(descriptor: int) -> Packets | None:
-    """None for another container, or for an MP4 that is fragmented or edited."""
+    """None for another container, or for an MP4 that is fragmented or spliced."""
     movie = _read_movie(descriptor)
     if movie is None:
         return None
@@ -39,7 +42,7 @@ def read_packets(descriptor: int) -> Packets | None:
             return None
         for kind, track in _boxes(movie):
             if kind == b"trak" and _find(track, b"mdia", b"hdlr")[8:12] == b"vide":
-                return _read_track(track, _timescale(boxes[b"mvhd"]))
+                return _read_track(track, boxes[b"mvhd"])
     except (LookupError, ValueError, ZeroDivisionError, struct.error):
         pass  # FFmpeg has the last word on what looks malformed.
     return None
@@ -86,7 +89,7 @@ def _entries(box: memoryview, width: int, dtype: str = ">u4", skip: int = 4) -> 
     return np.frombuffer(box, dtype, count * width, skip + 4).astype(np.int64).reshape(count, width).T
 
 
-def _read_track(track: memoryview, movie_scale: int) -> Packets | None:
+def _read_track(track: memoryview, movie_header: memoryview) -> Packets | None:
     tables = dict(_boxes(_find(track, b"mdia", b"minf", b"stbl")))
     descriptions = list(_boxes(tables[b"stsd"][8:]))
     edit = _read_edit(track)
@@ -109,28 +112,38 @@ def _read_track(track: memoryview, movie_scale: int) -> Packets | None:
         ticks = ticks + np.repeat(delays, repeats)
     if len(ticks) != count:
         return None
-    wait, skipped = edit
-    seconds = (ticks - skipped) / _timescale(_find(track, b"mdia", b"mdhd"))
-    seconds[seconds >= 0] += wait / movie_scale
+    wait, skipped, duration = edit
+    scale, movie_scale = _timescale(_find(track, b"mdia", b"mdhd")), _timescale(movie_header)
+    seconds, is_shown = (ticks - skipped) / scale + wait / movie_scale, np.ones(count, bool)
+    if duration is not None:
+        is_shown = (skipped <= ticks) & (
+            ticks < skipped + (duration * scale + movie_scale // 2) // movie_scale
+        )
 
     is_key = np.full(count, b"stss" not in tables)
     if b"stss" in tables:
         is_key[_entries(tables[b"stss"], 1)[0] - 1] = True
 
-    codec, entry = descriptions[0]
+    (codec, entry), header = descriptions[0], _find(track, b"tkhd")
     # Bit rates differ from file to file, and mean nothing to a decoder.
     settings = [kind + bytes(body) for kind, body in _boxes(entry[_VISUAL_ENTRY_BYTES:]) if kind != b"btrt"]
-    return Packets(offsets, sizes, seconds, is_key, b"".join([codec, entry[:_VISUAL_ENTRY_BYTES], *settings]))
+    matrices = _matrix(movie_header, 48 if movie_header[0] else 36), _matrix(header, 52 if header[0] else 40)
+    description = b"".join([codec, entry[:_VISUAL_ENTRY_BYTES], *settings, *matrices])
+    return Packets(offsets, sizes, seconds, is_key, is_shown, description)
 
 
-def _read_edit(track: memoryview) -> tuple[int, int] | None:
-    """The pause before the first frame and the ticks skipped, unless the edit list does more than that."""
+def _matrix(header: memoryview, start: int) -> memoryview:
+    return header[start : start + 36]
+
+
+def _read_edit(track: memoryview) -> tuple[int, int, int | None] | None:
+    """The pause at the start, the ticks skipped and the duration, unless the edit list does more than that."""
     if b"edts" not in dict(_boxes(track)):
-        return 0, 0
+        return 0, 0, None
     box = _find(track, b"edts", b"elst")
     match list(struct.iter_unpack(">Qqi" if box[0] else ">Iii", box[8:])):
-        case [(_, skipped, _)] if skipped >= 0:
-            return 0, skipped
-        case [(wait, -1, _), (_, skipped, _)] if skipped >= 0:
-            return wait, skipped
+        case [(duration, skipped, _)] if skipped >= 0 and duration:
+            return 0, skipped, duration
+        case [(wait, -1, _), (duration, skipped, _)] if skipped >= 0 and duration:
+            return wait, skipped, duration
     return None

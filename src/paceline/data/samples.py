@@ -69,6 +69,10 @@ class Samples:
             )
         return "; ".join(parts)
 
+    def corrections(self) -> dict[str, list[str]]:
+        """`Camera.corrections` of each camera that has any."""
+        return {key: found for key, frames in self._frames.items() if (found := frames.camera.corrections())}
+
     def cached_frames(self) -> dict[str, "Frames"]:
         """Each camera that the cache holds."""
         return {key: frames for key, frames in self._frames.items() if frames.is_cached}
