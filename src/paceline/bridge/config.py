@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from paceline.bridge.data import DataFacts
 from paceline.config.codec import encode
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
-from paceline.config.schema import hidden, own_settings
+from paceline.config.schema import alternatives, hidden, own_settings
 from paceline.errors import UserError
-from paceline.features import ACTION, FeatureType, Stats, Windows
+from paceline.features import ACTION, STATE, Stats, Windows
 from paceline.policies.registry import POLICY_TYPES
 
 if TYPE_CHECKING:
@@ -37,8 +38,9 @@ class BridgedConfig(PolicyConfig):
     lerobot_class: ClassVar[Any]
 
     trusted: bool = hidden(False)
-    """Whether a checkpoint's processors may import code."""
+    """Whether the model and its processors may import code that settings name, as from the Hub."""
     uses_groups: bool = hidden(True)
+    data_facts: DataFacts | None = hidden(None)  # noqa: RUF009 (it makes a field)
 
     def __post_init__(self) -> None:
         self.input_features = {k: v for k, v in self.input_features.items() if k != REWARD_AS_OBSERVED}
@@ -52,10 +54,37 @@ class BridgedConfig(PolicyConfig):
         import torch
 
         values = encode(self) | {"device": self.device or ("cuda" if torch.cuda.is_available() else "cpu")}
+        values["trust_remote_code"] = self.trusted
         given = {each.name for each in dataclasses.fields(self.lerobot_class) if each.init}
         given -= {name for name in ("input_features", "output_features") if not values[name]}
         with refusals(self.type):
-            return draccus.decode(self.lerobot_class, {k: v for k, v in values.items() if k in given})
+            theirs = draccus.decode(self.lerobot_class, {k: v for k, v in values.items() if k in given})
+            if self.data_facts is not None and self.output_features:  # as LeRobot's training does
+                if hasattr(theirs, "set_dataset_feature_metadata"):
+                    theirs.set_dataset_feature_metadata(self.data_facts.features)
+                theirs._runtime_dataset_meta = self.data_facts
+        return theirs
+
+    def with_data(self, dataset: Any) -> Self:
+        """For training on `dataset`, unless that needs more of LeRobot's loop than ours can give."""
+        from lerobot.policies import PreTrainedPolicy, get_policy_class
+
+        theirs = self.theirs()
+        with refusals(self.type):
+            saves = get_policy_class(self.type)._save_pretrained
+        needs = {
+            "writes its checkpoints in a way of its own": saves is not PreTrainedPolicy._save_pretrained,
+            "leaves out the first frames of episodes": getattr(theirs, "drop_n_first_frames", 0),
+            "loads only a part of its base": not getattr(theirs, "load_action_modules", True),
+            "learns from the data's language columns": getattr(theirs, "recipe", None) is not None
+            and dataset.known_names & {"language_persistent", "language_events"},
+        }
+        for need, applies in needs.items():
+            if applies:
+                raise UserError(
+                    f"This {self.type} {need}, which Paceline can't do. Train it with lerobot-train."
+                )
+        return replace(self, data_facts=DataFacts.of(dataset))
 
     def for_run(self, joints: list[str], device: str, uses_groups: bool) -> Self:
         names: dict[str, Any] = (
@@ -68,20 +97,19 @@ class BridgedConfig(PolicyConfig):
 
     def windows(self) -> Windows:
         theirs = self.theirs()
-        observed, actions, rewards = (
+        observed, seen, felt, actions, rewards = (
             None if offsets is None else tuple(offsets)
             for offsets in (
                 theirs.observation_delta_indices,
+                getattr(theirs, "image_observation_delta_indices", None) or theirs.observation_delta_indices,
+                getattr(theirs, "state_observation_delta_indices", None) or theirs.observation_delta_indices,
                 theirs.action_delta_indices,
                 theirs.reward_delta_indices,
             )
         )
         # LeRobot's loader gives a single frame of video no time axis; its policies make up the empty cameras.
-        offsets = {
-            key: None if feature.type is FeatureType.VISUAL and observed == (0,) else observed
-            for key, feature in self.input_features.items()
-            if "empty_camera" not in key
-        }
+        own = dict.fromkeys(self.cameras, None if seen == (0,) else seen) | {STATE: felt}
+        offsets = {key: own.get(key, observed) for key in self.input_features if "empty_camera" not in key}
         offsets |= {ACTION: actions} | ({REWARD_AS_OBSERVED: rewards} if rewards else {})
         return Windows(offsets, getattr(theirs, "drop_n_last_frames", 0))
 
@@ -134,12 +162,13 @@ def bridged_class(name: str) -> type[BridgedConfig]:
         "n_action_steps",
         "normalization_mapping",
         "use_amp",
+        "dtype",
     }
-    annotations = typing.get_type_hints(theirs) | {"normalization_mapping": dict[str, str]}
+    annotations = typing.get_type_hints(theirs)
     fields = {"n_action_steps": (int, hidden(1))} | {
-        each.name: (annotations[each.name], _default(each))
+        each.name: _as_ours(each, annotations[each.name])
         for each in dataclasses.fields(theirs)
-        if each.name not in {*ours, "use_peft"}
+        if each.name not in {*ours, "use_peft", "trust_remote_code"}
     }
     # Where a size does matter, the check of the weights' shapes finds it.
     is_vla = name not in _WITHOUT_LANGUAGE
@@ -147,7 +176,8 @@ def bridged_class(name: str) -> type[BridgedConfig]:
         theirs.__name__,
         [(field, annotation, default) for field, (annotation, default) in fields.items()],
         bases=(BridgedConfig,),
-        namespace={"type": name, "lerobot_class": theirs, "reads_task": is_vla, "pads_vectors": is_vla},
+        namespace={"type": name, "lerobot_class": theirs, "reads_task": is_vla, "pads_vectors": is_vla}
+        | {"resizes_images": name == "fastwam"},  # whose saved features have the size after its own resizing
         kw_only=True,
     )
 
@@ -181,6 +211,11 @@ def _lerobot_configs(wanted: str) -> dict[str, Any]:
     from lerobot.configs import PreTrainedConfig
     from lerobot.utils.import_utils import register_third_party_plugins
 
+    if not hasattr(PreTrainedConfig, "trust_remote_code"):  # before that, some policies ran Hub code unasked
+        raise UserError(
+            f"{_unknown(wanted)} LeRobot's other policies need LeRobot 0.7.1 or later: "
+            "pip install -U 'paceline[lerobot]'"
+        )
     register_third_party_plugins()
     return PreTrainedConfig.get_known_choices()
 
@@ -189,11 +224,20 @@ def _unknown(name: str) -> str:
     return f"The policy type {name!r} is unknown. Use one of: {', '.join(POLICY_TYPES)}; or package.module:Class."
 
 
-def _default(theirs: dataclasses.Field[Any]) -> Any:
-    make = theirs.default_factory
+def _as_ours(theirs: dataclasses.Field[Any], annotation: Any) -> tuple[Any, Any]:
+    """A field's type and default. What isn't plain data is held as LeRobot's config.json spells it."""
+    import draccus
+    import torch
+
+    default, make = theirs.default, theirs.default_factory
+    kinds = alternatives(annotation)
+    if torch.dtype in kinds:
+        return str | None, dataclasses.field(default=default and str(default).removeprefix("torch."))
     if theirs.name == "normalization_mapping" and callable(make):
-        return dataclasses.field(default_factory=lambda: encode(make()))
-    return dataclasses.field(default=theirs.default, default_factory=make)
+        return dict[str, str], dataclasses.field(default_factory=lambda: encode(make()))
+    if hasattr(kinds[0], "to_json_string") and callable(make):  # one of transformers' configs
+        return dict[str, Any], dataclasses.field(default_factory=lambda: draccus.encode(make()))
+    return annotation, dataclasses.field(default=default, default_factory=make)
 
 
 def _shared_fields(preset: Any, ours: type) -> dict[str, Any]:

@@ -2,13 +2,18 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
+
+import torch
 
 from paceline.bridge.config import BridgedConfig, refusals
 from paceline.config.optimizer import OptimizerConfig
 from paceline.errors import UserError
 from paceline.features import Batch
 from paceline.policies.module import ModulePolicy
+
+_TOWERS = re.compile("vision|visual|vlm|language|text_|llm|backbone|vae")
 
 
 class BridgedPolicy(ModulePolicy):
@@ -18,8 +23,34 @@ class BridgedPolicy(ModulePolicy):
         from lerobot.policies import get_policy_class
 
         with refusals(config.type):
-            super().__init__(get_policy_class(config.type)(config.theirs()), config)
+            facts = {"dataset_meta": config.data_facts} if config.data_facts else {}
+            super().__init__(get_policy_class(config.type)(config.theirs(), **facts), config)
         self._count_vqbet_passes(-math.inf)  # a copy for validation must stay in the phase of its weights
+
+    def load_backbones(self) -> None:
+        """The model has loaded what it loads. A weight that comes out otherwise under another seed is random."""
+        config, frozen = self.config, self._frozen_towers()
+        if base := self.module.config.pretrained_path:
+            raise UserError(
+                f"LeRobot starts {config.type} from {base}. Use --policy.path={base} in place of its type."
+            )
+        if not (config.reads_task and frozen):
+            return
+        with torch.random.fork_rng():
+            torch.manual_seed(torch.initial_seed() + 1)
+            twin = dict(BridgedPolicy(config).named_parameters())
+        random = [name for name, weight in frozen.items() if not torch.equal(weight, twin[name].to(weight))]
+        if random:
+            raise UserError(
+                f"--policy.type={config.type} starts with random values in {random[0]}, which is frozen, so it "
+                "would stay random. Start from trained weights, with --policy.path in place of --policy.type; "
+                "or let it train."
+            )
+
+    def _frozen_towers(self) -> dict[str, torch.Tensor]:
+        """But for language heads, which some models freeze because nothing reads them."""
+        weights = ((name, each) for name, each in self.named_parameters() if not each.requires_grad)
+        return {name: each for name, each in weights if _TOWERS.search(name) and "lm_head" not in name}
 
     def start_at(self, step: int, accumulation: int) -> None:
         """VQ-BeT ends its first phase by a count of forward passes that no checkpoint holds.

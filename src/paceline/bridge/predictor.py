@@ -18,6 +18,10 @@ class BridgedPredictor(Predictor):
         policy: Any = self.policy
         processor: Any = self.processor
         if situation.step == 0:
+            from lerobot.processor import bind_relative_anchor
+
+            # Or each queued action would be added to the state of its own frame, and not to its chunk's.
+            bind_relative_anchor(policy.module, processor.before)
             for part in (policy.module, processor.before, processor.after):
                 part.reset()
         batch: Batch = {TASK: [situation.prompt]}

@@ -1,7 +1,6 @@
 """LeRobot's own pipelines, in the place of our processor."""
 
 import json
-import pkgutil
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,14 +10,12 @@ import torch
 from torch import Tensor
 
 from paceline.bridge.config import REWARD, REWARD_AS_OBSERVED, refusals
-from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.pretrained import Pretrained
-from paceline.compat.processors import POSTPROCESSOR, PREPROCESSOR
-from paceline.compat.trust import RUN_HUB_CODE
-from paceline.errors import UserError
+from paceline.compat.robot import POSTPROCESSOR, PREPROCESSOR, policy_steps
+from paceline.compat.stored import weight_files
 from paceline.features import Batch, Stats, pad_key
+from paceline.policies.flow.pretrained import read_folder, write_folder
 from paceline.policies.processor import Processor
-from paceline.policies.registry import TRUST
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,20 @@ def read_pipelines(
     if pretrained.processing is None:
         return None
     pretrained.fetch_tensors()
-    files = [path for path in pretrained.folder.iterdir() if path.suffix in (".json", ".safetensors")]
-    return SavedPipelines(
-        {path.name: path.read_bytes() for path in files if path.name != WEIGHTS_FILE}, keep_stats, is_resumed
-    )
+    folder = pretrained.folder
+    paths = {path for path in folder.iterdir() if path.suffix in (".json", ".safetensors")}
+    paths |= {folder / part for part in pretrained.processing.artifacts.values()}
+    files = {}
+    for path in paths - {*weight_files(folder)}:
+        name = path.relative_to(folder).as_posix()
+        if path.is_dir():
+            files |= {f"{name}/{inner}": content for inner, content in read_folder(path).items()}
+        else:
+            files[name] = path.read_bytes()
+    for name in (f"{PREPROCESSOR}.json", f"{POSTPROCESSOR}.json"):
+        pipeline = json.loads(files[name])
+        files[name] = json.dumps(pipeline | {"steps": policy_steps(pipeline["steps"])}).encode()
+    return SavedPipelines(files, keep_stats, is_resumed)
 
 
 class BridgedProcessor(Processor):
@@ -55,15 +62,21 @@ class BridgedProcessor(Processor):
         self.config = config
         theirs = config.theirs()
         tensors = {key: {name: torch.tensor(v) for name, v in each.items()} for key, each in stats.items()}
-        with refusals(config.type), tempfile.TemporaryDirectory() as folder:
+        if (
+            saved
+            and not (saved.keep_stats or saved.is_resumed)
+            and getattr(theirs, "recipe", None) is not None
+        ):
+            saved = None  # the base's would render its own recipe, and not this run's
+        with refusals(config.type):
             theirs.validate_features()  # which adds the features that some policies make up
             options: dict[str, Any] = {} if saved and saved.keep_stats else {"dataset_stats": tensors}
             if saved is not None:
-                if not config.trusted:
-                    _refuse_code(saved, theirs)
-                for name, content in saved.files.items():
-                    Path(folder, name).write_bytes(content)
-                options |= {"pretrained_path": folder, **_overrides(theirs, saved, tensors)}
+                self._folder = (
+                    tempfile.TemporaryDirectory()
+                )  # kept, since a step may read it when first called
+                write_folder(Path(self._folder.name), saved.files)
+                options |= {"pretrained_path": self._folder.name, **_overrides(theirs, saved, tensors)}
             self.before, self.after = make_pre_post_processors(theirs, **options)
 
     def __call__(self, batch: Batch) -> Batch:
@@ -111,34 +124,3 @@ def _overrides(theirs: Any, saved: SavedPipelines, stats: dict[str, Any]) -> dic
         }
         for pipeline, wanted in changes.items()
     }
-
-
-def _refuse_code(saved: SavedPipelines, theirs: Any) -> None:
-    # A new run of such a policy loads a tokenizer's code from the Hub, so its resume may do so again.
-    has_run_it = saved.is_resumed and theirs.type in RUN_HUB_CODE
-    for step in saved.steps(PREPROCESSOR) + saved.steps(POSTPROCESSOR):
-        if "registry_name" in step:
-            name = str(step["registry_name"])
-            runs_code = name.startswith(("action_tokenizer", "groot")) and not has_run_it
-        else:
-            name = str(step.get("class"))
-            runs_code = not _is_unregistered_step(name, type(theirs).__module__.partition(".")[0])
-        if runs_code:
-            raise UserError(
-                f"The checkpoint's processor has the step {name}, which runs code that it names. {TRUST}."
-            )
-
-
-def _is_unregistered_step(name: str, package: str) -> bool:
-    """LeRobot saves only these by their class, but on loading calls whatever is named, with any arguments."""
-    from lerobot.processor import ProcessorStep
-
-    if name.partition(".")[0] != package:
-        return False
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        return False
-    return (
-        isinstance(found, type) and issubclass(found, ProcessorStep) and not hasattr(found, "_registry_name")
-    )

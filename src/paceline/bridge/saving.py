@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from paceline.bridge.processor import BridgedProcessor
-from paceline.compat.files import read_json, write_json
-from paceline.compat.processors import POSTPROCESSOR, PREPROCESSOR
+from paceline.compat.robot import POSTPROCESSOR, PREPROCESSOR
 from paceline.compat.weights import tied_names, write_weights
 
 
@@ -17,7 +16,6 @@ def save_bridged(
     policy: Any,
     weights: Mapping[str, Tensor],
     processor: BridgedProcessor,
-    rename_map: Mapping[str, str],
 ) -> None:
     policy.module.config.save_pretrained(folder)
     repeats = {name for names in tied_names(policy) for name in names[1:]}
@@ -26,9 +24,3 @@ def save_bridged(
     )
     processor.before.save_pretrained(folder, config_filename=f"{PREPROCESSOR}.json")
     processor.after.save_pretrained(folder, config_filename=f"{POSTPROCESSOR}.json")
-    # In training the loader renames. Whoever runs the policy needs the pipeline to.
-    pipeline = read_json(folder / f"{PREPROCESSOR}.json")
-    for step in pipeline["steps"]:
-        if step.get("registry_name") == "rename_observations_processor":
-            step["config"]["rename_map"] = dict(rename_map)
-    write_json(folder / f"{PREPROCESSOR}.json", pipeline)

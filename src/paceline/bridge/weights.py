@@ -16,15 +16,18 @@ from paceline.policies.interface import Policy
 
 logger = logging.getLogger(__name__)
 
+_LOADERS = {"from_pretrained", "_load_checkpoint"}
+
 
 def checked_weights(
     pretrained: Pretrained, policy: Policy, restart_resized: bool = False
 ) -> Mapping[str, Tensor]:
     """For any policy. X-VLA's published checkpoints, for one, fit only through its `from_pretrained`."""
+    pretrained.fetch_tensors()  # a failed checksum is no matter of names
     try:
         return pretrained.weights(policy, restart_resized=restart_resized)
     except UserError as error:
-        if not isinstance(policy, BridgedPolicy) or "from_pretrained" not in vars(type(policy.module)):
+        if not isinstance(policy, BridgedPolicy) or not _LOADERS & vars(type(policy.module)).keys():
             raise
         return _through_own_loader(pretrained, policy, error)
 

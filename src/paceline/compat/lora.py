@@ -50,7 +50,6 @@ def save_adapter(
     factors: Mapping[str, Mapping[str, Tensor]],
     whole: Mapping[str, Tensor],
     stats: Stats,
-    rename_map: Mapping[str, str],
 ) -> None:
     """`factors` holds lora_A and lora_B by layer."""
     stored_name = adapter_for(config.type).stored_name
@@ -74,7 +73,7 @@ def save_adapter(
     }
     write_json(folder / ADAPTER_SETTINGS, description)
     write_json(folder / CONFIG, write_policy_fields(config) | {"use_peft": True})
-    write_processors(folder, config, stats, rename_map, None)
+    write_processors(folder, config, stats, {}, None)
 
 
 def _their_name(config: PolicyConfig, module: str) -> str:

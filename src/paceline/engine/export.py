@@ -34,7 +34,7 @@ class Exporter:
             export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
             write_robot(folder.with_name(ADAPTER), config.policy, setup.dataset.robot)
         if isinstance(processor, BridgedProcessor):
-            save_bridged(folder, self.trainer.policy, weights, processor, config.rename_map)
+            save_bridged(folder, self.trainer.policy, weights, processor)
         else:
             save_pretrained(
                 folder,

@@ -128,7 +128,6 @@ def export_adapter(
         factors,
         trained_whole,
         stats,
-        config.rename_map,
     )
 
 

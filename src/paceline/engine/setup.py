@@ -164,6 +164,8 @@ def _fit_to_data(asked: TrainConfig, dataset: Any, precedent: Precedent, world: 
         )
     if policy.reads_task and not dataset.tasks:
         raise UserError(f'{policy.type} reads an instruction. Add it to each item, as "task".')
+    if isinstance(policy, BridgedConfig):
+        policy = policy.with_data(dataset)
     if dataset.features:
         policy = bind_features(
             policy,

@@ -1,0 +1,26 @@
+"""What LeRobot's policies ask of a dataset's metadata, answered for the data as it is after our loader."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from paceline.features import FeatureType
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """It names no folder: a policy that read the files itself would miss renames, joins and mixing."""
+
+    fps: float | None
+    features: dict[str, dict[str, Any]]
+
+    @classmethod
+    def of(cls, dataset: Any) -> Self:
+        features: dict[str, dict[str, Any]] = {}
+        for key, feature in dataset.features.items():
+            if feature.type is FeatureType.VISUAL:
+                shape, axes = (*feature.shape[1:], feature.shape[0]), ["height", "width", "channels"]
+                features[key] = {"dtype": "video", "shape": shape, "names": axes}
+            else:
+                names = [*dataset.robot.joints.get(key, ())] or None
+                features[key] = {"dtype": "float32", "shape": feature.shape, "names": names}
+        return cls(dataset.robot.fps, features)
