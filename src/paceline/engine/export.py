@@ -46,11 +46,16 @@ class Exporter:
         write_robot(folder, config.policy, setup.dataset.robot)
         if folder.name == scored_weights(config.ema):
             folder.with_name(SCORED).symlink_to(folder.name)
+        has_moved = getattr(setup.dataset, "split_has_moved", False)
         write_train_config(
             folder,
             replace(setup.asked, policy=config.policy, output_dir=str(setup.folder)),
             steps=self.trainer.plan.steps,
-            batch_size=setup.batching.size * setup.batching.accumulation,
+            batch_size=setup.batching.size,
+            accumulation=setup.batching.accumulation,
+            ranks=setup.batching.ranks,
+            precision=setup.precision.name,
+            held_out=[index for _, index, _ in setup.dataset.held_out_episodes] if has_moved else (),
             optimizer=config.optimizer,
             scheduler=config.scheduler,
         )
