@@ -52,6 +52,13 @@ def test_the_depth_is_as_stated(load):
             load(source, "it")
 
 
+def test_too_many_values(monkeypatch):
+    monkeypatch.setattr(text, "MAX_YAML_VALUES", 4)
+    assert text.load_yaml("[a, b, c]", "it") == ["a", "b", "c"]
+    with pytest.raises(UserError, match="limit of 4 values"):
+        text.load_yaml("[a, b, c, d]", "it")
+
+
 def test_aliases_as_people_use_them():
     tree = text.load_yaml("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}\nc: *a", "it")
     assert tree == {"a": {"x": "1", "y": "2"}, "b": {"x": "1", "y": "3"}, "c": {"x": "1", "y": "2"}}

@@ -17,6 +17,7 @@ MAX_DEPTH = 64
 MAX_JSON_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20
 """Also with every alias written out. It is less than JSON's because PyYAML is a hundred times slower."""
+MAX_YAML_VALUES = 100_000
 
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit"
 
@@ -87,7 +88,17 @@ def load_yaml(source: str | bytes, origin: object) -> Any:
 
     class Loader(yaml.SafeLoader):
         yaml_implicit_resolvers: ClassVar = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}  # type: ignore[misc]
-        size = 0
+        size = values = depth = 0
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            self.values, self.depth = self.values + 1, self.depth + 1
+            if self.depth > MAX_DEPTH + 1:
+                raise Malformed(origin, _TOO_DEEP)
+            if self.values > MAX_YAML_VALUES:
+                raise Malformed(origin, f"has more than the limit of {MAX_YAML_VALUES:,} values. Use JSON")
+            node = super().compose_node(parent, index)
+            self.depth -= 1
+            return node
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             node, seen = super().compose_mapping_node(anchor), set()
@@ -115,8 +126,6 @@ def load_yaml(source: str | bytes, origin: object) -> Any:
     Loader.add_constructor("tag:yaml.org,2002:str", Loader.construct_text)
     try:
         return yaml.load(source, Loader)
-    except RecursionError:
-        raise Malformed(origin, _TOO_DEEP) from None
     except (
         yaml.YAMLError,
         ValueError,
