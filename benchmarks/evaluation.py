@@ -2,7 +2,8 @@
 
     python -m benchmarks.evaluation [pusht] [aloha] [--videos=off|default] [--rounds=3]
 
-The weights are random, so every episode runs to its limit on both sides.
+The weights are random, so every episode runs to its limit on both sides. LeRobot plays all episodes at once,
+in synchronous or asynchronous simulators, whichever a trial finds faster.
 """
 
 import argparse
@@ -103,11 +104,15 @@ def compare(name: str, checkpoint: str, videos: bool, rounds: int, steps: int | 
     print(f"\n{case.title}: {case.episodes} × {steps} steps, videos {'on' if videos else 'off'}", flush=True)
     flags = [f"--policy.path={checkpoint}", "--policy.device=cpu", f"--env.type={name}"]
     flags += [f"--eval.n_episodes={case.episodes}", f"--env.episode_length={steps}"]
-    # LeRobot 0.6.1's asynchronous simulators crash: their processes never import the simulator's package.
-    at_its_best = [f"--eval.batch_size={case.episodes}", "--eval.use_async_envs=false"]
+    at_its_best = [*flags, f"--eval.batch_size={case.episodes}"]
+    if case.episodes > 1:  # a single simulator is always synchronous
+        choices = [f"--eval.use_async_envs={value}" for value in ("true", "false")]
+        trial = {each: measure("lerobot", videos, [*at_its_best, each])["episode_s"] for each in choices}
+        print("  LeRobot's seconds for an episode:", {each: round(trial[each], 2) for each in trial})
+        at_its_best.append(min(trial, key=trial.__getitem__))
     sides = {
         "paceline": partial(measure, "paceline", videos, flags),
-        "lerobot": partial(measure, "lerobot", videos, flags + at_its_best),
+        "lerobot": partial(measure, "lerobot", videos, at_its_best),
     }
     ours, theirs = alternate(sides, rounds).values()
     for key, label in (("episode_s", "an episode"), ("seconds", "the whole command")):

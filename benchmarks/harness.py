@@ -24,6 +24,19 @@ _MARK = "benchmark figures: "
 
 Figures = dict[str, float]
 
+# Diffusion's preset has no flag for a fused optimizer, so this spells the preset out.
+_FUSED_DIFFUSION = (
+    "--use_policy_training_preset=false --optimizer.type=adam --optimizer.fused=true --optimizer.lr=1e-4 "
+    "--optimizer.betas=[0.95,0.999] --optimizer.weight_decay=1e-6 "
+    "--scheduler.type=diffuser --scheduler.num_warmup_steps=500"
+)
+
+
+def for_lerobot(flags: Sequence[str]) -> list[str]:
+    """`flags` of `lerobot-train`, with its fused optimizer and without its tracker, which is on by default."""
+    fused = _FUSED_DIFFUSION if "--policy.type=diffusion" in flags else "--policy.optimizer_fused=true"
+    return [*flags, *fused.split(), "--trackio.enable=false"]
+
 
 @dataclass(frozen=True)
 class Finished:

@@ -54,7 +54,7 @@ def measure(side):
         else:
             from lerobot.scripts import lerobot_train
 
-            sys.argv[1:] = flags
+            sys.argv[1:] = harness.for_lerobot(flags)
             with timed(lerobot_train, "update_policy", steps), timed(lerobot_train, "save_checkpoint", saves):
                 lerobot_train.main()
     # A background write competes with the steps that follow it, so also count all that they lose.

@@ -3,9 +3,10 @@
     python -m benchmarks.smolvla [--rounds 3] [--steps 2]
 
 Both sides run their real command from the published SmolVLM2 weights, and the first step is a warm-up.
-LeRobot's bf16 layers are cast to fp32, since a CPU without bf16 would emulate them. Paceline runs twice
-with one seed, and so on the same frames: with an empty cache, as in a first epoch, and then as in later ones.
-Each round has another seed, since Paceline's time depends on how many actions lie past an episode's end.
+LeRobot has its fused optimizer. Its bf16 layers are cast to fp32, since a CPU without bf16 would emulate them.
+Paceline runs twice with one seed, and so on the same frames: with an empty cache, as in a first epoch, and then
+as in later ones. Each round has another seed, since Paceline's time depends on how many actions lie
+past an episode's end.
 """
 
 import argparse
@@ -64,7 +65,7 @@ def run_lerobot(steps: int) -> None:
     lerobot_train.make_policy = lambda *given, **keywords: make(*given, **keywords).float()
     lerobot_train.update_policy = timed_update
     with tempfile.TemporaryDirectory() as scratch:
-        sys.argv[1:] = [*arguments(steps, Path(scratch, "run")), "--num_workers=0"]
+        sys.argv[1:] = harness.for_lerobot([*arguments(steps, Path(scratch, "run")), "--num_workers=0"])
         lerobot_train.train()
     harness.report(step_s=(ends[-1] - ends[0]) / steps)
 

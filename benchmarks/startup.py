@@ -38,7 +38,7 @@ def paceline() -> harness.Figures:
 
 def lerobot() -> harness.Figures:
     with tempfile.TemporaryDirectory() as scratch:
-        flags, mark = CASE.arguments(1, Path(scratch, "run")), Path(scratch, "updated")
+        flags, mark = harness.for_lerobot(CASE.arguments(1, Path(scratch, "run"))), Path(scratch, "updated")
         return until_written("lerobot", mark, "-c", LEROBOT, *flags, "--num_workers=0", mark)
 
 

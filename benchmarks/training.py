@@ -3,7 +3,8 @@
     python -m benchmarks.training [--cases keypoints pixels act] [--rounds 3]
 
 Both sides run their real command. The first steps are left out as warm-up, and a step includes its wait for data.
-In the first round LeRobot runs with each of several worker and thread counts, and it keeps the fastest.
+LeRobot has its fused optimizer. In the first round it tries several worker and thread counts, and on keypoints
+its compiled U-Net too, and it keeps the fastest.
 Paceline loads inside the step, since its threads would have so short a run's batches ready before the clock starts.
 Backbones start from random weights, so that nothing is downloaded.
 """
@@ -39,7 +40,7 @@ class Case:
     """A multiple of `warmup`."""
     floor: float
     lerobot_settings: tuple[str, ...]
-    """Each is workers:threads, where 0 threads means one for each core."""
+    """Each is workers:threads, where 0 threads means one for each core, and perhaps :compiled."""
 
     def arguments(self, steps: int, folder: Path) -> list[str]:
         dataset = [f"--dataset.repo_id=local/{self.dataset}", f"--dataset.root={harness.DATA / self.dataset}"]
@@ -54,7 +55,7 @@ CASES = {
         warmup=10,
         steps=40,
         floor=3.5,
-        lerobot_settings=("0:0", "1:0", "2:0", "1:1"),
+        lerobot_settings=("0:0", "1:0", "2:0", "1:1", "0:0:compiled"),
     ),
     "pixels": Case(
         "Small Diffusion on pusht, batch 32",
@@ -120,11 +121,12 @@ def run_lerobot(case: Case, settings: list[str]) -> None:
 
     lerobot_train.update_policy = timed_update
     for setting in settings:
-        workers, threads = map(int, setting.split(":"))
-        torch.set_num_threads(threads or cores)
+        workers, threads, *compiled = setting.split(":")
+        torch.set_num_threads(int(threads) or cores)
         with tempfile.TemporaryDirectory() as scratch:
-            sys.argv[1:] = case.arguments(case.warmup + case.steps, Path(scratch, "run"))
+            sys.argv[1:] = harness.for_lerobot(case.arguments(case.warmup + case.steps, Path(scratch, "run")))
             sys.argv += [f"--num_workers={workers}", "--dataloader_multiprocessing_context=fork"]
+            sys.argv += ["--policy.compile_model=true"] * len(compiled)
             lerobot_train.train()
         harness.report(**{setting: (ends[-1] - ends[-1 - case.steps]) / case.steps})
 

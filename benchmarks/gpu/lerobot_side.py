@@ -1,10 +1,9 @@
-"""LeRobot's own policy, processors, optimizer and update, on batches that lie ready in pinned memory."""
+"""LeRobot's own policy, processors, fused optimizer and update, on batches that lie ready in pinned memory."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import draccus
@@ -15,6 +14,7 @@ from accelerate.state import AcceleratorState
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.scripts.lerobot_train import update_policy
+from lerobot.utils.logging_utils import AverageMeter, MetricsTracker
 
 from benchmarks.gpu.cases import EPOCH_STEPS, Case
 from benchmarks.gpu.rig import PREDICTED_AT_ONCE
@@ -45,6 +45,7 @@ def measure_lerobot(
         mixed_precision=precision, cpu=device.type == "cpu", step_scheduler_with_optimizer=False
     )
     preset, schedule = config.get_optimizer_preset(), config.get_scheduler_preset()
+    preset.fused = True
     optimizer = preset.build(policy.get_optim_params())
     scheduler = schedule and schedule.build(optimizer, 100_000)
     policy, optimizer, scheduler = accelerator.prepare(policy, optimizer, scheduler)
@@ -72,7 +73,8 @@ def measure_lerobot(
     yield {"predict_s": seconds_each(predict, 1, device)}
 
     batches = itertools.cycle([loaded(step * case.batch, case.batch) for step in range(EPOCH_STEPS)])
-    tracker = SimpleNamespace(update_metrics=lambda _: None)
+    meters = {name: AverageMeter(name) for name in ("loss", "grad_norm", "lr", "update_s")}
+    tracker = MetricsTracker(case.batch, len(samples), 1, meters)
 
     def step() -> None:
         batch = prepared(next(batches))
