@@ -3,10 +3,15 @@
 import json
 import statistics
 import sys
+from contextlib import closing
+from functools import partial
 
 import pytest
 
 from paceline.cli.main import main
+from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.eval.results import success_interval
+from paceline.eval.rollout import Simulators
 from paceline.features import STATE, Feature, FeatureType
 from tests.eval.support import KEYPOINT_FEATURES, make_predictor, pusht_stats, save
 
@@ -20,6 +25,10 @@ PIXEL_FEATURES = {
 KEYPOINTS = "--env.obs_type=environment_state_agent_pos"
 
 
+def _without_videos(evaluate, **settings):
+    return evaluate(**settings | {"max_episodes_rendered": 0})
+
+
 def both(tmp_path, monkeypatch, features, flags):
     """Our eval_info.json and LeRobot's, from the same flags."""
     lerobot_eval = pytest.importorskip("lerobot.scripts.lerobot_eval")
@@ -31,6 +40,9 @@ def both(tmp_path, monkeypatch, features, flags):
     main(["eval", *flags, "--eval.n_videos=0", f"--output_dir={tmp_path / 'ours'}"])
     theirs = ["lerobot-eval", *flags, "--eval.batch_size=1", f"--output_dir={tmp_path / 'theirs'}"]
     monkeypatch.setattr(sys, "argv", theirs)
+    # It has no flag to do without videos, for which keypoints give it no picture.
+    unfilmed = partial(_without_videos, lerobot_eval.eval_policy_all)
+    monkeypatch.setattr(lerobot_eval, "eval_policy_all", unfilmed)
     lerobot_eval.main()
     return [json.loads((tmp_path / name / "eval_info.json").read_text()) for name in ("ours", "theirs")]
 
@@ -73,4 +85,25 @@ def test_whole_episodes_agree_within_the_interval_and_the_file_has_lerobots_shap
     assert theirs["per_group"]["pusht"].keys() <= ours["per_group"]["pusht"].keys()
     (our_task,), (their_task,) = ours["per_task"], theirs["per_task"]
     assert their_task.pop("metrics").keys() <= our_task.pop("metrics").keys()
+    assert their_task.pop("pc_success_ci95") == pytest.approx(our_task.pop("pc_success_ci95"), abs=1e-6)
     assert their_task | {"task": "PushT-v0"} == our_task
+
+
+@pytest.mark.parametrize("successes", [0, 3, 20])
+def test_the_interval_is_lerobots(successes):
+    from lerobot.utils.eval_stats import success_summary
+
+    theirs = success_summary([True] * successes + [False] * (20 - successes))
+    assert success_interval(successes, 20) == pytest.approx(theirs["pc_success_ci95"], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [("pusht", "PushT-v0"), ("aloha", "AlohaInsertion-v0"), ("aloha", "AlohaTransferCube-v0")],
+)
+def test_the_usual_prompt_is_lerobots(kind, task):
+    from lerobot.envs.configs import EnvConfig as Theirs
+
+    theirs = Theirs.get_choice_class(kind)(task=task).sim_settings()["kwargs"]["instruction"]
+    with closing(Simulators(EnvConfig(kind, task), EvalConfig())) as simulators:
+        assert simulators.description.usual_prompt == theirs
