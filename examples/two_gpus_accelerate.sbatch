@@ -26,14 +26,19 @@ accelerate launch --config_file examples/accelerate/two_gpus.yaml \
     "$@" &
 launcher=$!
 
-# USR1 announces the time limit, and would kill accelerate. TERM it passes on, and gives the ranks 30 s to save.
-stop() {
-    kill -TERM $launcher
-    wait $launcher
-}
-requeue_if_saved() {
-    [[ $(readlink "$run/checkpoints/last") != "$resumed_from" ]] && scontrol requeue "$SLURM_JOB_ID"
-}
-trap 'stop; requeue_if_saved' USR1
-trap stop TERM
-wait $launcher
+# Slurm signals this shell alone. accelerate would die of USR1, and on TERM kill ranks that take 30 s to save,
+# so the ranks are told directly.
+stop() { kill -USR1 $(pgrep -P $launcher) 2>/dev/null || kill -TERM $launcher; }
+job() { squeue --noheader --jobs="$SLURM_JOB_ID" "$@"; }
+warned=0
+trap 'warned=1; stop' USR1 # the time limit is near
+trap '[[ $(job --format=%r) == TimeLimit ]] || warned=0; stop' TERM
+while kill -0 $launcher 2>/dev/null; do wait $launcher; done
+wait $launcher && exit
+
+# Before 24.05, Slurm doesn't requeue a preempted job that ends in its grace time.
+if [[ $(job --states=RUNNING --Format=PreemptTime) == *[0-9]* ]] ||
+    { ((warned)) && [[ $(readlink "$run/checkpoints/last") != "$resumed_from" ]]; }; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit 1

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from paceline.errors import PacelineError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-"""A terminal or Slurm sends these to every process. A rank's helpers ignore them, so that it can still save."""
+"""A terminal sends these to every process, and Slurm may. A rank's helpers ignore them, so that it can still save."""
 
 
 @contextlib.contextmanager
@@ -33,12 +33,14 @@ def ignore_stop_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def die_with(parent: int) -> None:
-    """End this process at once when `parent` has gone, however it went."""
+def die_with(parent: int, gently: bool = False) -> None:
+    """End this process when `parent` has gone, however it went: at once, or by SIGTERM."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
-        os._exit(1)
+        if not gently:
+            os._exit(1)
+        os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True, name="parent-watch").start()

@@ -23,7 +23,10 @@ StateSaveLocation={home}/state
 SlurmdSpoolDir={home}/spool
 SlurmctldPidFile={home}/slurmctld.pid
 SlurmdPidFile={home}/slurmd.pid
-ProctrackType=proctrack/linuxproc
+PluginDir={home}:{plugins}
+ProctrackType=proctrack/{tracking}
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
@@ -33,8 +36,11 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=16
 PartitionName=main Nodes=ALL Default=YES State=UP
+PartitionName=grace Nodes=ALL GraceTime=300 State=UP
+PartitionName=brief Nodes=ALL GraceTime=3 State=UP
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF State=UP
 """
-ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED")
 
 
 def wait_until(condition, seconds=400):
@@ -65,14 +71,26 @@ def warn_of_time_limit(job):
     run("scancel", "--batch", "--signal=USR1", job)
 
 
+def preempt():
+    """Submits a job that needs the whole node at once."""
+    run("sbatch", "--partition=urgent", "--ntasks=16", "--output=/dev/null", "--wrap=true")
+
+
 @contextlib.contextmanager
 def running_cluster(monkeypatch):
+    """PACELINE_TEST_PROCTRACK=linuxproc signals all of a task's descendants too, as some clusters do."""
     assert socket.gethostbyname(socket.gethostname()).startswith("127."), "Slurm would listen beyond loopback"
     # Not under pytest's folder, whose path is too long for a socket.
     with tempfile.TemporaryDirectory(prefix="slurm-") as name, contextlib.ExitStack() as daemons:
         home = Path(name)
         home.chmod(0o755)
-        (home / "slurm.conf").write_text(CONFIG.format(home=home, ports=_free_ports()))
+        (linuxproc,) = Path("/usr/lib").glob("*/slurm-wlm/proctrack_linuxproc.so")
+        source = Path(__file__).with_name("proctrack_task.c")
+        linking = [f"-Wl,--no-as-needed,-rpath,{linuxproc.parent}", linuxproc]
+        run("cc", "-shared", "-fPIC", source, *linking, "-o", home / "proctrack_task.so")
+        tracking = os.environ.get("PACELINE_TEST_PROCTRACK", "task")
+        settings = CONFIG.format(home=home, ports=_free_ports(), plugins=linuxproc.parent, tracking=tracking)
+        (home / "slurm.conf").write_text(settings)
         (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (home / "munge.key").write_bytes(os.urandom(128))
         (home / "munge.key").chmod(0o600)
@@ -91,13 +109,14 @@ def running_cluster(monkeypatch):
         start("munged", "--foreground", *(f"--{flag}={home}/munge.{end}" for flag, end in files.items()))
         wait_until((home / "munge.sock").exists, 30)
         processes = [start("slurmctld", "-D"), start("slurmd", "-D", "-N", "localhost")]
+        # Shown if a test has failed.
+        daemons.callback(lambda: print(*(log.read_text() for log in home.glob("*.log")), sep="\n"))
         wait_until(lambda: "idle" in subprocess.run(["sinfo"], capture_output=True, text=True).stdout, 60)
         try:
             yield processes
         finally:
-            run("scancel", "--partition=main")
+            run("scancel", "--user=root")
             wait_until(lambda: not run("squeue", "--noheader"), 90)
-            print(*(log.read_text() for log in home.glob("*.log")), sep="\n")  # shown if a test has failed
 
 
 def _free_ports():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,15 @@ from paceline.cli import slurm
 from paceline.errors import UserError
 from tests.cli.runs import TRAIN, final_weights, logged_steps, tiny_flags
 from tests.data.synthetic import make_dataset
-from tests.slurm.cluster import job_field, run, running_cluster, wait_for_end, wait_until, warn_of_time_limit
+from tests.slurm.cluster import (
+    job_field,
+    preempt,
+    run,
+    running_cluster,
+    wait_for_end,
+    wait_until,
+    warn_of_time_limit,
+)
 
 pytestmark = pytest.mark.slurm
 
@@ -55,6 +64,11 @@ def wait_for_a_step(job, run_dir):
     assert logged_steps(run_dir), "".join(log.read_text() for log in run_dir.glob("logs/*"))
 
 
+def step_processes(step):
+    listed = [line.split() for line in run("scontrol", "listpids", step).splitlines()[1:]]
+    return [psutil.Process(int(columns[0])) for columns in listed if int(columns[0]) > 0]
+
+
 def assert_resumed(job, run_dir):
     assert wait_for_end(job) == "COMPLETED"
     assert job_field(job, "Restarts") == "1"
@@ -91,11 +105,27 @@ def test_srun_reports_a_typo_once(flags):
     assert (result.returncode, result.stderr.count("Did you mean --steps?")) == (2, 1)
 
 
-def test_a_job_is_signalled_requeued_and_ends_with_the_reference_weights(flags, reference, tmp_path, capsys):
+def test_only_the_task_itself_is_signalled(tmp_path):
+    """As under proctrack/cgroup, Slurm's default. The other tests mean little without this."""
+    child = f"trap 'touch {tmp_path}/child' USR1; touch {tmp_path}/ready; while :; do sleep 0.1; done"
+    task = f"trap 'sleep 1; touch {tmp_path}/task; kill $!' USR1; bash -c {shlex.quote(child)} & wait"
+    script = f"--wrap=srun bash -c {shlex.quote(task)}"
+    job = run("sbatch", "--parsable", "--output=/dev/null", script).strip()
+    wait_until((tmp_path / "ready").exists)
+    run("scancel", "--signal=USR1", job)
+    wait_until((tmp_path / "task").exists)
+    run("scancel", job)
+    assert not (tmp_path / "child").exists()
+
+
+@pytest.mark.parametrize("event", ["the time limit", "preemption"])
+def test_a_job_is_signalled_requeued_and_ends_with_the_reference_weights(
+    flags, reference, tmp_path, capsys, event
+):
     run_dir = tmp_path / """it's my "run" 100%j $HOME"""
-    job = submit(capsys, *flags, f"--output_dir={run_dir}")
+    job = submit(capsys, *flags, f"--output_dir={run_dir}", "--slurm.partition=grace")
     wait_for_a_step(job, run_dir)
-    warn_of_time_limit(job)
+    preempt() if event == "preemption" else warn_of_time_limit(job)
     assert_resumed(job, run_dir)
     assert final_weights(run_dir) == reference
     assert "Traceback" not in (run_dir / f"logs/slurm-{job}.log").read_text()
@@ -105,14 +135,14 @@ def test_a_job_is_signalled_requeued_and_ends_with_the_reference_weights(flags, 
 def submit_stand_in(flags, tmp_path, capsys, monkeypatch):
     """Submits a job whose ranks run a few lines of bash and then idle, with a limit that is about to come."""
 
-    def submit_with(lines, minutes):
+    def submit_with(lines, minutes, *more):
         save = f"save() {{ sleep 3; ln -s 000001 {tmp_path}/checkpoints/last; }}"
         (tmp_path / "trainer").write_text(f"#!/bin/bash\n{save}\n{lines}\nwhile :; do sleep 0.5; done\n")
         (tmp_path / "trainer").chmod(0o755)
         (tmp_path / "checkpoints").mkdir()
         monkeypatch.setattr(sys, "executable", str(tmp_path / "trainer"))
         limit = [f"--slurm.save_seconds={60 * minutes - 40}", f"--slurm.options=[--time={minutes}]"]
-        return submit(capsys, *flags, f"--output_dir={tmp_path}", *limit)
+        return submit(capsys, *flags, f"--output_dir={tmp_path}", *limit, *more)
 
     return submit_with
 
@@ -140,13 +170,46 @@ def test_scancel_after_the_warning_is_not_undone(submit_stand_in, tmp_path):
     assert (tmp_path / "checkpoints/last").is_symlink()
 
 
+# Slurm's warning would come at once under the stand-in's own limit.
+NO_WARNING = "--slurm.options=[--time=60]"
+
+
+@pytest.mark.parametrize(
+    ("partition", "on_term"),
+    [
+        ("main", "((SLURM_PROCID)) || save"),
+        ("grace", "((SLURM_PROCID)) || save"),
+        ("grace", ":"),
+        ("brief", "((SLURM_PROCID)) || { sleep 5; save; }"),
+    ],
+    ids=["no grace time", "grace time", "nothing to save yet", "a save that outlasts the grace time"],
+)
+def test_a_preempted_job_is_requeued_once(submit_stand_in, tmp_path, partition, on_term):
+    lines = f"((SLURM_RESTART_COUNT)) && exit 1\ntrap '{on_term}; exit 143' TERM\ntouch {tmp_path}/up$SLURM_PROCID"
+    job = submit_stand_in(lines, 5, NO_WARNING, f"--slurm.partition={partition}")
+    wait_until(lambda: len(list(tmp_path.glob("up?"))) == 2)
+    preempt()
+    assert (wait_for_end(job), job_field(job, "Restarts")) == ("FAILED", "1")
+    assert (tmp_path / "checkpoints/last").is_symlink() == ("save" in on_term)
+
+
+def test_scancel_in_the_grace_time_is_not_undone(submit_stand_in, tmp_path):
+    second = "trap '((SLURM_PROCID)) || save; exit 143' TERM"
+    lines = f'trap "{second}; touch {tmp_path}/warned$SLURM_PROCID" TERM\ntouch {tmp_path}/up$SLURM_PROCID'
+    job = submit_stand_in(lines, 5, NO_WARNING, "--slurm.partition=grace")
+    wait_until(lambda: len(list(tmp_path.glob("up?"))) == 2)
+    preempt()
+    wait_until(lambda: len(list(tmp_path.glob("warned?"))) == 2)
+    run("scancel", job)
+    assert (wait_for_end(job), job_field(job, "Restarts")) == ("CANCELLED", "0")
+    assert (tmp_path / "checkpoints/last").is_symlink()
+
+
 @pytest.mark.parametrize("ending", ["scancel", "a killed rank"])
 def test_a_job_that_is_ended_otherwise_stays_ended(flags, tmp_path, capsys, ending):
     job = submit(capsys, *flags, "--steps=1000000", f"--output_dir={tmp_path}")
     wait_for_a_step(job, tmp_path)
-    listed = [line.split() for line in run("scontrol", "listpids", f"{job}.0").splitlines()[1:]]
-    processes = [psutil.Process(int(columns[0])) for columns in listed if int(columns[0]) > 0]
-    ranks = [process for process in processes if process.cmdline()[0] == sys.executable]
+    ranks = [process for process in step_processes(f"{job}.0") if process.cmdline()[0] == sys.executable]
     assert len(ranks) == 2
     if ending == "scancel":
         run("scancel", job)
@@ -159,12 +222,36 @@ def test_a_job_that_is_ended_otherwise_stays_ended(flags, tmp_path, capsys, endi
     assert (tmp_path / "checkpoints/last").exists() == (ending == "scancel")
 
 
-def test_the_accelerate_example_requeues_too(flags, reference, tmp_path):
-    resources = ["--gres=none", f"--output={tmp_path}/slurm.log"]
-    command = ["examples/two_gpus_accelerate.sbatch", *flags, "--accelerator.mixed_precision=no"]
-    run_dir = tmp_path / "run"
-    job = run("sbatch", "--parsable", *resources, *command, f"--output_dir={run_dir}", cwd=REPOSITORY).strip()
+def submit_example(name, flags, run_dir, *options):
+    options = ["--parsable", "--gres=none", f"--output={run_dir.parent}/slurm.log", *options]
+    command = [f"examples/{name}", *flags, "--accelerator.mixed_precision=no", f"--output_dir={run_dir}"]
+    job = run("sbatch", *options, *command, cwd=REPOSITORY).strip()
     wait_for_a_step(job, run_dir)
-    warn_of_time_limit(job)
-    assert_resumed(job, run_dir)
-    assert final_weights(run_dir) == reference
+    return job
+
+
+@pytest.mark.parametrize("event", ["the time limit", "preemption"])
+def test_the_accelerate_example_requeues_too(flags, reference, tmp_path, event):
+    job = submit_example("two_gpus_accelerate.sbatch", flags, tmp_path / "run", "--partition=brief")
+    if event == "preemption":
+        # However fast the machine, the ranks are still training when the grace time ends.
+        ranks = [each for each in step_processes(job) if "RANK" in each.environ()]
+        for rank in ranks:
+            rank.suspend()
+        preempt()
+        wait_until(lambda: job_field(job, "JobState") != "RUNNING")
+        for rank in ranks:
+            rank.resume()
+    else:
+        warn_of_time_limit(job)
+    assert_resumed(job, tmp_path / "run")
+    assert final_weights(tmp_path / "run") == reference
+
+
+@pytest.mark.parametrize("name", ["one_gpu.sh", "one_gpu_accelerate.sh", "two_gpus_accelerate.sbatch"])
+def test_each_example_saves_on_scancel_and_stays_ended(flags, tmp_path, name):
+    flags = [flag for flag in flags if not flag.startswith("--global_batch_size")]
+    job = submit_example(name, [*flags, "--steps=1000000"], tmp_path / "run")
+    run("scancel", job)
+    assert (wait_for_end(job), job_field(job, "Restarts")) == ("CANCELLED", "0")
+    assert (tmp_path / "run/checkpoints/last").exists()

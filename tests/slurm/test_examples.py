@@ -4,10 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.cli.runs import logged_steps, tiny_flags
+from tests.cli.runs import TRAIN, logged_steps, tiny_flags
 from tests.data.synthetic import make_dataset
+from tests.slurm.cluster import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -29,3 +31,16 @@ def test_the_example_trains(tmp_path, script, precision):
     assert logged_steps(run_dir) == [1, 2]
     assert json.loads((run_dir / "config.json").read_text())["batch_size"] == 64
     assert precision in result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_a_lone_process_saves_when_accelerate_dies_of_sigterm(tmp_path):
+    flags = tiny_flags(make_dataset(tmp_path / "data", cameras=(), env_state=True))
+    config = f"--config_file={EXAMPLES}/accelerate/one_gpu.yaml"
+    command = [sys.executable, "-m", "accelerate.commands.launch", config, *TRAIN[1:], *flags]
+    with psutil.Popen([*command, "--steps=1000000", f"--output_dir={tmp_path / 'run'}"]) as launcher:
+        wait_until(lambda: logged_steps(tmp_path / "run") or launcher.poll() is not None)
+        trainers = launcher.children()
+        launcher.terminate()
+    assert not psutil.wait_procs(trainers, timeout=120)[1]
+    assert (tmp_path / "run/checkpoints/last").exists()

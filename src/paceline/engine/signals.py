@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from paceline.engine.placement import LAUNCHER_PID
+from paceline.engine.placement import LAUNCHER_PID, find_placement
 from paceline.processes import STOP_SIGNALS, die_with
 
 # Read on import, which precedes torch's: a launcher that dies during start-up must not go unnoticed.
@@ -52,4 +52,6 @@ class StopRequest:
 @functools.cache
 def die_with_launcher() -> None:
     """An orphan would keep its GPU and the run's lock. Checkpoints are safe against any kill."""
-    die_with(_parent)
+    placement = find_placement()
+    # With one process, accelerate dies of a request to stop, and passes it on to nobody.
+    die_with(_parent, gently=placement.launcher == "accelerate" and placement.size == 1)

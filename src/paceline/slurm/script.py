@@ -14,11 +14,16 @@ _BODY = r"""
 last_checkpoint() { readlink "$run/checkpoints/last"; }
 resumed_from=$(last_checkpoint)
 
+# Under proctrack/cgroup, Slurm signals this shell and none of its children.
 # A rank that fails ends the step at once. One that has merely stopped on a signal (138 or 143) must
 # not, since rank 0 may still be writing the checkpoint: so only rank 0 reports that.
 task='
-    trap : USR1 TERM
-    "$@"
+    "$@" &
+    rank=$!
+    trap "kill -USR1 $rank 2>/dev/null" USR1
+    trap "kill -TERM $rank 2>/dev/null" TERM INT HUP
+    while kill -0 $rank 2>/dev/null; do wait $rank; done
+    wait $rank
     status=$?
     if ((SLURM_PROCID > 0 && (status == 138 || status == 143))); then exit 0; fi
     exit $status
@@ -28,11 +33,14 @@ step=$!
 
 out_of_time=0
 requeued=0
+requeue() {
+    ((requeued++)) || scontrol requeue "$SLURM_JOB_ID"
+}
 requeue_if_saved() {
-    if ((!requeued)) && [[ $(last_checkpoint) != "$resumed_from" ]]; then
-        requeued=1
-        scontrol requeue "$SLURM_JOB_ID"
-    fi
+    if [[ $(last_checkpoint) != "$resumed_from" ]]; then requeue; fi
+}
+in_grace_time() {
+    [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --states=RUNNING --Format=PreemptTime) == *[0-9]* ]]
 }
 on_term() {
     if [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%r) == TimeLimit ]]; then
@@ -40,7 +48,7 @@ on_term() {
         out_of_time=1
         requeue_if_saved # at once if it can, since this shell may not outlive the ranks
     else
-        out_of_time=0 # scancel; or a preemption, after which Slurm requeues by itself
+        out_of_time=0 # scancel; or a preemption whose grace time is over, which Slurm requeues
     fi
 }
 # USR1 announces the time limit.
@@ -50,7 +58,9 @@ while kill -0 $step 2>/dev/null; do wait $step; done
 wait $step
 status=$?
 
-if ((out_of_time && status != 0)); then
+if ((status != 0)) && in_grace_time; then
+    requeue # before 24.05, Slurm takes a job that ends in its grace time to be over
+elif ((status != 0 && out_of_time)); then
     requeue_if_saved
     ((requeued)) || echo "No checkpoint was saved in this attempt, so the job is not requeued." \
         "Raise --slurm.time or --slurm.save_seconds." >&2
