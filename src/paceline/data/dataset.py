@@ -12,7 +12,8 @@ import numpy as np
 from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
 from paceline.data.cache import Cache
-from paceline.data.camera import Camera, media_file
+from paceline.data.camera import Camera
+from paceline.data.clips import media_file
 from paceline.data.files import content_mark
 from paceline.data.findings import abridge
 from paceline.data.frames import Frames

@@ -51,4 +51,6 @@ def corrections(config: TrainConfig, dataset: object, samples: object) -> list[s
         found += [
             f"the joints of {key} are now matched by name, and no longer by position" for key in reordered
         ]
+        videos = samples.corrections().items()
+        found += [f"the video of {key} is now {' and '.join(changes)}" for key, changes in videos if changes]
     return found
