@@ -238,7 +238,7 @@ def test_long_gop_with_b_frames(v2, clean, tmp_path):
 def test_a_video_that_is_hours_long(v3, clean):
     """Episode 2 starts after 9 hours, where float32 seconds are 20 times coarser than the tolerance."""
     path, start = v3 / f"videos/{CAMERA}/chunk-000/file-001.mp4", 9 * 3600 * FPS + 1
-    frames = [*EPISODES[0][CAMERA], *EPISODES[2][CAMERA], *EPISODES[1][CAMERA]]
+    frames = [*EPISODES[0][CAMERA], *EPISODES[2][CAMERA]]
     write_video(path.with_name("plain.mp4"), frames, FPS, lossless())
     with av.open(str(path.with_name("plain.mp4"))) as plain, av.open(str(path), "w") as long:
         stream = long.add_stream_from_template(plain.streams.video[0], opaque=True)

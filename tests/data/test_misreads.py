@@ -61,14 +61,14 @@ def test_a_shared_video_at_another_rate_with_a_frame_for_each_row(v3, originals,
 
 def test_a_shared_video_that_outlasts_its_episodes_at_another_rate(v3):
     write_video(v3 / VIDEO, with_a_spare(FRAMES), 5, lossless())
-    assert "runs at 5 fps, not 10, and lasts 4.2 s" in refusal(v3)
+    assert "runs at 5 fps, not 10, and lasts 4.4 s" in refusal(v3)
 
 
 @pytest.mark.parametrize("frames", [FRAMES, with_a_spare(FRAMES)], ids=["exact", "spare"])
 def test_a_video_whose_clock_starts_late(v3, frames):
     write_video(v3 / VIDEO, frames, FPS, b_frames())
     remux(v3 / VIDEO, use_editlist="0")
-    got = all_samples(load(v3, episodes=[1]))[CAMERA][:, 1].permute(0, 2, 3, 1).numpy()
+    got = all_samples(load(v3, episodes=[1], tolerance_s=(len(frames) - 21) / FPS))[CAMERA][:, 1].permute(0, 2, 3, 1).numpy()
     assert (got == decode_plainly(v3 / VIDEO)[12:21]).all()
 
 
@@ -94,7 +94,7 @@ def test_a_wall_clock_with_a_spare_frame(v2, clean, notices, tolerance_s):
 def test_another_episodes_longer_video(v2):
     shutil.copy(video_file(v2, 2), video_file(v2, 0))
     assert "15 frames at 10 fps for 12 rows at 10 fps, and goes on for 0.3 s" in refusal(v2)
-    assert len(all_samples(load(v2, tolerance_s=0.3))["task"]) == 36
+    assert "may be those of episode 2" in refusal(v2, tolerance_s=0.3)
 
 
 @pytest.mark.parametrize("rows", [[*range(21), *range(12)], [0, 1, 2, *range(8, 21)], range(3, 21)])

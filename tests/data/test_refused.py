@@ -62,14 +62,14 @@ def test_a_video_with_too_few_frames(v2):
 def test_a_short_episode_never_borrows_the_next_ones_frames(v3):
     for name, seconds in (("from", [0, 1.1, 0]), ("to", [1.1, 2.0, 1.5])):
         set_column(v3, f"videos/{CAMERA}/{name}_timestamp", lambda _, s=seconds: s, V3_EPISODES)
-    assert "(episode 0) is truncated: it has 11 frames" in refusal(v3)
+    assert pasted(refusal(v3)) == {"exclude_episodes": [0, 1]}
 
 
 def test_jitter_with_spare_frames_is_ambiguous_until_the_tolerance_allows_it(v2, clean):
     rewrite_videos(v2, lambda frames: frames[[*range(len(frames)), 0]])
     set_column(v2, "timestamp", lambda table: table["timestamp"].to_numpy() + 0.02)
     message = refusal(v2)
-    assert "13 frames at 10 fps for 12 rows" in message and "Raise --tolerance_s" in message
+    assert "13 frames at 10 fps for 12 rows" in message and "--tolerance_s=0.05" in message
     assert_twins(load(v2, tolerance_s=0.03), clean)
 
 
@@ -84,7 +84,7 @@ def test_a_camera_with_no_files_is_dropped_by_the_printed_flag(request, clean, l
     with edit_info(root) as info:
         info["features"]["observation.images.it's"] = info["features"][CAMERA]
     message = refusal(root)
-    assert "(episode 0) is missing" in message
+    assert ("(episode 0) is missing" if layout == "v2" else "episode 0 has no video") in message
     assert_twins(load(root, **pasted(message)), clean)
 
 

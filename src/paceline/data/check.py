@@ -7,7 +7,8 @@ from typing import Any
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
-from paceline.data.camera import Camera, Clip
+from paceline.data.camera import Camera
+from paceline.data.clips import Clip
 from paceline.data.findings import Findings
 from paceline.data.joints import match_joints
 from paceline.data.mixing import check_flags_matched, shared_features
