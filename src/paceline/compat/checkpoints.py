@@ -1,6 +1,7 @@
 """Which checkpoint a path means, and whether its files are the ones that were written. No torch."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 from collections.abc import Callable
@@ -120,6 +121,9 @@ def _verify(folder: Path, wanted: Callable[[Path], bool]) -> None:
 
 
 def find_damage(checkpoint: Path, wanted: Callable[[Path], bool] = lambda path: True) -> str | None:
+    """Raises OSError for what may pass, such as a disk that isn't mounted."""
+    if checkpoint.is_symlink() and not checkpoint.exists():
+        raise OSError(errno.ENOENT, f"it is a link to {checkpoint.readlink()}, which isn't there")
     try:
         checksums = dict(load_json((checkpoint / CHECKSUMS).read_bytes(), CHECKSUMS)["sha256"])
     except (FileNotFoundError, Malformed, ValueError, TypeError, KeyError):

@@ -41,7 +41,7 @@ def build_loop(
     config, world, folder = setup.config, setup.world, setup.folder
     check_profiler(config.profiler, plan.steps)
     if world.device.type == "cuda":
-        tune_kernels(config.cudnn_deterministic)
+        tune_kernels(config.cudnn_deterministic, config.tf32)
     processor = first_processor(config, setup.dataset, resume, world)
     base = world.from_main(partial(find_base, config, resume.checkpoint if resume else None))
     trainer = _build_trainer(setup, plan, progress, resume)

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from paceline.compat.checkpoints import CHECKSUMS, LINKS, checksum, copied_step, step_folders
-from paceline.compat.checkpoints import find_damage as find_damage
 
 _UNFINISHED = ".unfinished-"
 

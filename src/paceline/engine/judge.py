@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from paceline.compat.checkpoints import find_damage
+from paceline.compat.checkpoints import verify_processors, verify_weights
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.scoreboard import SCOREBOARD, Scoreboard
 from paceline.config.codec import encode
+from paceline.config.optimizer import EmaConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.engine.checkpoint_folder import CheckpointFolder
@@ -138,15 +139,14 @@ class Judge:
     def _score_again(self, step: int, folder: Path, processor: Processor, autocast: Autocast) -> None:
         config, world = self._config, self._world
         checkpoint = CheckpointFolder(folder / CHECKPOINTS).path(step)
-        if damage := world.from_main(partial(find_damage, checkpoint)):
-            if checkpoint.exists():
-                logger.warning("%s is damaged, and can't be the best: %s.", checkpoint, damage)
+        stored = world.from_main(partial(_sound_weights, checkpoint, config.ema))
+        if stored is None:
             return
         with world.patient():
             outline = build_policy(config.policy, meta=config.policy.large)
             source = None
             if world.is_main:
-                source = read_pretrained(scored_folder(checkpoint, config.ema)).weights(outline)
+                source = read_pretrained(stored).weights(outline)
         weights: dict[str, Tensor] = {
             name: torch.empty_like(value, device=world.device) for name, value in outline.state_dict().items()
         }
@@ -189,6 +189,19 @@ class Judge:
                 f"--validation.best_metric={settings.best_metric} is not among this run's scores. "
                 f"Use one of: {', '.join(self._metrics[:8])}."
             )
+
+
+def _sound_weights(checkpoint: Path, ema: EmaConfig) -> Path | None:
+    """Only these are checked, since people delete an old checkpoint's training state for its size."""
+    if not (folder := scored_folder(checkpoint, ema)).is_dir():
+        return None
+    try:
+        verify_weights(folder)
+        verify_processors(folder)
+    except UserError as error:
+        logger.warning("%s is kept, but can't be the best. %s", checkpoint.name, str(error).splitlines()[0])
+        return None
+    return folder
 
 
 def _predicts(config: PolicyConfig) -> bool:

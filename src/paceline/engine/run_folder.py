@@ -120,9 +120,10 @@ def scores_up_to(folder: Path, step: int, is_scored: bool) -> Scoreboard:
     if (folder / SCOREBOARD).exists():
         moved = set_aside(folder / SCOREBOARD, "damaged")
         logger.warning("%s can't be read. It is now %s.", folder / SCOREBOARD, moved.name)
-    best = linked(checkpoints.root, "best")
-    if best is not None and (best_step := copied_step(best)) in saved:
-        return Scoreboard("", kept=[best_step])
+    if (best := linked(checkpoints.root, "best")) is not None:
+        name = best.resolve().name
+        if (best_step := int(name) if name.isdecimal() else copied_step(best)) in saved:
+            return Scoreboard("", kept=[best_step])
     logged = logged_scoreboard(folder)
     was_scored = logged.rows if logged else is_scored or any((folder / name).exists() for name in _SCORES)
     if was_scored:

@@ -11,7 +11,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
-from paceline.compat.checkpoints import SCORED
+from paceline.compat.checkpoints import SCORED, verify_processors, verify_weights
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.hub import upload_policy
 from paceline.compat.pretrained import read_pretrained
@@ -45,8 +45,15 @@ def run_session(setup: Setup, log_file: LogFile) -> None:
         if setup.given.policy is not None:
             _hand_back(setup, loop)
         if config.policy.push_to_hub:
-            upload = partial(upload_policy, _final(config, setup.folder), config, setup.export_notes)
-            logger.info("Uploaded to %s", world.from_main(upload))
+            logger.info("Uploaded to %s", world.from_main(partial(_upload, setup)))
+
+
+def _upload(setup: Setup) -> str:
+    folder = _final(setup.config, setup.folder)
+    # On the Hub there are no checksums to tell.
+    verify_weights(folder)
+    verify_processors(folder)
+    return upload_policy(folder, setup.config, setup.export_notes)
 
 
 def _train(setup: Setup, log_file: LogFile) -> Loop | None:
@@ -59,7 +66,9 @@ def _train(setup: Setup, log_file: LogFile) -> Loop | None:
     judge.counts_start |= setup.given.policy is not None
     if resume is not None and earlier is not None:
         if world.device.type == "cuda":
-            tune_kernels(setup.config.cudnn_deterministic)  # so that it scores as the loop will
+            tune_kernels(
+                setup.config.cudnn_deterministic, setup.config.tf32
+            )  # so that it scores as the loop will
         processor = partial(first_processor, setup.config, setup.dataset, resume, world)
         judge.take_over(
             earlier, progress.step, bool(resume.changed), setup.folder, processor, setup.precision.autocast
