@@ -6,8 +6,11 @@ import os
 import pickle
 import shutil
 import signal
+import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 from urllib.error import URLError
 
@@ -20,11 +23,13 @@ import paceline
 from paceline import UserError
 from paceline.bridge.processor import BridgedProcessor, read_pipelines
 from paceline.cli.flags import parse_eval, parse_train
+from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode, encode
 from paceline.data.sampler import SampleStream
 from paceline.data.writer import write_dataset
 from paceline.engine.run import train
+from paceline.engine.simulation import CHOOSING_SEED
 from paceline.policies.registry import POLICY_TYPES, config_class
 from tests.data.synthetic import CAMERA, make_episodes
 from tests.engine.support import (
@@ -37,16 +42,20 @@ from tests.engine.support import (
     series,
     weights,
 )
+from tests.vla.tiny import features
 
 pytestmark = pytest.mark.oracle
 
 STATE, SIZE = "observation.state", (40, 40)
+PREPROCESSOR = "policy_preprocessor.json"
 CODEBOOK = "vqbet.action_head.vqvae_model.vq_layer.layers.0._codebook.embed"
 STEPS_THAT_RUN_CODE = [
-    {"class": "some_module.Step"},
-    {"registry_name": "action_tokenizer_processor"},
-    {"class": "lerobot.processor.tokenizer_processor.ActionTokenizerProcessorStep"},
-    {"class": "lerobot.processor.pipeline.Path"},
+    ({"class": "some_module.Step", "config": {}}, "some_module.*trust_remote_code=true"),
+    (
+        {"registry_name": "action_tokenizer_processor", "config": {"trust_remote_code": True}},
+        "action_tokenizer_processor.*trust_remote_code=true",
+    ),
+    ({"class": "lerobot.processor.pipeline.Path", "config": {}}, "ProcessorStep subclass"),
 ]
 FLORENCE = {
     "vision_config": {
@@ -103,6 +112,12 @@ def flags(data, kind, folder, *extra):
     policy += [f"--policy.tokenizer_name={data['tokenizer']}"] if kind == "xvla" else []
     common = ["--steps=6", "--batch_size=4", "--log_freq=1", "--num_workers=0"]
     return [f"--dataset.root={data[kind]}", f"--output_dir={folder}", *policy, *common, *extra]
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
 
 
 def load_in_lerobot(folder):
@@ -213,10 +228,10 @@ def test_fine_tuning_starts_from_checked_weights(data, trained, tmp_path):
     load_in_lerobot(tmp_path / "tuned/checkpoints/last/pretrained_model")
 
     pipeline = json.loads((base / "policy_preprocessor.json").read_text())
-    for step in STEPS_THAT_RUN_CODE:
-        steps = [*pipeline["steps"], step | {"config": {}}]
+    for step, message in STEPS_THAT_RUN_CODE:
+        steps = [*pipeline["steps"], step]
         (base / "policy_preprocessor.json").write_text(json.dumps(pipeline | {"steps": steps}))
-        with pytest.raises(UserError, match=rf"{next(iter(step.values()))}.*--trust_remote_code"):
+        with pytest.raises(UserError, match=message):
             paceline.load_policy(base)
     shutil.copy(folder / "checkpoints/last/pretrained_model/policy_preprocessor.json", base)
     save_file(dict(list(weights(folder).items())[1:]), base / "model.safetensors")
@@ -224,15 +239,93 @@ def test_fine_tuning_starts_from_checked_weights(data, trained, tmp_path):
         run([*tune, f"--output_dir={tmp_path}/broken"])
 
 
-def test_resuming_a_downloaded_run_needs_trust_for_its_steps(trained, tmp_path):
-    copy = shutil.copytree(trained[1], tmp_path / "run", symlinks=True)
-    file = copy / "checkpoints/last/pretrained_model/policy_preprocessor.json"
-    pipeline = json.loads(file.read_text())
-    pipeline["steps"].append({"registry_name": "action_tokenizer_processor", "config": {}})
-    file.write_text(json.dumps(pipeline))
-    saved = read_pretrained(copy)
-    with pytest.raises(UserError, match=r"action_tokenizer_processor.*--trust_remote_code"):
+def test_a_checkpoints_own_code_runs_only_with_trust(trained, tmp_path, monkeypatch):
+    base = shutil.copytree(trained[1] / "checkpoints/last/pretrained_model", tmp_path / "base")
+    module = f"step_of_{trained[0]}"
+    (tmp_path / f"{module}.py").write_text("from lerobot.processor import IdentityProcessorStep as Step")
+    monkeypatch.syspath_prepend(tmp_path)
+    edit(base / "config.json", lambda config: config.update(trust_remote_code=True))
+    edit(base / PREPROCESSOR, lambda each: each["steps"].append({"class": f"{module}.Step", "config": {}}))
+    saved = read_pretrained(base)
+    with pytest.raises(UserError, match="trust_remote_code=true"):
         BridgedProcessor(saved.config, saved.stats, read_pipelines(saved, keep_stats=True, is_resumed=True))
+    assert module not in sys.modules
+    paceline.load_policy(base, trust_remote_code=True)
+    assert module in sys.modules
+
+
+def test_a_vla_carries_its_tokenizer_and_keeps_its_anchor(data, tmp_path):
+    from lerobot.processor import bind_relative_anchor
+
+    from paceline.eval.seeding import seed_generators
+
+    tokenizer = shutil.copytree(data["tokenizer"], tmp_path / "tokenizer")
+    first = run(flags(data | {"tokenizer": tokenizer}, "xvla", tmp_path / "first", "--steps=1"))
+    shutil.rmtree(tokenizer)
+    tune = [f"--policy.path={first}", f"--dataset.root={data['xvla']}", "--steps=1", "--policy.dtype=float32"]
+    tuned = run([*tune, "--num_workers=0", f"--output_dir={tmp_path}/tuned"])
+    base = shutil.copytree(tuned / "checkpoints/last/pretrained_model", tmp_path / "base")
+    for file, name in ((PREPROCESSOR, "relative"), ("policy_postprocessor.json", "absolute")):
+        step = {"registry_name": f"{name}_actions_processor", "config": {"enabled": True}}
+        edit(base / file, lambda pipeline, step=step: pipeline["steps"].insert(2, step))
+
+    policy, preprocess, postprocess = load_in_lerobot(base)
+    assert bind_relative_anchor(policy, preprocess)
+    agent, episode = paceline.load_policy(base), make_episodes(size=SIZE, seed=5)[0]
+    agent.reset(3)
+    for step in range(3):
+        observation = {key: episode[key][step] for key in (STATE, CAMERA)}
+        batch = {key: torch.from_numpy(value)[None] for key, value in observation.items()}
+        batch |= {CAMERA: batch[CAMERA].movedim(-1, 1) / 255, "task": ["the cube"]}
+        seed_generators(f"3/{step}")
+        expected = postprocess(policy.select_action(preprocess(batch)))[0]
+        np.testing.assert_allclose(
+            agent.act(observation | {"task": "the cube"}), expected, rtol=1e-5, atol=1e-5
+        )
+
+
+def test_a_cosmos_that_lerobot_wrote_is_fine_tuned_and_acts_alike(data, tmp_path):
+    from lerobot.policies import get_policy_class, make_pre_post_processors
+    from lerobot.policies.cosmos3.processor_cosmos3 import START_OF_GENERATION
+    from transformers import AutoTokenizer
+
+    from paceline.eval.seeding import seed_generators
+
+    tokenizer = AutoTokenizer.from_pretrained(data["tokenizer"], eos_token="<eos>", unk_token="<unk>")
+    tokenizer.add_tokens([START_OF_GENERATION])
+    tokenizer.chat_template = "cube"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    layers = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    text = layers | {"num_key_value_heads": 1, "head_dim": 8, "vocab_size": 32, "rope_parameters": rope}
+    projector = {"input_hidden_size": 16, "merger_intermediate_size": 16, "out_hidden_size": 16}
+    backbone = {"text_config": text, "vision_config": layers, "projector_config": projector}
+    settings = (
+        f"type=cosmos3_edge device=cpu tokenizer_name={tmp_path}/tokenizer chunk_size=4 n_action_steps=2 "
+    )
+    settings += "vae.base_dim=4 vae.decoder_base_dim=4 vae.num_res_blocks=1 num_inference_steps=2"
+    new = [f"--policy.{flag}" for flag in (*settings.split(), f"mot_backbone={json.dumps(backbone)}")]
+    common = [f"--dataset.root={data['xvla']}", "--steps=2", "--batch_size=1", "--num_workers=0"]
+    with pytest.raises(UserError, match="would stay random"):
+        run([*new, *common, f"--output_dir={tmp_path}/new"])
+
+    config = replace(parse_train(new).policy, fps=10, **features({CAMERA: (3, *SIZE)})).theirs()
+    for part in (get_policy_class(config.type)(config), *make_pre_post_processors(config)):
+        part.save_pretrained(tmp_path / "base")
+    shutil.rmtree(tmp_path / "tokenizer")
+    tuned = run([f"--policy.path={tmp_path}/base", *common, f"--output_dir={tmp_path}/tuned"])
+
+    run(["--resume=true", f"--config_path={tuned}", "--steps=3"])
+
+    policy, preprocess, postprocess = load_in_lerobot(tuned / "checkpoints/last/pretrained_model")
+    agent, episode = paceline.load_policy(tuned), make_episodes(size=SIZE, seed=5)[0]
+    observation = {key: episode[key][0] for key in (STATE, CAMERA)}
+    batch = {key: torch.from_numpy(value)[None] for key, value in observation.items()}
+    batch |= {CAMERA: batch[CAMERA].movedim(-1, 1) / 255, "task": ["the cube"]}
+    seed_generators("3/0")
+    expected = postprocess(policy.select_action(preprocess(batch)))[0]
+    agent.reset(3)
+    np.testing.assert_allclose(agent.act(observation | {"task": "the cube"}), expected, rtol=1e-5, atol=1e-5)
 
 
 def test_a_plug_ins_own_loader_may_translate_names_but_not_miss_any(data, tmp_path, monkeypatch):
@@ -247,8 +340,9 @@ def test_a_plug_ins_own_loader_may_translate_names_but_not_miss_any(data, tmp_pa
     observation = {STATE: np.ones(4), "observation.environment_state": np.ones(5), "task": ""}
     expected = paceline.load_policy(folder).act(observation)
 
-    file = folder / "checkpoints/last/pretrained_model/model.safetensors"
     older = {f"old.{name}": value.clone() for name, value in weights(folder).items()}
+    folder = shutil.copytree(folder / "checkpoints/last/pretrained_model", tmp_path / "copy")
+    file = folder / "model.safetensors"
     save_file(older, file)
     np.testing.assert_array_equal(paceline.load_policy(folder).act(observation), expected)
     save_file({"old.linear.weight": older["old.linear.weight"]}, file)
@@ -335,20 +429,22 @@ def test_vqbets_first_phase_counts_updates_and_its_simulator_scores_repeat(tmp_p
     assert [("recon_l1_error" in row, "offset_loss" in row) for row in metrics(folder)] == [
         (True, False)
     ] * 3 + [(False, True)]
-    info = paceline.evaluate(parse_eval([f"--policy.path={folder}", f"--output_dir={tmp_path}/eval", *env]))
+    replay = [f"--policy.path={folder}", f"--output_dir={tmp_path}/eval", f"--seed={CHOOSING_SEED}"]
+    info = paceline.evaluate(parse_eval([*replay, *env]))
     assert info["overall"]["avg_sum_reward"] == metrics(folder)[-1]["eval/avg_sum_reward"]
     _, preprocess, _ = load_in_lerobot(folder / "checkpoints/last/pretrained_model")
-    assert preprocess.steps[0].rename_map == json.loads(renames)
+    assert preprocess.steps[1].rename_map == {CAMERA: "observation.image"}
 
 
 def test_every_policys_settings_come_through_unchanged():
     import draccus
     import lerobot.policies
     from lerobot.configs import PreTrainedConfig
+    from lerobot.datasets.factory import resolve_delta_timestamps
 
     # EO-1's config downloads that of its backbone.
     names = PreTrainedConfig.get_known_choices().keys() - {*POLICY_TYPES, "eo1"}
-    assert len(names) >= 13
+    assert len(names) >= 25
     for name in sorted(names):
         config = parse_train([f"--policy.type={name}", "--policy.device=cpu"]).policy
         expected = lerobot.policies.make_policy_config(name, device="cpu", push_to_hub=False)
@@ -357,15 +453,25 @@ def test_every_policys_settings_come_through_unchanged():
             json.dumps(encode(config))
         )
         assert pickle.loads(pickle.dumps(config)) == config
-        saved = draccus.encode(expected)
-        assert decode(
-            config_class(name), json.loads(json.dumps({k: v for k, v in saved.items() if k != "use_peft"}))
-        )
-        if name != "gaussian_actor":  # which learns by reinforcement, with several optimizers
-            assert config.optimizer_preset().lr == expected.get_optimizer_preset().lr
-            assert config.scheduler_preset().type == getattr(
-                expected.get_scheduler_preset(), "type", "constant"
-            )
+        saved = json.loads(json.dumps(draccus.encode(expected))) | {"type": name}
+        read = decode(config_class(name), read_policy_fields(saved))
+        assert draccus.encode(read.theirs()) == draccus.encode(expected), name
+
+        bound = replace(config, **features({CAMERA: (3, *SIZE)}))
+        meta = SimpleNamespace(features=bound.features, fps=1)
+        windows = resolve_delta_timestamps(bound.theirs(), meta)
+        for key, offsets in (windows or {}).items():
+            assert list(bound.windows().offsets[key] or [0]) == offsets, (name, key)
+
+        optimizer, schedule = expected.get_optimizer_preset(), expected.get_scheduler_preset()
+        for preset, reference in ((config.optimizer_preset, optimizer), (config.scheduler_preset, schedule)):
+            try:
+                ours = preset()
+            except UserError as refusal:
+                assert f"{reference.type}, which Paceline lacks" in str(refusal)
+            else:
+                assert getattr(reference, "type", "constant").endswith(ours.type)
+                assert getattr(ours, "lr", None) == getattr(reference, "lr", None)
 
 
 def test_a_checkpoint_that_runs_hub_code_needs_trust_even_if_its_type_is_named(tmp_path):
@@ -385,6 +491,9 @@ def test_a_checkpoint_that_runs_hub_code_needs_trust_even_if_its_type_is_named(t
         ("vqbet", "--policy.crop_shape=[84,84]", "LeRobot's vqbet refuses: `crop_shape`"),
         ("vqbet", "--policy.n_action_steps=3", "is not a setting"),
         ("vqbet", "--policy.type=vqbat", "The installed LeRobot adds: .*vqbet"),
+        ("xvla", "--policy.freeze_vision_encoder=true", "vision_tower.*would stay random"),
+        ("xvla", "--optimizer.freeze=[model.vlm]", "would stay random"),
+        ("xvla", "--policy.dtype=int8", "Use one of: float32"),
         ("tdmpc", '--dataset.drop_features=["next.reward"]', "learns from rewards"),
     ],
 )

@@ -75,6 +75,8 @@ class BridgedConfig(PolicyConfig):
         needs = {
             "writes its checkpoints in a way of its own": saves is not PreTrainedPolicy._save_pretrained,
             "leaves out the first frames of episodes": getattr(theirs, "drop_n_first_frames", 0),
+            "fits a tokenizer to the data's files": getattr(theirs, "auto_fit_fast_tokenizer", False)
+            and theirs.enable_fast_action_loss,
             "loads only a part of its base": not getattr(theirs, "load_action_modules", True),
             "learns from the data's language columns": getattr(theirs, "recipe", None) is not None
             and dataset.known_names & {"language_persistent", "language_events"},
@@ -163,6 +165,7 @@ def bridged_class(name: str) -> type[BridgedConfig]:
         "normalization_mapping",
         "use_amp",
         "dtype",
+        "license",
     }
     annotations = typing.get_type_hints(theirs)
     fields = {"n_action_steps": (int, hidden(1))} | {
@@ -196,7 +199,7 @@ def refusals(policy_type: str) -> Iterator[None]:
             f"LeRobot's {policy_type} can't download its pretrained weights: {error.reason}. Run it once with a "
             "network or, for a ResNet's, add --policy.pretrained_backbone_weights=null."
         ) from error
-    except (ValueError, OSError, ImportError, NotImplementedError, DraccusException) as error:
+    except (ValueError, TypeError, OSError, ImportError, NotImplementedError, DraccusException) as error:
         cause = error.__cause__ if isinstance(error, DraccusException) and error.__cause__ else error
         raise UserError(f"LeRobot's {policy_type} refuses: {' '.join(str(cause).split())}") from error
 

@@ -39,7 +39,8 @@ class BridgedPolicy(ModulePolicy):
         with torch.random.fork_rng():
             torch.manual_seed(torch.initial_seed() + 1)
             twin = dict(BridgedPolicy(config).named_parameters())
-        random = [name for name, weight in frozen.items() if not torch.equal(weight, twin[name].to(weight))]
+        # Most of it, since a loaded embedding may have gained a few tokens.
+        random = [name for name, each in frozen.items() if 2 * (each != twin[name]).sum() > each.numel()]
         if random:
             raise UserError(
                 f"--policy.type={config.type} starts with random values in {random[0]}, which is frozen, so it "
