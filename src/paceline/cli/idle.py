@@ -47,10 +47,15 @@ def _only_for(flags: str, switch: str, kind: str) -> Needs:
     return Needs(flags, switch, f"Use --{switch}={kind}", lambda value: value in (None, kind))
 
 
+def _is_unset(value: Any) -> bool:
+    return value is None
+
+
 _PRESET = "policy.optimizer_* policy.scheduler_*"
 _WARMUP = "policy.scheduler_warmup_steps scheduler.num_warmup_steps"
 _UPLOAD = "policy.repo_id policy.private policy.tags policy.license"
 _FIRST_WEIGHTS = "The checkpoint has those weights. Start a new policy"
+_WHOLE_VLM = "Add --policy.train_expert_only=false"
 _TRAINED_PARTS = "policy.train_expert_only policy.freeze_vision_encoder policy.train_state_proj"
 
 NEEDS = (
@@ -62,6 +67,9 @@ NEEDS = (
     _unless(_WARMUP, "policy.scheduler_name", "constant"),
     _only_for("policy.scheduler_decay_*", "scheduler.type", "cosine_decay_with_warmup"),
     _only_for("policy.scheduler_name", "scheduler.type", "diffuser"),
+    _unless("scheduler.num_cycles", "scheduler.decay_type", "linear", "1-sqrt"),
+    Needs("ema.inv_gamma ema.power ema.m??_decay", "ema.decay", "Drop --ema.decay", _is_unset, "always"),
+    _only_for("accelerator.grad_scaler.*", "accelerator.mixed_precision", "fp16"),
     _on("dataset.image_transforms.*", "dataset.image_transforms.enable"),
     _on("policy.kl_weight policy.latent_dim policy.n_vae_encoder_layers", "policy.use_vae"),
     _unless("policy.beta_start policy.beta_end", "policy.beta_schedule", "squaredcos_cap_v2"),
@@ -69,6 +77,7 @@ NEEDS = (
     _unless("policy.self_attn_every_n_layers", "policy.attention_mode", "self_attn"),
     _on("policy.relative_exclude_joints", "policy.use_relative_actions"),
     Needs(_TRAINED_PARTS, "peft.r", "Use --peft.full_training_modules", operator.not_, "never"),
+    Needs("policy.freeze_vision_encoder", "policy.train_expert_only", _WHOLE_VLM, operator.not_),
     Needs("policy.pretrained_revision", "policy.pretrained_path", "Add --policy.path", refuse="always"),
     Needs("policy.pretrained_backbone_weights", "policy.pretrained_path", _FIRST_WEIGHTS, operator.not_),
     Needs("policy.load_vlm_weights", "policy.pretrained_path", _FIRST_WEIGHTS, operator.not_, "never"),
@@ -79,6 +88,14 @@ NEEDS = (
     ),
     _on(_UPLOAD, "policy.push_to_hub", "never"),
     _on("wandb.*", "wandb.enable", "never"),
+    _on("trackio.*", "trackio.enable", "never"),
+    Needs(
+        "trackio.private trackio.space_id",
+        "trackio.push_to_hub",
+        "Allow uploads",
+        lambda on: on is not False,
+        "never",
+    ),
     _on("keep_last save_minutes", "save_checkpoint", "never"),
     Needs("eval.* env_eval_freq", "env.type", "Add --env.type", refuse="never"),
     Needs("eval.*", "env_eval_freq", "Raise --env_eval_freq", refuse="never"),
@@ -86,7 +103,12 @@ NEEDS = (
     Needs("dataset.cache_dir", "dataset.cache_gb", "Raise --dataset.cache_gb", refuse="never"),
 )
 
-_OFF_AT_ZERO = ("env_eval_freq", "optimizer.dampening")
+_ASKS_FOR_NOTHING = {
+    "env_eval_freq": 0,
+    "optimizer.dampening": 0,
+    "policy.freeze_vision_encoder": True,
+    "trackio.push_to_hub": False,
+}
 _MASKED = ("policy.empty_cameras", "policy.prefix_length")
 _FOR_TRAINING = f"""
     {_PRESET} {_UPLOAD} {_TRAINED_PARTS} policy.push_to_hub policy.compile_* policy.gradient_checkpointing
@@ -107,6 +129,7 @@ def _switches(flag: str, by: str, *values: Any) -> Overruled:
     return Overruled(flag, by, lambda on, other: not on or other in values)
 
 
+_MIXED = {"bfloat16": "bf16", "float16": "fp16"}
 OVERRULED = (
     *(
         Overruled(f"policy.optimizer_{name}", f"optimizer.{name}")
@@ -124,7 +147,7 @@ OVERRULED = (
     _switches("policy.gradient_checkpointing", "accelerator.activation_checkpointing.mode", "full"),
     _switches("policy.use_amp", "accelerator.mixed_precision", "bf16", "fp16"),
     Overruled(
-        "policy.dtype", "accelerator.mixed_precision", lambda own, other: own != "bfloat16" or other == "bf16"
+        "policy.dtype", "accelerator.mixed_precision", lambda own, other: _MIXED.get(own, other) == other
     ),
     _switches("save_freq", "save_epochs"),
     _switches("eval_steps", "eval_epochs"),
@@ -135,7 +158,7 @@ _MEANING_OF_WEIGHTS = """
     policy.n_heads policy.feedforward_activation policy.replace_final_stride_with_dilation policy.n_groups
     policy.prediction_type policy.beta_* policy.num_train_timesteps policy.resize_shape policy.crop_shape
     policy.crop_ratio policy.m??_period policy.attention_mode policy.self_attn_every_n_layers
-    policy.add_image_special_tokens
+    policy.add_image_special_tokens policy.centre_images
 """
 _ABSENT: Any = object()
 
@@ -248,7 +271,7 @@ def _resumes_unchanged(config: TrainConfig | EvalRunConfig) -> bool:
 def _is_changed(config: Any, name: str, setting: Setting) -> bool:
     field, value = setting.field, _value(config, name)
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    return value != default and not (name in _OFF_AT_ZERO and value == 0)
+    return value not in (default, _ASKS_FOR_NOTHING.get(name))
 
 
 def _value(config: Any, name: str) -> Any:
