@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.compat.flags import NO_EFFECT
 from paceline.data.augment import BATCHED
 from paceline.data.writer import Encoding
 from paceline.features import FeatureType, Windows, pad_key
@@ -48,7 +49,16 @@ def compare(root, tmp_path, *, episodes=None, backend="torchcodec", count=12):
                 assert torch.equal(batch[pad_key(key)][place], item[pad_key(key)])
     for key in ours.features:
         for name in theirs.meta.stats[key].keys() - {"count"}:
-            np.testing.assert_allclose(ours.stats[key][name], theirs.meta.stats[key][name], atol=1e-4, rtol=0)
+            if not name.startswith("q"):  # stored quantiles are pooled guesses, and ours come from the rows
+                np.testing.assert_allclose(
+                    ours.stats[key][name], theirs.meta.stats[key][name], atol=1e-4, rtol=0
+                )
+        if ours.features[key].type is not FeatureType.VISUAL:
+            rows = np.asarray(theirs.hf_dataset.with_format("numpy")[key][:], dtype=np.float64)
+            wanted = np.quantile(rows.reshape(len(rows), -1), [0.01, 0.99], axis=0)
+            np.testing.assert_allclose(
+                [ours.stats[key]["q01"], ours.stats[key]["q99"]], wanted, atol=1e-4, rtol=0
+            )
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -78,7 +88,8 @@ def test_default_transforms_are_lerobots():
 
     from paceline.config.dataset import ImageTransformsConfig
 
-    assert json.dumps(asdict(ImageTransformsConfig())) == json.dumps(asdict(Theirs()))
+    theirs = {k: v for k, v in asdict(Theirs()).items() if f"dataset.image_transforms.{k}" not in NO_EFFECT}
+    assert json.dumps(asdict(ImageTransformsConfig())) == json.dumps(theirs)
 
 
 @pytest.mark.parametrize(

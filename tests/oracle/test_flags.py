@@ -7,6 +7,7 @@ import typing
 from pathlib import Path
 
 import pytest
+import torch
 
 from paceline.cli.flags import parse_train
 from paceline.compat.train_config import write_train_config
@@ -31,7 +32,7 @@ def lerobot():
 def collect(cls, prefix, context, found):
     import draccus
 
-    hints = typing.get_type_hints(cls)
+    hints = typing.get_type_hints(cls, localns={"torch": torch})
     for field in dataclasses.fields(cls):
         name, kind = prefix + field.name, alternatives(hints[field.name])[0]
         if not dataclasses.is_dataclass(kind):
@@ -87,7 +88,10 @@ def test_both_parsers_read_a_line_alike():
             '--rename_map={"a.b": "c.d"}',
             "--env.type=pusht",
             "--env.episode_length=9",
-            "--wandb.enable=False",
+            "--trackio.enable=False",
+            "--ema.type=power",
+            "--ema.sigma_rel=0.2",
+            "--tf32=false",
         ),
     ]
     theirs, ours = draccus.encode(draccus.parse(TrainPipelineConfig, args=line)), encode(parse_train(line))
@@ -108,7 +112,7 @@ def test_both_parsers_read_a_line_alike():
             OptimizerConfig("sgd", 0.1),
             SchedulerConfig("constant"),
         ),
-        (["--env.type=demo", "--optimizer.type=muon"], OptimizerConfig("muon", 0.1), None),
+        (["--env.type=demo", "--ema.decay=0.9", "--dataset.exclude_episodes=[1]"], None, None),
     ],
 )
 def test_lerobot_reads_our_train_config_and_we_read_its_copy(
@@ -127,11 +131,12 @@ def test_lerobot_reads_our_train_config_and_we_read_its_copy(
     theirs = TrainPipelineConfig.from_pretrained(tmp_path)
     theirs.validate()
     assert (theirs.steps, theirs.batch_size, theirs.seed, theirs.policy.type) == (77, 5, 3, policy)
-    if optimizer.type != "muon":
-        assert (theirs.optimizer.type, theirs.optimizer.lr) == (optimizer.type, optimizer.lr)
+    assert (theirs.optimizer.type, theirs.optimizer.lr) == (optimizer.type, optimizer.lr)
 
     theirs.save_pretrained(tmp_path / "theirs")
     again = parse_train([f"--config_path={tmp_path / 'theirs'}"])
     assert (again.steps, again.dataset.image_transforms) == (77, config.dataset.image_transforms)
+    assert (again.ema.enable, again.ema.decay) == (config.ema.enable, config.ema.decay)
+    assert again.dataset.exclude_episodes == config.dataset.exclude_episodes
     assert again.policy == config.policy
     assert again.optimizer.lr == (0.1 if optimizer.type == "sgd" else None)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -72,6 +73,17 @@ def test_videos_checkpoints_and_the_named_run(storage, tmp_path, caplog):
         trackers.log(6, {"loss": 1.0})
         trackers.close()
         assert len(storage.get_run_records("files")) == runs
+
+
+@pytest.mark.parametrize("capture", [True, False])
+def test_the_console_is_kept_unless_declined(storage, tmp_path, capture):
+    import trackio
+
+    trackers = opened(tmp_path, f"--trackio.project=console{capture}", f"--trackio.capture_console={capture}")
+    print(line := f"printed in {tmp_path.name}")
+    trackers.close()
+    files = filter(Path.is_file, trackio.utils.TRACKIO_DIR.rglob("*"))
+    assert any(line.encode() in file.read_bytes() for file in files) == capture
 
 
 @pytest.mark.parametrize(

@@ -256,9 +256,7 @@ def _over_pretrained(
 
 
 def _check_names(values: Dotted, known: Collection[str], origin: str = "") -> None:
-    unknown = [
-        name for name in values if name not in known and not _resets_section(name, values[name], known)
-    ]
+    unknown = [name for name in values if name not in known and not _is_section(name, values[name], known)]
     if unknown:
         raise UserError("\n".join(_unknown(name, known, origin) for name in unknown[:5]))
 
@@ -271,8 +269,10 @@ def _check_given(values: Dotted, known: Mapping[str, Setting]) -> None:
             raise UserError(f"--{name} needs a value. Write --{name}=…")
 
 
-def _resets_section(name: str, value: Any, known: Collection[str]) -> bool:
-    return is_null(value) and any(other.startswith(f"{name}.") for other in known)
+def _is_section(name: str, value: Any, known: Collection[str]) -> bool:
+    return (is_null(value) or isinstance(value, Mapping)) and any(
+        other.startswith(f"{name}.") for other in known
+    )
 
 
 def _unknown(name: str, known: Collection[str], origin: str = "") -> str:

@@ -4,8 +4,8 @@ from paceline.config.dotted import Dotted
 from paceline.errors import UserError
 from paceline.policies.registry import TRUST
 
-# LeRobot runs the code of the Hub repositories that these policies' settings name, without asking.
-RUN_HUB_CODE = ("pi0_fast", "groot", "gaussian_actor", "wall_x")
+# Its action tokenizer is code on the Hub.
+RUN_HUB_CODE = ("pi0_fast",)
 
 
 def refuse_code(settings: Dotted, source: str) -> None:
