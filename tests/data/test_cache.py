@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from paceline.data import pictures
 from paceline.data.cache import Cache, NotCached
@@ -86,6 +87,14 @@ def test_a_changed_video_is_decoded_again(v2, folder):
     write_video(video_file(v2, 0), EPISODES[0][CAMERA][::-1], FPS, lossless())
     first = prepared(v2, folder).gather(np.array([0]))[CAMERA][0].permute(1, 2, 0)
     assert (first.numpy() == EPISODES[0][CAMERA][-1]).all()
+
+
+def test_a_changed_image_beside_the_table_is_decoded_again(png, folder):
+    Image.new("RGB", (32, 32), "red").save(png / "frame.png")
+    set_column(png, CAMERA, lambda table: [{"bytes": None, "path": "frame.png"}] * len(table))
+    prepared(png, folder).close()
+    Image.new("RGB", (32, 32), "blue").save(png / "frame.png")
+    assert prepared(png, folder).gather(np.array([0]))[CAMERA][0, :, 0, 0].tolist() == [0, 0, 255]
 
 
 def test_changed_spans_are_decoded_again(tmp_path, folder):

@@ -1,5 +1,6 @@
 """A row gets its own frame, or is refused; and what a refusal advises gives the right frames."""
 
+import io
 import re
 import shutil
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import ExifTags, Image
 
 from paceline.data.catalog import Span
 from paceline.data.timing import Timeline
@@ -208,6 +210,22 @@ def test_a_turned_camera_has_the_shape_in_which_it_is_shown(root, name):
             info["features"][CAMERA]["shape"] = [24, 16, 3]
     turned = [episode | {CAMERA: turn(episode[CAMERA])} for episode in TRUTH]
     assert assert_shows(root, range(6), turned) == {CAMERA: ["turned as its metadata says"]}
+
+
+def test_images_are_turned_as_their_exif_says(png):
+    def upside_down(cell):
+        image, exif = Image.open(io.BytesIO(cell["bytes"])).rotate(180), Image.Exif()
+        exif[ExifTags.Base.Orientation] = 3
+        image.save(content := io.BytesIO(), "PNG", exif=exif)
+        return cell | {"bytes": content.getvalue()}
+
+    set_column(png, CAMERA, lambda table: list(map(upside_down, table[CAMERA].to_pylist())))
+    assert list(assert_shows(png, range(3), EPISODES)) == [CAMERA]
+
+
+def test_a_take_as_long_as_another_episode_is_still_a_take(root):
+    measured(root, np.concatenate([TAKES[0], JUNK[:4]]), *TAKES[1:3], np.concatenate([TAKES[3], JUNK[:5]]))
+    assert_shows(root, range(6))
 
 
 def test_a_tail_in_a_file_of_its_own(v2, notices):

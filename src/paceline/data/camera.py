@@ -3,20 +3,19 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from paceline.data.clips import Clip, check_size, find_clips, media_file
+from paceline.data.clips import Clip, check_size, find_clips
 from paceline.data.files import content_mark
 from paceline.data.findings import Unreadable
-from paceline.data.pictures import RowGroups
+from paceline.data.pictures import Pictures, RowGroups
 from paceline.data.table import Episode
 from paceline.errors import UserError
 from paceline.images import resize
 
-__all__ = ["Camera", "Clip", "media_file"]
-
-_VERSION = 3  # raise it whenever decoded pixels or the layout of their cache change
+_VERSION = 4  # raise it whenever decoded pixels or the layout of their cache change
 
 
 class Camera:
@@ -83,6 +82,9 @@ class Camera:
         for path in dict.fromkeys(clip.media.path for clip in self.clips):
             status = path.stat()
             digest.update(b"%d %d %b" % (status.st_mtime_ns, status.st_ctime_ns, content_mark(path)))
+        for pictures in dict.fromkeys(clip.media for clip in self.clips if isinstance(clip.media, Pictures)):
+            with suppress(Unreadable):  # it is refused when it is read
+                digest.update(repr([path.stat().st_ctime_ns for path in pictures.loose_files()]).encode())
         for clip in self.clips:
             column = clip.episode.source.recipes[self.key].columns[0].name
             digest.update(f"{column} {clip.media.path.resolve()} {len(clip.frames)}".encode())

@@ -21,6 +21,7 @@ from paceline.features import FeatureType
 if TYPE_CHECKING:
     from paceline.data.video import Video
 
+_TURNED = "turned as its metadata says"
 _MEND_SPANS = "Restore it, or correct its episodes' from_timestamp and to_timestamp in meta/episodes"
 
 _Failure = tuple[Unreadable, str, list[int]]
@@ -146,7 +147,7 @@ class _Videos:
                 failures.append((error, file, [episode.entry.index]))
                 continue
             corrections = {
-                "turned as its metadata says": any(video.format.orientation),
+                _TURNED: any(video.format.orientation),
                 "cut as its edit list says": video.is_spliced,
                 "paired with the rows in order, and not by the listed spans": timeline.recounted[place],
             }
@@ -186,13 +187,15 @@ class _Videos:
         """Why frames past an episode's last row may be something else than what a longer take left behind."""
         entries, counts = self._source.catalog.entries, self._counts
         own = entry.videos[self._column.name]
+        # Where videos have changed places, one of them is too short for its rows.
+        is_any_short = any(counts.get(e.index, 0) < e.length for e in entries)
         for other in (
             e for e in entries if e.length == count and e.index in counts and e.index != entry.index
         ):
             theirs = other.videos[self._column.name]
             paths = {self._source.root / span.file for span in (own, theirs)}
             is_copy = len(paths) > len(set(map(content_mark, paths))) and own.start == theirs.start
-            if is_copy or counts[other.index] != count:
+            if is_copy or (is_any_short and counts[other.index] != count):
                 return f"they may be those of episode {other.index}, which has as many rows"
         ratio = count / max(entry.length, 1)
         is_stretched = all(
@@ -223,6 +226,7 @@ def _picture_clips(
     if not readable:
         return []
     pictures = open_pictures(source.root, file, column.name, groups)
-    clips = [Clip(episode, pictures, np.r_[positions].astype(np.int32)) for episode, positions in readable]
-    check_size(pictures.peek(int(clips[0].frames[0])).shape[:2], column.shape[1:])
-    return clips
+    rows = {episode: np.r_[positions].astype(np.int32) for episode, positions in readable}
+    pixels, is_turned = pictures.peek(int(rows[readable[0][0]][0]))
+    check_size(pixels.shape[:2], column.shape[1:], is_turned)
+    return [Clip(episode, pictures, frames, (_TURNED,) * is_turned) for episode, frames in rows.items()]

@@ -19,7 +19,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from paceline.data.cache import NotCached, write_at
-from paceline.data.camera import Camera, Clip
+from paceline.data.camera import Camera
+from paceline.data.clips import Clip
 from paceline.data.findings import Unreadable
 from paceline.data.pictures import Pictures
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from paceline.data.files import opened_table
 from paceline.data.findings import Unreadable
@@ -74,25 +74,39 @@ class Pictures:
 
     def decode(self, frames: list[int]) -> Iterator[np.ndarray]:
         """uint8 pixels (H, W, 3) for each of these rows."""
-        return map(self.to_rgb, self.encoded(frames), frames)
+        return (pixels for pixels, _ in map(self._to_rgb, self.encoded(frames), frames))
 
     def _place(self, frame: int) -> tuple[int, int]:
         group = int(self.group_starts.searchsorted(frame, "right")) - 1
         return group, frame - int(self.group_starts[group])
 
-    def peek(self, frame: int) -> np.ndarray:
-        """The pixels of one row, reading no further into its row group than that."""
+    def peek(self, frame: int) -> tuple[np.ndarray, bool]:
+        """The pixels of one row and whether they were turned, reading no further into its row group than that."""
         group, row = self._place(frame)
         with opened_table(self.path, self.footer) as file:
             batches = file.iter_batches(1, [group], [self.column], use_threads=False)
             cell = next(itertools.islice(batches, row, None))[0][0].as_py()
-        return self.to_rgb(self._content(cell, frame), frame)
+        return self._to_rgb(self._content(cell, frame), frame)
 
-    def to_rgb(self, content: bytes, frame: int) -> np.ndarray:
+    def loose_files(self) -> list[Path]:
+        """The files that the column names in place of holding their bytes."""
+        with opened_table(self.path, self.footer) as file:
+            stored = file.schema_arrow.field(self.column).type
+            if pa.types.is_struct(stored) and "path" in stored.names:
+                names = file.read([f"{self.column}.path"], use_threads=False).flatten()[0]
+            elif pa.types.is_string(stored) or pa.types.is_large_string(stored):
+                names = file.read([self.column], use_threads=False)[0]
+            else:
+                return []
+        return [path for name in names.unique().to_pylist() if name and (path := self.root / name).is_file()]
+
+    def _to_rgb(self, content: bytes, frame: int) -> tuple[np.ndarray, bool]:
         try:
             image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "WEBP", "TIFF", "BMP"))
             if not image.mode.startswith(("I", "F")):
-                return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+                if is_turned := image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                    ImageOps.exif_transpose(image, in_place=True)
+                return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), is_turned
         except (OSError, SyntaxError, ValueError):
             raise Unreadable(
                 "damaged_image", f"has a damaged image of {self.column} in row {frame}"
