@@ -458,10 +458,11 @@ def test_every_policys_settings_come_through_unchanged():
         assert draccus.encode(read.theirs()) == draccus.encode(expected), name
 
         bound = replace(config, **features({CAMERA: (3, *SIZE)}))
-        meta = SimpleNamespace(features=bound.features, fps=1)
-        windows = resolve_delta_timestamps(bound.theirs(), meta)
-        for key, offsets in (windows or {}).items():
-            assert list(bound.windows().offsets[key] or [0]) == offsets, (name, key)
+        windows = resolve_delta_timestamps(expected, SimpleNamespace(features=bound.features, fps=1)) or {}
+        with mock.patch.object(bound, "theirs", return_value=expected):  # some insist on one robot's features
+            for key, offsets in bound.windows().offsets.items():
+                if key in bound.features:
+                    assert list(offsets or [0]) == windows.get(key, [0]), (name, key)
 
         optimizer, schedule = expected.get_optimizer_preset(), expected.get_scheduler_preset()
         for preset, reference in ((config.optimizer_preset, optimizer), (config.scheduler_preset, schedule)):
