@@ -10,19 +10,24 @@ import pytest
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data.check import check_dataset
+from paceline.data.writer import write_video
 from paceline.features import STATE
 from tests.data.support import (
+    EPISODES,
+    FPS,
     V3_EPISODES,
     assert_twins,
     edit_info,
     edit_lines,
     edit_tables,
     load,
+    lossless,
     make_v3,
     pasted,
     refusal,
     set_cell,
     set_column,
+    video_file,
 )
 from tests.data.synthetic import CAMERA
 from tests.mock_hub import serve_hub
@@ -129,6 +134,14 @@ def test_the_rows_of_an_abandoned_take(v3, png, clean, notices, rows):
         edit_tables(root, lambda table: table.take(rows), "data/*/file-000.parquet")
         assert_twins(load(root), clean)
     assert len(notices("rows of an abandoned take")) == 2
+
+
+@pytest.mark.parametrize("spare", [1, 5])
+def test_frames_of_an_earlier_take_are_not_taken_for_a_tail(v2, spare):
+    rows = [*range(spare), *range(12)]
+    edit_tables(v2, lambda table: table.take(rows), "data/*/episode_000000.parquet")
+    write_video(video_file(v2, 0), EPISODES[0][CAMERA][rows], FPS, lossless())
+    assert pasted(refusal(v2)) == {"exclude_episodes": [0]}
 
 
 def test_rows_of_an_episode_that_is_not_listed(png, originals, notices):

@@ -54,6 +54,8 @@ class Entry:
     videos: dict[str, Span]
     more_tables: tuple[str, ...] = ()
     """Where its rows go on, if a file ends within the episode."""
+    is_retake: bool = False
+    """Rows of an abandoned take come before its own, so spare frames needn't be a tail."""
 
 
 @dataclass(frozen=True)

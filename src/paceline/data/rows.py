@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -107,7 +107,8 @@ class _Reader:
             place = _listed_take(places[entry.index], counters.get("frame_index"), entry.length)
             if spare := len(places[entry.index]) - len(place):
                 message = f"Episode {entry.index} has {spare} rows of an abandoned take, which are left out."
-                self.findings.notice("abandoned_take", message)
+                self.findings.notice("abandoned_rows", message)
+                entry = replace(entry, is_retake=bool(place[0] > places[entry.index][0]))
             positions, length = _in_time_order(place, counters.get("frame_index")), len(place)
             own = {name: whole[positions].copy() for name, whole in counters.items() if whole is not None}
             if problem := _misfit(entry, length, own):
