@@ -118,6 +118,25 @@ def test_a_policys_rates_override_those_that_a_run_resolved(data, tmp_path, caps
     assert "{'backbone.*': 0.0005}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("rates", "frozen", "refused"),
+    [
+        ("{encoder: 0.1, encoder.layers.0: 0.2}", "[]", "encoder.layers.0"),
+        ("{decoder: 0.1}", "[decoder]", "decoder"),
+        ("{encoder.layers.0.attention: 0.2, encoder: 0.1}", "[backbone]", None),
+        ("{'*': 0.1}", "[]", None),
+    ],
+)
+def test_a_rate_by_name_must_reach_a_parameter_that_trains(rates, frozen, refused, data, tmp_path):
+    own = ["--optimizer.lr=0.01", f"--optimizer.lr_by_name={rates}", f"--optimizer.freeze={frozen}"]
+    line = flags(data, tmp_path / "run", "--steps=1", *own)
+    if refused:
+        with pytest.raises(UserError, match=f"'{refused}' in --optimizer.lr_by_name has no effect"):
+            run(line)
+    else:
+        assert len(series(run(line))) == 1
+
+
 def test_weights_are_not_loaded_under_other_settings_unasked(trained):
     line = f"{ACT} --policy.pretrained_path={trained}"
     with pytest.raises(UserError, match=r"with --policy.n_heads=2 --policy.feedforward_activation=gelu, "):

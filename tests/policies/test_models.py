@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from paceline.draws import draw
+from paceline.errors import UserError
 from paceline.features import ACTION, pad_key
 from paceline.policies.diffusion.vision import resize_and_crop
 from tests.policies.tiny import make_batch, make_config, make_features, make_stats, mean_loss
@@ -140,8 +141,16 @@ def test_each_sample_has_its_own_crop_for_all_its_frames():
     assert torch.equal(crops[1], frames[1, ..., 6:, 2:33])
 
 
-def test_the_backbone_has_its_own_rate_only_when_it_differs():
-    assert make_config("act", CAMERAS).optimizer_preset().lr_by_name is None
+def test_diffusion_is_not_trained_for_actions_that_its_sampler_would_clip_away():
+    standardized = {"normalization_mapping": {"STATE": "MEAN_STD", "ACTION": "MEAN_STD"}}
+    with pytest.raises(UserError, match="within one deviation"):
+        make_config("diffusion", **standardized)
+    for remedy in ({"clip_sample": False}, {"clip_sample_range": 5}, {"pretrained_path": "trained"}):
+        make_config("diffusion", **standardized, **remedy)
+
+
+def test_the_backbone_has_its_own_rate():
+    assert make_config("act", CAMERAS).optimizer_preset().lr_by_name == {"backbone.*": 1e-5}
     assert make_config("act", optimizer_lr=1e-3).optimizer_preset().lr_by_name is None
     config = make_config("act", CAMERAS, optimizer_lr=1e-3)
     ((pattern, rate),) = config.optimizer_preset().lr_by_name.items()

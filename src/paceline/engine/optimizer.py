@@ -17,20 +17,35 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.engine.muon import muon_update
 from paceline.engine.names import matching
 from paceline.engine.shards import local, sum_over_shards
+from paceline.errors import UserError
 from paceline.policies.interface import Policy
 
 _SLOTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",), "muon": ("momentum",)}
 
 
+def _rates_by_name(policy: nn.Module, patterns: dict[str, float]) -> dict[str, float]:
+    """Each parameter's rate from the first pattern that matches it. A preset's pattern may be left with none."""
+    preset = policy.config.optimizer_preset().lr_by_name if patterns and isinstance(policy, Policy) else None
+    parameters = dict(policy.named_parameters())
+    rates: dict[str, float] = {}
+    for pattern, rate in patterns.items():
+        names = matching(pattern, parameters, "optimizer.lr_by_name")
+        rates = dict.fromkeys(names, rate) | rates
+        applied = {rates[name] if parameters[name].requires_grad else 0 for name in names}
+        if rate not in applied and pattern not in (preset or {}):
+            raise UserError(
+                f"{pattern!r} in --optimizer.lr_by_name has no effect: what it matches is frozen, or an earlier "
+                "pattern has it. Unfreeze that, put this pattern first, or leave it out."
+            )
+    return rates
+
+
 class Optimizer:
     def __init__(self, policy: nn.Module, config: OptimizerConfig) -> None:
         self.config = config
-        everything = dict(policy.named_parameters())
-        self.parameters = {name: value for name, value in everything.items() if value.requires_grad}
+        self.parameters = {name: value for name, value in policy.named_parameters() if value.requires_grad}
         self.device = next(iter(self.parameters.values())).device
-        rates: dict[str, float] = {}
-        for pattern, rate in (config.lr_by_name or {}).items():
-            rates = dict.fromkeys(matching(pattern, everything, "optimizer.lr_by_name"), rate) | rates
+        rates = _rates_by_name(policy, config.lr_by_name or {})
         embeddings = {id(module.weight) for module in policy.modules() if isinstance(module, nn.Embedding)}
 
         self.state: dict[str, Tensor] = {}

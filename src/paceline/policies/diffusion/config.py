@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from paceline.config.checks import at_least, one_of
-from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.optimizer import DIFFUSER_SHAPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
@@ -110,6 +110,7 @@ class DiffusionConfig(PolicyConfig):
         at_least(0, self, "policy.", "drop_n_last_frames", "clip_sample_range", "scheduler_warmup_steps")
         at_least(0, self, "policy.", "optimizer_lr", "optimizer_eps", "optimizer_weight_decay")
         one_of(RESNETS, self, "policy.", "vision_backbone")
+        one_of(DIFFUSER_SHAPES, self, "policy.", "scheduler_name")
         self._check_unet()
         self._check_noise()
         self._check_crop()
@@ -213,6 +214,13 @@ class DiffusionConfig(PolicyConfig):
             )
         if self.cameras:
             self._check_cameras()
+        # A checkpoint that was trained this way still loads as it is.
+        is_standardized = self.normalization_mapping.get("ACTION") == "MEAN_STD" and not self.pretrained_path
+        if is_standardized and self.clip_sample and self.clip_sample_range == 1:
+            raise UserError(
+                "With ACTION normalized by MEAN_STD, --policy.clip_sample would keep every action within one "
+                "deviation of the mean. Add --policy.clip_sample=false, or widen --policy.clip_sample_range."
+            )
 
     def _check_cameras(self) -> None:
         for key in self.cameras:
