@@ -11,7 +11,7 @@ from paceline.cli.flags import parse_train
 from paceline.engine.callbacks import Callback
 from paceline.engine.run import train
 from tests.data.synthetic import make_dataset
-from tests.engine.support import distance, flags, metrics, run, saved_steps, series, weights
+from tests.engine.support import FSDP, distance, flags, metrics, run, run_all, saved_steps, series, weights
 from tests.engine.test_loop import scripted_errors
 from tests.engine.test_resume import overwrite
 from tests.engine.test_run_folder import SCORED, best_step
@@ -89,6 +89,14 @@ def test_scores_measured_otherwise_dont_carry_over(base, vectors, tmp_path, chan
     assert {row["step"]: row[metric] for row in board(folder)["rows"]} == pytest.approx(expected)
     assert best_step(folder) == min(expected, key=expected.get)
     assert saved_steps(folder) == sorted({old, best_step(folder), 7})
+
+
+@pytest.mark.slow
+def test_sharded_ranks_score_the_old_best_as_one_rank_did(base, vectors, tmp_path):
+    folder, old = shutil.copytree(base, tmp_path / "run", symlinks=True), best_step(base)
+    (folder / "scores.json").unlink()
+    run_all(2, [(flags(vectors, folder, *SCORED, "--steps=7", "--batch_size=4", FSDP),)])
+    assert board(folder)["rows"][0] == pytest.approx(board(base)["rows"][old - 1], rel=1e-4)
 
 
 def test_a_best_from_before_the_average_is_scored_by_its_own_weights(base, vectors, tmp_path):

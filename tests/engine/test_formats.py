@@ -26,3 +26,11 @@ def test_it_resumes_as_it_did_then(fixture, tmp_path):
     assert series(folder) == pytest.approx(expected["losses"], rel=1e-4)
     average = weights(folder, part="pretrained_model_ema")["model.action_head.bias"]
     assert average.tolist() == pytest.approx(expected["averaged_bias"], abs=1e-5)
+
+
+def test_stored_scores_still_count(tmp_path):
+    fixture = ROOT / "tests/fixtures/format_2"
+    folder = shutil.copytree(fixture / "run", tmp_path / "run", symlinks=True)
+    run([f"--config_path={folder}", f"--dataset.root={fixture / 'data'}", "--steps=4"])
+    stored, now = (json.loads((each / "scores.json").read_text()) for each in (fixture / "run", folder))
+    assert now | {"rows": now["rows"][:1]} == stored
