@@ -169,6 +169,9 @@ class _Videos:
 
     def _frames(self, episode: Episode, timeline: Timeline, place: int) -> np.ndarray:
         findings, name, fps = self._source.findings, self._column.name, self._source.info.fps
+        if episode.entry.is_retake and (count := timeline.count(place)) != episode.length:
+            problem = f"has {count} frames for {episode.length} rows, which follow those of an abandoned take"
+            raise Unreadable("unmatched_frames", problem)
         timestamps = np.arange(episode.length) / fps if episode.timestamps is None else episode.timestamps
         frames, notice = timeline.match(place, timestamps)
         if notice and notice[0] == TAIL:

@@ -248,7 +248,7 @@ class _Decoder:
         if not any(self._orientation):
             return pixels
         transposed, *flipped = self._orientation
-        axes = [axis for axis in (0, 1) if flipped[axis]]
+        axes = tuple(axis for axis in (0, 1) if flipped[axis])
         return np.ascontiguousarray(np.flip(pixels.swapaxes(0, 1) if transposed else pixels, axes))
 
 
