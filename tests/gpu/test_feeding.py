@@ -18,7 +18,9 @@ def taken(kind, world, steps=100, **accelerator):
     with tiny_rig(kind, world, settings={"steps": steps}, **accelerator) as rig:
         (frames,) = rig.samples._frames.values()
         with mock.patch.object(frames, "read", wraps=frames.read) as read:
-            return [rig.feed.take().batch for _ in range(12)], read.call_count
+            batches = [rig.feed.take().batch for _ in range(12)]
+        uploads = len(rig.feed._resident.cameras)  # each is one more read, of the whole camera
+        return batches, read.call_count - uploads
 
 
 @pytest.mark.parametrize("kind", ["act", "diffusion"])
