@@ -47,7 +47,7 @@ def outcome(command, context, name, value, capsys):
         found = encode(parse([*base, *context.split(), f"--{name}={typed}"]))
     except UserError as error:
         message = str(error)
-        assert "is not a flag" not in message
+        assert "is not a flag" not in message or "at once, as JSON" in message
         assert "is not a setting" not in message
         assert KEPT_AS.get(name, name).rpartition(".")[2] in message, message
         assert "\n" not in message

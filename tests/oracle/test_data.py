@@ -6,6 +6,7 @@ import torch
 
 from paceline.compat.flags import NO_EFFECT
 from paceline.data.augment import BATCHED
+from paceline.data.moments import MOMENTS
 from paceline.data.writer import Encoding
 from paceline.features import FeatureType, Windows, pad_key
 from tests.data.support import load, shared
@@ -47,18 +48,29 @@ def compare(root, tmp_path, *, episodes=None, backend="torchcodec", count=12):
                 value = batch[key][place] / (255 if feature.type is FeatureType.VISUAL else 1)
                 torch.testing.assert_close(value, item[key], atol=1e-4, rtol=0)
                 assert torch.equal(batch[pad_key(key)][place], item[pad_key(key)])
-    for key in ours.features:
-        for name in theirs.meta.stats[key].keys() - {"count"}:
-            if not name.startswith("q"):  # stored quantiles are pooled guesses, and ours come from the rows
-                np.testing.assert_allclose(
-                    ours.stats[key][name], theirs.meta.stats[key][name], atol=1e-4, rtol=0
-                )
-        if ours.features[key].type is not FeatureType.VISUAL:
+    for key, feature in ours.features.items():
+        if feature.type is FeatureType.VISUAL:
+            frames = torch.stack([theirs[index][key][-1] for index in indices.tolist()])
+            compare_camera_stats(ours.stats[key], theirs.meta.stats[key], frames)
+        else:
             rows = np.asarray(theirs.hf_dataset.with_format("numpy")[key][:], dtype=np.float64)
-            wanted = np.quantile(rows.reshape(len(rows), -1), [0.01, 0.99], axis=0)
-            np.testing.assert_allclose(
-                [ours.stats[key]["q01"], ours.stats[key]["q99"]], wanted, atol=1e-4, rtol=0
-            )
+            # Stored quantiles are pooled from each episode's, so ours come from the rows.
+            wanted = {
+                f"q{percent:02}": np.percentile(rows, percent, axis=0) for percent in (1, 10, 50, 90, 99)
+            }
+            wanted |= {name: theirs.meta.stats[key][name] for name in MOMENTS}
+            for name, values in wanted.items():
+                np.testing.assert_allclose(ours.stats[key][name], values, atol=1e-4, rtol=0)
+
+
+def compare_camera_stats(ours, stored, frames):
+    """Ours are the stored ones, unless they describe the frames that LeRobot decodes better."""
+    if not all(np.allclose(ours[name], stored[name], atol=1e-4, rtol=0) for name in MOMENTS):
+        seen = {"mean": frames.mean((0, 2, 3)).numpy(), "std": frames.std((0, 2, 3)).numpy()}
+        own, theirs = (
+            max(np.abs(np.ravel(each[n]) - seen[n]).max() for n in seen) for each in (ours, stored)
+        )
+        assert own < theirs / 2
 
 
 @pytest.mark.parametrize("name", GENERATED)
@@ -119,7 +131,8 @@ def test_lerobots_own_transforms(kind, uniforms, params):
     from lerobot.transforms import transforms
 
     images = torch.rand(1, 2, 3, 40, 52, generator=torch.Generator().manual_seed(0))
-    wanted = getattr(transforms, kind)().transform(images[0], params)
+    batched = {name: torch.tensor([value]) for name, value in (params | {"valid": [True, True]}).items()}
+    wanted = getattr(transforms, f"Batched{kind}")().transform(images, batched)[0]
     torch.testing.assert_close(
         BATCHED[kind]().apply(images, torch.tensor([uniforms]))[0], wanted, atol=1e-4, rtol=0
     )
@@ -128,8 +141,8 @@ def test_lerobots_own_transforms(kind, uniforms, params):
 @pytest.mark.parametrize("kelvins", range(3000, 15001, 1500))
 def test_planckian_gains_follow_lerobots_table(kelvins):
     """Ours are a fitted curve, so they agree to within a level of 255 and not to rounding."""
-    from lerobot.transforms.transforms import PlanckianJitter
+    from lerobot.transforms.transforms import BatchedPlanckianJitter
 
     images = torch.full((1, 1, 3, 2, 2), 0.5)
     got = BATCHED["PlanckianJitter"](kelvins).apply(images, torch.zeros(1, 1))
-    torch.testing.assert_close(got, PlanckianJitter(kelvins)(images), atol=1 / 255, rtol=0)
+    torch.testing.assert_close(got, BatchedPlanckianJitter(kelvins)(images), atol=1 / 255, rtol=0)

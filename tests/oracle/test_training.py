@@ -1,6 +1,7 @@
 """What `paceline train` writes, in LeRobot's hands, and the reverse; schedules and averages against its own."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from paceline.engine.presets import resolve_optimization
 from paceline.engine.run import train
 from paceline.engine.schedules import rate_factor
 from tests.data.synthetic import make_dataset
-from tests.engine.support import FSDP, flags, series
+from tests.engine.support import FSDP, flags, series, weights
 from tests.policies.tiny import TINY
 
 pytestmark = pytest.mark.oracle
@@ -212,6 +213,32 @@ def test_lerobot_keeps_the_backbones_rate_and_stops_where_it_would_train_somethi
     }.items():
         with pytest.raises(ValueError, match=f"Only Paceline can repeat this run.*{name}"):
             repeat(name, flag)
+
+
+def test_lerobot_repeats_a_fine_tune_from_the_same_weights_unless_joints_were_reordered(
+    lerobot_train, vectors, tmp_path
+):
+    def tuned(data, name):
+        asked = [
+            f"--policy.path={base}",
+            f"--dataset.root={data}",
+            "--steps=1",
+            "--num_workers=0",
+            "--policy.device=cpu",
+        ]
+        return train(parse_train([*asked, f"--output_dir={name}"])) / THEIRS
+
+    base = train(parse_train(flags(vectors, "base", "--steps=2", "--ema.decay=0.5")))
+    lerobot_train(f"--config_path={tuned(vectors, 'alike')}", "--policy.optimizer_lr=0")
+    (theirs,) = Path("outputs/train").glob("*/*")
+    torch.testing.assert_close(weights(theirs), weights(base, part="pretrained_model_ema"), atol=0, rtol=0)
+
+    info = shutil.copytree(vectors, tmp_path / "reordered") / "meta/info.json"
+    content = json.loads(info.read_text())
+    content["features"]["action"]["names"].reverse()
+    info.write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="fitting of the data"):
+        lerobot_train(f"--config_path={tuned(info.parents[1], 'other')}")
 
 
 def test_lerobot_runs_what_sharded_ranks_trained_on_video(tmp_path):

@@ -71,10 +71,14 @@ def write_train_config(
     ranks: int = 1,
     precision: str | None = None,
     held_out: Collection[int] = (),
+    base: Path | None = None,
+    reshapes: bool = False,
 ) -> None:
     """Write both files into `folder`. The keywords are what the run resolved; `batch_size` is the micro-batch.
 
     `held_out` lists the held-out episodes if they are not those that the config's eval_split would choose.
+    `base` is the folder of weights that pretrained_path stands for: LeRobot takes no run or checkpoint there.
+    `reshapes`: the run resizes, joins or reorders its data, as a fine-tune may without a flag.
     """
     ours = encode(config)
     policy = _with_preset(config, optimizer, scheduler)
@@ -82,7 +86,8 @@ def write_train_config(
     average = config.ema.kind
     theirs = _pick(ours, _TOP_LEVEL) | {
         "dataset": dataset,
-        "policy": write_policy_fields(policy or config.policy),
+        "policy": write_policy_fields(policy or config.policy)
+        | ({"pretrained_path": str(base)} if base else {}),
         "env": config.env and _variant(ours["env"] | {"instruction": config.env.prompt}, _ENVS),
         "eval": _pick(ours["eval"], _EVAL),
         "eval_steps": config.eval_steps if dataset["eval_split"] else 0,
@@ -105,7 +110,8 @@ def write_train_config(
         # By default it would upload.
         "trackio": _pick(ours["trackio"], "enable project") | {"push_to_hub": False},
     }
-    if lacking := _lacking(config, optimizer, has_preset=policy is not None):
+    lacking = _lacking(config, optimizer, has_preset=policy is not None)
+    if lacking := lacking or ["the fitting of the data to the checkpoint's robot"] * reshapes:
         theirs[STOPPER] = f"{NEEDS_PACELINE} {', '.join(lacking)}"
     for name, content in ((LEROBOT_NAME, _in_micro_batches(theirs, accumulation)), (OUR_NAME, ours)):
         write_json(folder / name, content)
