@@ -94,7 +94,8 @@ def _rewind_metrics(folder: Path, step: int) -> bool:
     path = folder / METRICS
     rows, damaged = read_metrics(folder)
     if damaged:
-        sync(copy := shutil.copy(path, spare_name(path, "damaged")))
+        shutil.copy(path, copy := spare_name(path, "damaged"))
+        sync(copy)
         logger.warning(
             "Line %d of %s is damaged. The rows that can be read stay, and %s is the file as it was.",
             damaged[0],
