@@ -30,7 +30,8 @@ KINDS = {
 }
 OPTIMIZERS = {
     "preset": [],
-    "sgd": ["--optimizer.type=sgd", "--optimizer.lr=1e-3", "--scheduler.type=constant"],
+    # By name, since ACT's backbone would otherwise keep a rate of its own.
+    "sgd": ["--optimizer.type=sgd", "--optimizer.lr_by_name={'*': 1e-3}", "--scheduler.type=constant"],
 }
 # Ranks, the share of the weights and optimizer state that each must hold, and flags.
 LAYOUTS = {
@@ -72,7 +73,16 @@ def job(data, folder, kind, optimizer, *extra):
 def references(two_cameras, tmp_path_factory):
     root = tmp_path_factory.mktemp("references")
     for kind in KINDS:
-        run(*job(two_cameras, root / f"{kind}-start", kind, "sgd", "--optimizer.lr=0", "--steps=1"))
+        run(
+            *job(
+                two_cameras,
+                root / f"{kind}-start",
+                kind,
+                "sgd",
+                "--optimizer.lr_by_name={'*': 0}",
+                "--steps=1",
+            )
+        )
         for optimizer in OPTIMIZERS:
             run(*job(two_cameras, root / f"{kind}-{optimizer}", kind, optimizer))
     return root

@@ -123,6 +123,8 @@ class Overruled(NamedTuple):
     flag: str
     by: str
     agree: Callable[[Any, Any], bool] = operator.eq
+    refuse: bool = True
+    """False for the precision, whose sources have a documented order, and of which the banner names the winner."""
 
 
 def _switches(flag: str, by: str, *values: Any) -> Overruled:
@@ -145,9 +147,12 @@ OVERRULED = (
     Overruled("policy.compile_mode", "accelerator.compile.mode"),
     _switches("policy.compile_model", "accelerator.compile.enable", True),
     _switches("policy.gradient_checkpointing", "accelerator.activation_checkpointing.mode", "full"),
-    _switches("policy.use_amp", "accelerator.mixed_precision", "bf16", "fp16"),
+    _switches("policy.use_amp", "accelerator.mixed_precision", "bf16", "fp16")._replace(refuse=False),
     Overruled(
-        "policy.dtype", "accelerator.mixed_precision", lambda own, other: _MIXED.get(own, other) == other
+        "policy.dtype",
+        "accelerator.mixed_precision",
+        lambda own, other: _MIXED.get(own, other) == other,
+        refuse=False,
     ),
     _switches("save_freq", "save_epochs"),
     _switches("eval_steps", "eval_epochs"),
@@ -200,7 +205,9 @@ def _overruled(config: Any, name: str, rank: Mapping[str, int]) -> list[str]:
         setting = f"{section}.lr_by_name" if field else rule.by
         if rule.agree(_value(config, name), other) or rank[name] < rank.get(setting, 0):
             continue
-        if rank[name] == rank.get(setting):
+        if rank[name] == rank.get(setting) and not rule.refuse:
+            logger.info("--%s has no effect with %s.", name, _flag(config, setting))
+        elif rank[name] == rank.get(setting):
             faults.append(
                 f"{_flag(config, name)} contradicts {_flag(config, setting)}. Leave one of them out."
             )

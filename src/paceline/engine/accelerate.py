@@ -1,6 +1,5 @@
 """The settings that `accelerate launch` leaves in the environment, as defaults for our own flags."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.parallel import PRECISIONS, CompileConfig
+from paceline.config.text import read_json
 from paceline.errors import UserError
 
 _FSDP_STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
@@ -131,10 +131,8 @@ def _deepspeed_file(env: Mapping[str, str]) -> dict[str, Any]:
     if not flag_is_on("ACCELERATE_DEEPSPEED_CONFIG_FILE", env):
         return {}
     path = Path(env["ACCELERATE_DEEPSPEED_CONFIG_FILE"])
-    try:
-        file: dict[str, Any] = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Can't read the DeepSpeed config {path}: {error}") from error
+    if not isinstance(file := read_json(path), dict):
+        raise UserError(f"{path} is no DeepSpeed config. It should be a JSON object.")
     for section in ("optimizer", "scheduler"):
         if section in file:
             raise UserError(f'{path} has a section "{section}". Take it out, and use --{section}.* flags.')
