@@ -44,17 +44,24 @@ def outcome(command, context, name, value, capsys):
     parse, base = COMMANDS[command]
     typed = value if isinstance(value, str) else json.dumps(value)
     try:
-        found = encode(parse([*base, *context.split(), f"--{name}={typed}"]))
+        config = parse([*base, *context.split(), f"--{name}={typed}"])
     except UserError as error:
         message = str(error)
-        assert "is not a flag" not in message or "at once, as JSON" in message
+        if "at once, as JSON" in message:
+            return "part of a mapping"
+        assert "is not a flag" not in message
         assert "is not a setting" not in message
         assert KEPT_AS.get(name, name).rpartition(".")[2] in message, message
         assert "\n" not in message
         return "refused"
     if f"--{name} has no effect: " in capsys.readouterr().err:
         return "no effect"
-    for key in KEPT_AS.get(name, name).split("."):
+    if config.policy.bridged and name == "policy.trust_remote_code":
+        return "honoured" if config.policy.trusted == value else "dropped"
+    found = encode(config)
+    for key in (name if name.removeprefix("policy.") in found["policy"] else KEPT_AS.get(name, name)).split(
+        "."
+    ):
         found = found.get(key, "absent") if isinstance(found, dict) else "absent"
     return "honoured" if (bool(found) if name == "policy.use_peft" else found) == value else "dropped"
 

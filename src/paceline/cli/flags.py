@@ -1,11 +1,13 @@
 """From a command line to a config. Flags override --config_path, which overrides --policy.path's settings."""
 
+import contextlib
 import logging
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from paceline.bridge.config import refusals
 from paceline.cli.idle import settle_idle
 from paceline.cli.output import parsing, show_help
 from paceline.compat import flags as lerobot_flags
@@ -122,7 +124,8 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     ):
         raise UserError(_no_policy(command, lerobot_flags.settle(values, known)))
 
-    known |= settings(config_class(str(policy_type)), "policy.")
+    policy_class = config_class(str(policy_type))
+    known |= settings(policy_class, "policy.")
     values = lerobot_flags.settle(values, known)
     if command == "eval":
         _check_simulator(values)
@@ -130,7 +133,9 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     _check_names({name: value for name, value in values.items() if name in flags}, names)
     _check_names(values, names, f" (in {config_path})")
     _check_given(values, known)
-    config: Any = decode(cls, dotted.nest(values))
+    # A bridged policy's nested sections are LeRobot's own classes, with their own checks.
+    with refusals(policy_class.type) if policy_class.bridged else contextlib.nullcontext():
+        config: Any = decode(cls, dotted.nest(values))
     settle_idle(config, known, flags, written)
     if "policy.use_amp" in flags and not config.policy.use_amp and not _has_precision(config):
         config.accelerator.mixed_precision = "no"
