@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -239,6 +240,17 @@ def test_lerobot_repeats_a_fine_tune_from_the_same_weights_unless_joints_were_re
     info.write_text(json.dumps(content))
     with pytest.raises(ValueError, match="fitting of the data"):
         lerobot_train(f"--config_path={tuned(info.parents[1], 'other')}")
+
+
+def test_an_adapters_settings_pass_both_ways(lerobot_train, vectors):
+    base = train(parse_train(flags(vectors, "base", "--steps=1")))
+    asked = [f"--policy.path={base}", f"--dataset.root={vectors}", "--steps=1", "--num_workers=0"]
+    config = parse_train([*asked, "--peft.r=2", "--peft.lora_alpha=6", "--peft.target_modules=[linear1]"])
+    lerobot_train(f"--config_path={train(replace(config, output_dir='ours')) / THEIRS}")
+    (saved,) = Path("outputs/train").glob(f"*/*/{THEIRS}")
+    adapter = json.loads(saved.with_name("adapter_config.json").read_text())
+    assert (adapter["r"], adapter["lora_alpha"], adapter["target_modules"]) == (2, 6, ["linear1"])
+    assert parse_train([f"--config_path={saved}"]).peft == config.peft
 
 
 def test_lerobot_runs_what_sharded_ranks_trained_on_video(tmp_path):

@@ -124,7 +124,7 @@ def from_lerobot(saved: Dotted, file: Path) -> Dotted:
             )
     if is_on(saved, "policy.use_peft"):
         values.setdefault("peft.method_type", "LORA")
-    if policy := decode(Any, dotted.section(saved, "policy.")):  # type: ignore[arg-type]
+    if policy := decode(dict[str, Any], dotted.section(saved, "policy.")):
         policy.pop("device", None)  # the one that LeRobot found, not one that was asked for
         values |= {f"policy.{name}": value for name, value in read_policy_fields(policy).items()}
     return _in_updates(_without_placeholders(values))

@@ -62,7 +62,7 @@ class Exporter:
             held_out=[index for _, index, _ in setup.dataset.held_out_episodes] if has_moved else (),
             optimizer=config.optimizer,
             scheduler=config.scheduler,
-            base=self._start and self._start.folder,
+            base=self._start.folder if self._start else None,
             reshapes=_reshapes(setup.dataset.robot)
             or bool(self._start and self._start.processing and _reshapes(self._start.processing.robot)),
         )
