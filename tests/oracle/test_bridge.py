@@ -345,7 +345,7 @@ def test_a_plug_ins_own_loader_may_translate_names_but_not_miss_any(data, tmp_pa
     file = folder / "model.safetensors"
     save_file(older, file)
     np.testing.assert_array_equal(paceline.load_policy(folder).act(observation), expected)
-    save_file({"old.linear.weight": older["old.linear.weight"]}, file)
+    save_file({name: value for name, value in older.items() if name != "old.linear.bias"}, file)
     with pytest.raises(UserError, match=r"finds no values .* for linear.bias"):
         paceline.load_policy(folder)
 

@@ -3,6 +3,8 @@
 import importlib
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -274,6 +276,38 @@ def test_we_compute_the_same_from_lerobots_adapter(kind, settings, vlm, narrow, 
     assert_near(merged, adapted.predict_action_chunk(their_batch, noise=draws["noise"]), "actions")
     with adapted.disable_adapter():
         assert (merged - adapted.predict_action_chunk(their_batch, noise=draws["noise"])).abs().max() > 0.01
+
+
+@pytest.mark.oracle
+def test_a_run_of_lerobot_train_is_loaded_by_its_averaged_adapter(vlm, tmp_path):
+    from lerobot.policies import make_pre_post_processors
+    from peft import PeftModel
+
+    config = narrow_config("smolvla", vlm)
+    save_pretrained(tmp_path / "base", config, scrambled(config.build()).state_dict(), make_stats(config))
+    data = make_dataset(tmp_path / "data", cameras=tuple(config.cameras))
+    line = (
+        f"--policy.path={tmp_path}/base --dataset.repo_id=local/data --dataset.root={data} --output_dir={tmp_path}/run "
+        "--dataset.video_backend=pyav --steps=3 --batch_size=2 --num_workers=0 --trackio.enable=false --peft.r=2 "
+        "--policy.push_to_hub=false --policy.optimizer_lr=0.1 --ema.type=constant --ema.decay=0.5"
+    )
+    subprocess.run([sys.executable, "-m", "lerobot.scripts.lerobot_train", *line.split()], check=True)
+
+    predictions = []
+    for ours, theirs in (
+        ("", "pretrained_model_ema"),
+        ("checkpoints/last/pretrained_model", "pretrained_model"),
+    ):
+        policy, processor = load_here(tmp_path / "run" / ours)
+        raw, draws = raw_batch(config), make_draws(policy)
+        folder = tmp_path / "run/checkpoints/last" / theirs
+        adapted = PeftModel.from_pretrained(load_in_lerobot(tmp_path / "base")[0], folder)
+        preprocess, _ = make_pre_post_processors(adapted.config, pretrained_path=str(folder))
+        their_batch = preprocess(raw | {key: raw[key] / 255 for key in config.cameras})
+        with torch.no_grad():
+            predictions.append(policy.predict(processor(processor.on_host(raw)), draws))
+        assert_near(predictions[-1], adapted.predict_action_chunk(their_batch, noise=draws["noise"]), theirs)
+    assert (predictions[0] - predictions[1]).abs().max() > 0.01
 
 
 @pytest.mark.oracle

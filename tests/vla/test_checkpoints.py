@@ -75,6 +75,23 @@ def test_a_tokenizer_that_the_user_names_replaces_the_carried_one(tmp_path, vlm)
     assert saved.with_tokenizer(tiny_config("pi0", "me/other")).tokenizer_files is None
 
 
+def test_what_pi05_lacks_is_refused_in_its_file_and_idle_fields_are_not(tmp_path, vlm):
+    file = write_base(tmp_path, "pi05", vlm) / "config.json"
+    switches = {"use_visual_memory": True, "use_proprioceptive_memory": True, "rtc_training_max_delay": 2}
+    idle = dict.fromkeys(switches, 0) | {
+        "memory_frames": 6,
+        "optimizer_fused": True,
+        "trust_remote_code": True,
+    }
+    fields = json.loads(file.read_text()) | idle
+    file.write_text(json.dumps(fields))
+    assert read_pretrained(tmp_path).config.tokenizer_name == fields["text_tokenizer_name"] == str(vlm)
+    for name, value in switches.items():
+        file.write_text(json.dumps(fields | {name: value}))
+        with pytest.raises(UserError, match=f"has {name}, which Paceline lacks"):
+            read_pretrained(tmp_path)
+
+
 def test_a_name_may_pin_a_revision(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with serve_hub(tmp_path / "home") as hub:

@@ -34,6 +34,8 @@ class ToyPolicy(PreTrainedPolicy):
     def __init__(self, config, **_):
         super().__init__(config)
         self.linear = torch.nn.Linear(4, 3)
+        # As a pretrained tower is, this is frozen and not random, so a new run is accepted.
+        self.vision = torch.nn.Parameter(torch.ones(4), requires_grad=False)
 
     @classmethod
     def from_pretrained(cls, path, *, config):
@@ -53,6 +55,6 @@ class ToyPolicy(PreTrainedPolicy):
         return (self.select_action(batch) - batch["action"]).abs().mean(), None
 
     def select_action(self, batch):
-        return self.linear(batch["observation.state"])
+        return self.linear(self.vision * batch["observation.state"])
 
     predict_action_chunk = select_action
