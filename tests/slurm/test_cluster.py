@@ -225,6 +225,8 @@ def test_a_job_that_is_ended_otherwise_stays_ended(flags, tmp_path, capsys, endi
 def submit_example(name, flags, run_dir, *options):
     options = ["--parsable", "--gres=none", f"--output={run_dir.parent}/slurm.log", *options]
     command = [f"examples/{name}", *flags, "--accelerator.mixed_precision=no", f"--output_dir={run_dir}"]
+    if name.endswith(".sh"):  # in place, since sbatch would copy it away from its config
+        command = [f"--wrap=exec {shlex.join(command)}"]
     job = run("sbatch", *options, *command, cwd=REPOSITORY).strip()
     wait_for_a_step(job, run_dir)
     return job
