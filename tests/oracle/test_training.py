@@ -242,14 +242,15 @@ def test_lerobot_repeats_a_fine_tune_from_the_same_weights_unless_joints_were_re
         lerobot_train(f"--config_path={tuned(info.parents[1], 'other')}")
 
 
-def test_an_adapters_settings_pass_both_ways(lerobot_train, vectors):
-    base = train(parse_train(flags(vectors, "base", "--steps=1")))
-    asked = [f"--policy.path={base}", f"--dataset.root={vectors}", "--steps=1", "--num_workers=0"]
-    config = parse_train([*asked, "--peft.r=2", "--peft.lora_alpha=6", "--peft.target_modules=[linear1]"])
+def test_an_adapters_settings_pass_both_ways(lerobot_train, tmp_path):
+    for part in ("base", "data", "vlm"):
+        shutil.copytree(Path(__file__).parents[1] / "fixtures/lora_format_1" / part, tmp_path / part)
+    asked = ["--policy.path=base", "--dataset.root=data", "--steps=1", "--batch_size=2", "--num_workers=0"]
+    config = parse_train([*asked, "--peft.r=2", "--peft.lora_alpha=6", "--peft.target_modules=[q_proj]"])
     lerobot_train(f"--config_path={train(replace(config, output_dir='ours')) / THEIRS}")
     (saved,) = Path("outputs/train").glob(f"*/*/{THEIRS}")
     adapter = json.loads(saved.with_name("adapter_config.json").read_text())
-    assert (adapter["r"], adapter["lora_alpha"], adapter["target_modules"]) == (2, 6, ["linear1"])
+    assert (adapter["r"], adapter["lora_alpha"], adapter["target_modules"]) == (2, 6, ["q_proj"])
     assert parse_train([f"--config_path={saved}"]).peft == config.peft
 
 
