@@ -119,7 +119,7 @@ def test_evaluate_scores_a_plain_module(tmp_path):
     config.eval.n_episodes, config.eval.n_videos = 2, 0
     run = paceline.train(config, policy=Linear(joints, actions))
     scoring = paceline.EvalRunConfig(
-        paceline.load_config(run), env, config.eval, output_dir=str(tmp_path / "eval")
+        paceline.load_config(run), env, config.eval, output_dir=str(tmp_path / "eval"), seed=10**9
     )
     info = paceline.evaluate(scoring, policy=Linear(joints, actions))
     assert info["overall"]["avg_sum_reward"] == metrics(run)[-1]["eval/avg_sum_reward"]
@@ -267,8 +267,7 @@ def test_the_deployment_example_sends_the_agents_actions(trained):
         sys.executable,
         "examples/deploy.py",
         trained,
-        "--fps=100",
-        "--seconds=0.03",
+        "--seconds=0.3",
         "--trust_remote_code",
     ]
     sent = [[float(word) for word in line.split()[1:]] for line in _run(command, ROOT).splitlines()]

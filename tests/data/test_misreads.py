@@ -68,7 +68,11 @@ def test_a_shared_video_that_outlasts_its_episodes_at_another_rate(v3):
 def test_a_video_whose_clock_starts_late(v3, frames):
     write_video(v3 / VIDEO, frames, FPS, b_frames())
     remux(v3 / VIDEO, use_editlist="0")
-    got = all_samples(load(v3, episodes=[1], tolerance_s=(len(frames) - 21) / FPS))[CAMERA][:, 1].permute(0, 2, 3, 1).numpy()
+    got = (
+        all_samples(load(v3, episodes=[1], tolerance_s=(len(frames) - 21) / FPS))[CAMERA][:, 1]
+        .permute(0, 2, 3, 1)
+        .numpy()
+    )
     assert (got == decode_plainly(v3 / VIDEO)[12:21]).all()
 
 

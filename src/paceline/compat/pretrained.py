@@ -152,6 +152,8 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
         changes["tokenizer_name"] = processing.tokenizer_name
     if processing and (names := getattr(config, "action_feature_names", None)):
         changes["action_feature_names"] = in_policy_order(processing.robot, names)
+    if processing and isinstance(config, FlowConfig):
+        changes |= processing.settings
     if processing and processing.artifacts:
         changes |= _read_artifacts(folder, config, processing.artifacts, repo_id)
     return Pretrained(folder, replace(config, **changes), processing, repo_id)

@@ -33,6 +33,8 @@ class Processing:
     """The mapping that LeRobot applies, whatever config.json says."""
     tokenizer_name: str | None = None
     """Only if the checkpoint doesn't carry its tokenizer."""
+    settings: Json = field(default_factory=dict)
+    """A VLA's, as its steps apply them. LeRobot's fine-tunes keep the base's steps, whatever config.json says."""
     artifacts: dict[str, str] = field(default_factory=dict)
     """The subfolders and files that steps read, such as the tokenizer, by the setting that names each."""
 
@@ -112,6 +114,12 @@ def _read_steps(path: Path) -> list[Json]:
 
 
 def _read_step(folder: Path, name: str, entry: Json, processing: Processing) -> None:
+    if name == "tokenizer_processor" and "max_length" in entry["config"]:
+        processing.settings["tokenizer_max_length"] = entry["config"]["max_length"]
+    if name in ("relative_actions_processor", "delta_actions_processor"):
+        processing.settings["use_relative_actions"] = bool(entry["config"].get("enabled"))
+        if entry["config"].get("enabled"):
+            processing.settings["relative_exclude_joints"] = list(entry["config"].get("exclude_joints") or [])
     if name == _NORMALIZER:
         processing.normalization_mapping = entry["config"]["norm_map"]
     for setting, path in (artifacts := entry.get("artifacts", {})).items():
