@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from paceline.data.moments import QUANTILES
+from paceline.data.moments import QUANTILES, vector_stats
 from paceline.data.statistics import BOUND
 from paceline.data.writer import write_dataset, write_video
 from paceline.features import STATE
@@ -167,3 +167,11 @@ def test_stored_moments_that_the_data_bears_out_are_kept(v3, notices):
     for key in (STATE, CAMERA):
         np.testing.assert_allclose(stats[key]["std"], stored[key]["std"], rtol=1e-6)
     assert not notices("computed")
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5000, 1), (4099, 19), (2048, 2, 8)])
+def test_every_joint_of_long_and_wide_rows(shape):
+    rows = np.random.default_rng(0).normal(1000, 3, shape).astype(np.float32)
+    before = rows.copy()
+    assert_describes(vector_stats(rows), before.reshape(len(rows), -1))
+    assert np.array_equal(rows, before)

@@ -1,9 +1,13 @@
 """The statistics that LeRobot keeps for a feature, computed from its values."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 QUANTILES = {"q01": 0.01, "q10": 0.10, "q50": 0.50, "q90": 0.90, "q99": 0.99}
 MOMENTS = ("min", "max", "mean", "std")
+
+_TILE_ROWS, _TILE_COLUMNS = 2048, 8
 
 
 def vector_stats(rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -12,13 +16,25 @@ def vector_stats(rows: np.ndarray) -> dict[str, np.ndarray]:
     table = np.empty((len(MOMENTS) + len(QUANTILES), flat.shape[1]))
     places = np.array(list(QUANTILES.values())) * (len(flat) - 1)
     below, above = np.floor(places).astype(int), np.ceil(places).astype(int)
-    # One joint at a time, so that millions of rows are never all held in float64.
-    for joint in range(flat.shape[1]):
-        values = np.sort(flat[:, joint]).astype(np.float64)  # faster than np.quantile's partial sorts
+    for joint, column in enumerate(_columns(flat)):
+        column.sort()  # faster than np.quantile's partial sorts
+        values = column.astype(np.float64)
         quantiles = values[below] + (places - below) * (values[above] - values[below])
-        table[:, joint] = values[0], values[-1], values.mean(), values.std(), *quantiles
+        low, high, mean = values[0], values[-1], values.mean()
+        values -= mean
+        table[:, joint] = low, high, mean, np.sqrt(np.square(values, out=values).mean()), *quantiles
     names = (*MOMENTS, *QUANTILES)
     return {name: row.reshape(rows.shape[1:]) for name, row in zip(names, table, strict=True)}
+
+
+def _columns(flat: np.ndarray) -> Iterator[np.ndarray]:
+    """A copy of each column, good until the next. Copying by tiles saves a pass over all rows for each."""
+    copies = np.empty((min(_TILE_COLUMNS, flat.shape[1]), len(flat)), flat.dtype)
+    for first in range(0, flat.shape[1], _TILE_COLUMNS):
+        part = flat[:, first : first + _TILE_COLUMNS].T
+        for row in range(0, len(flat), _TILE_ROWS):
+            copies[: len(part), row : row + _TILE_ROWS] = part[:, row : row + _TILE_ROWS]
+        yield from copies[: len(part)]
 
 
 def pixel_histogram(frames: np.ndarray) -> np.ndarray:

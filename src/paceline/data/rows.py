@@ -264,7 +264,7 @@ def _to_array(cells: pa.Array, shape: tuple[int, ...]) -> np.ndarray | None:
     leaves, found = _leaves(cells)
     if _fits(found, shape):
         with np.errstate(over="ignore"):  # what float32 can't hold is refused as infinite
-            return _numbers(leaves).astype(np.float32).reshape(-1, *shape)
+            return _numbers(leaves).astype(np.float32, copy=False).reshape(-1, *shape)
     if not cells.null_count:
         return None
     values = np.full((len(cells), *shape), math.nan, dtype=np.float32)

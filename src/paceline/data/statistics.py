@@ -113,7 +113,8 @@ def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, source: 
     if not set(QUANTILES) <= set(stored):
         notice("missing_quantiles", "Missing quantiles are computed from the rows.")
     elif is_whole and not _agree(stored, own, QUANTILES):
-        outside = ((rows < stored["q01"]) | (rows > stored["q99"])).mean()
+        low, high = (stored[name].astype(rows.dtype) for name in ("q01", "q99"))
+        outside = np.count_nonzero((rows < low) | (rows > high)) / rows.size
         message = f"The stored q01 and q99 of {key} leave {outside:.1%} of its values outside"
         notice("stale_quantiles", f"{message}; quantiles are computed from the rows.", key)
     return own | {name: stored[name] for name in MOMENTS}

@@ -86,7 +86,7 @@ def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None
                 parts = [rows.values.get(column.name) for column in source.recipes[key].columns]
                 flat = [part.reshape(rows.length, -1) for part in parts if part is not None]
                 if len(flat) == len(parts):
-                    joined = source.recipes[key].ordered(np.concatenate(flat, axis=1))
+                    joined = source.recipes[key].ordered(np.hstack(flat) if flat[1:] else flat[0])
                     array[episode.rows] = joined.reshape(-1, *array.shape[1:])
             advance()
     table = Table(episodes, {key: array[:end] for key, array in vectors.items()}, task_ids[:end], list(tasks))
