@@ -283,3 +283,10 @@ def test_a_path_template_of_any_width(v2, clean):
     with edit_info(v2) as info:
         info["data_path"] = "data/{episode_index:099999999999d}.parquet"
     assert_twins(load(v2), clean)
+
+
+def test_a_merge_that_lists_no_video_files_and_times_that_never_restart(v3, clean):
+    edit_tables(v3, lambda table: table.drop_columns(VIDEO_FILES), V3_EPISODES)
+    for column, seconds in zip(TIMES, ([0, 1.2, 2.1], [1.2, 2.1, 3.6]), strict=True):
+        set_column(v3, column, lambda _, seconds=seconds: seconds, V3_EPISODES)
+    assert_twins(load(v3), clean)

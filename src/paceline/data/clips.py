@@ -125,8 +125,8 @@ class _Videos:
         if not file:
             raise Unreadable(
                 "missing_video",
-                f"no video of {self._column.name}: none was encoded",
-                "Record the video again",
+                f"no video of {self._column.name}: none was encoded, or meta/episodes doesn't name its file",
+                "Record it again or name the file",
             )
         video, timeline, whole = self._open(file)
         check_size(video.format.size, self._column.shape[1:], video.format.orientation[0])

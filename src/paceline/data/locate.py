@@ -137,10 +137,10 @@ def _locate_videos(
     spans = listed
     if len(files) == 1:
         spans = [replace(span, file=span.file or files[0]) for span in spans]
-    elif all(not span.file and math.isnan(span.start) and math.isnan(span.end) for span in spans):
-        spans = _by_frame_counts(folder, files, filmed) or spans
     spans = _with_times(spans, filmed, fps)
     spans = _by_restarts(spans, files, margin) or spans
+    if not any(span.file for span in spans):
+        spans = _with_times(_by_frame_counts(folder, files, filmed) or spans, filmed, fps)
     pairs = zip(filmed, listed, spans, strict=True)
     found = {entry.index: new if new.file else Span("") for entry, old, new in pairs if new != old}
     if changed := [index for index, span in found.items() if span.file]:
