@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 
 import pytest
 
@@ -12,6 +13,7 @@ from paceline.data.check import check_dataset
 from paceline.features import ENV_STATE, STATE
 from tests.data.support import (
     DAMAGES,
+    EPISODES,
     V3_EPISODES,
     assert_twins,
     edit_info,
@@ -65,6 +67,43 @@ def test_leaving_out_the_faulty_episodes(v3, originals, fault):
     assert pasted(refusal(v3)) == pasted(f" {flag}") == {"exclude_episodes": faulty}
     assert_twins(load(v3, exclude_episodes=faulty), load(originals / "v3", exclude_episodes=faulty))
     assert check(v3, exclude_episodes=faulty).trainable
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("pattern", [FIRST, "videos/*/*/file-001.mp4"])
+def test_restoring_the_file_that_is_named(v3, originals, clean, pattern, damage):
+    DAMAGES[damage](next(v3.glob(pattern)))
+    name = re.match(rf"{re.escape(str(v3))}/(\S+) .*(Restore it|git lfs pull)", refusal(v3))[1]
+    shutil.copyfile(originals / "v3" / name, v3 / name)
+    assert_twins(load(v3), clean)
+
+
+@pytest.mark.parametrize("cell", [[math.nan] * 4, [1.0], None])
+def test_mending_the_row_that_is_named(v3, clean, cell):
+    set_cell(v3, STATE, 2, 5, cell)
+    episode, frame = map(int, re.search(r"episode (\d+), frame (\d+).*Mend the row", refusal(v3)).groups())
+    set_cell(v3, STATE, episode, frame, EPISODES[episode][STATE][frame].tolist())
+    assert_twins(load(v3), clean)
+
+
+@pytest.mark.parametrize("name", ["meta/episodes.jsonl", "meta/tasks.jsonl"])
+def test_mending_the_line_that_is_named(v2, clean, name):
+    sound = ["", *(v2 / name).read_text().splitlines()]
+    lines = [*sound[:2], sound[2][:-3], *sound[3:]]
+    (v2 / name).write_text("\n".join(lines))
+    place = int(re.search(rf"{name} .* line (\d+).*Mend that line", refusal(v2))[1]) - 1
+    lines[place] = sound[place]
+    (v2 / name).write_text("\n".join(lines))
+    assert_twins(load(v2), clean)
+
+
+@pytest.mark.parametrize("removed", [0, 3])
+def test_removing_either_of_two_entries(v3, clean, removed):
+    """The message can't say which is stale, so the rows must decide whichever is left."""
+    SPOILS["two entries"][0](v3)
+    assert re.search("episode 0 twice.*Remove the stale entry", refusal(v3))
+    edit_tables(v3, lambda table: table.take([row for row in range(4) if row != removed]), V3_EPISODES)
+    assert_twins(load(v3), clean)
 
 
 @pytest.mark.parametrize("cell", [[math.nan, 0.0], [1.0], None])
