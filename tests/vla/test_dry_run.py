@@ -71,7 +71,7 @@ def test_the_estimate_follows_the_layout_of_ranks_that_are_not_started(
 def test_it_looks_at_the_run_in_the_folder_and_leaves_it_alone(data, bases, tmp_path, estimate, capsys):
     arguments = flags(data, bases["smolvla"], tmp_path / "run", "--steps=2")
     last = run([*arguments, "--steps=1"]) / "checkpoints/last"
-    written = sum(path.stat().st_size for path in last.glob("*/*.safetensors"))
+    written = sum(path.stat().st_size for path in {each.resolve() for each in last.glob("*/*.safetensors")})
     last.unlink()
     assert estimate(arguments).checkpoint == pytest.approx(written, rel=0.1)
     assert "resuming from step 1" in capsys.readouterr().out and not last.exists()

@@ -167,7 +167,7 @@ def test_joint_names_come_from_the_flag_or_the_data_but_not_from_the_base(data, 
         arguments = flags(
             data, base, tmp_path / name, "--steps=1", "--policy.use_relative_actions=true", *extra
         )
-        return read_pretrained(run(arguments)).config.relative_joints
+        return read_pretrained(run([*arguments, "--dataset.new_robot=true"])).config.relative_joints
 
     assert relative_joints("named", "--policy.action_feature_names=[a,b,gripper]") == [True, True, False]
     assert "matches none" not in capsys.readouterr().err

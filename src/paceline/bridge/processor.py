@@ -40,7 +40,7 @@ def read_pipelines(
     folder = pretrained.folder
     paths = {path for path in folder.iterdir() if path.suffix in (".json", ".safetensors")}
     paths |= {folder / part for part in pretrained.processing.artifacts.values()}
-    files = {}
+    files: dict[str, bytes] = {}
     for path in paths - {*weight_files(folder)}:
         name = path.relative_to(folder).as_posix()
         if path.is_dir():
