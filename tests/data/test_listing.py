@@ -290,3 +290,11 @@ def test_a_merge_that_lists_no_video_files_and_times_that_never_restart(v3, clea
     for column, seconds in zip(TIMES, ([0, 1.2, 2.1], [1.2, 2.1, 3.6]), strict=True):
         set_column(v3, column, lambda _, seconds=seconds: seconds, V3_EPISODES)
     assert_twins(load(v3), clean)
+
+
+def test_lance_tables_that_info_json_does_not_mention(v3, clean):
+    (v3 / "frames.lance/_versions").mkdir(parents=True)
+    (v3 / "frames.lance/_versions/1.manifest").write_bytes(b"LANC")
+    assert_twins(load(v3), clean)
+    shutil.rmtree(v3 / "data")
+    assert "is a Lance dataset" in refusal(v3)

@@ -43,14 +43,17 @@ class Info:
     total_frames: int | None
 
 
-def read_info(root: Path, findings: Findings) -> Info:
+def read_info(root: Path, names: set[str], findings: Findings) -> Info:
     path = root / INFO
     try:
         raw = read_json(path)
-        if (storage := str(raw.get("storage_format") or "lerobot").lower()) != "lerobot":
+        # Not every converter to Lance says so in info.json.
+        has_tables = any(name.startswith("data/") and name.endswith(".parquet") for name in names)
+        found = "lance" if not has_tables and any(".lance/" in name for name in names) else "lerobot"
+        if (storage := str(raw.get("storage_format") or found).lower()) != "lerobot":
             raise UserError(
-                f"{root} is a {storage.capitalize()} dataset (storage_format {storage!r} in {INFO}), and "
-                "Paceline reads only Parquet and MP4. Give --dataset.root the dataset that it was made from."
+                f"{root} is a {storage.capitalize():.40} dataset, and Paceline reads only Parquet and MP4. "
+                "Give --dataset.root the dataset that it was made from."
             )
         if not (fps := number(raw["fps"])):
             raise UserError(f"{path} gives fps as {raw['fps']!r:.40}. Set it to the rate of the rows.")

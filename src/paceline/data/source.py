@@ -64,7 +64,7 @@ def open_source(
     folder = _locate(config)
     names = folder.names()
     folder.fetch(name for name in names if name.startswith("meta/"))
-    info = read_info(folder.root, findings)
+    info = read_info(folder.root, names, findings)
     catalog = read_catalog(folder.root, names, info, findings)
 
     renames = [config.rename_map, rename_map] if isinstance(config, MixedSourceConfig) else [rename_map]
