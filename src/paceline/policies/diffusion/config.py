@@ -1,5 +1,7 @@
 """Diffusion Policy's settings, with LeRobot's names and defaults."""
 
+import logging
+import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
@@ -12,6 +14,10 @@ from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rg
 
 if TYPE_CHECKING:
     from paceline.policies.interface import Policy
+
+log = logging.getLogger(__name__)
+
+_SMALL_CROP = 0.5  # of the frame; crops that augment keep three quarters or more
 
 FINAL_GROUPS = 8
 """LeRobot's U-Net ends in a GroupNorm of this many groups, whatever n_groups says."""
@@ -208,9 +214,16 @@ class DiffusionConfig(PolicyConfig):
 
     def check_features(self) -> None:
         if STATE not in self.input_features or not (self.cameras or ENV_STATE in self.input_features):
+            # Renaming helps only if there is a vector to spare for each role.
+            vectors = len(self.input_features) - len(self.cameras)
+            remedy = (
+                "Give a feature the missing role with --rename_map"
+                if vectors > (0 if self.cameras else 1)
+                else "Use --policy.type=act, which needs only one observation"
+            )
             raise UserError(
                 f"Diffusion needs {STATE}, and a camera or {ENV_STATE}. It has {list(self.input_features)}. "
-                "Give a feature the missing role with --rename_map."
+                f"{remedy}."
             )
         if self.cameras:
             self._check_cameras()
@@ -233,6 +246,12 @@ class DiffusionConfig(PolicyConfig):
             raise UserError(
                 f"--policy.crop_shape={list(self.crop)} doesn't fit into images of {height}×{width}. "
                 "Use a smaller crop, or null."
+            )
+        if self.crop_shape and (share := math.prod(self.crop_shape) / (height * width)) < _SMALL_CROP:
+            log.warning(
+                f"With --policy.crop_shape={list(self.crop_shape)}, the policy sees {share:.1%} of each "
+                f"{height}×{width} frame. To shrink whole frames, use --policy.resize_shape with "
+                "--policy.crop_shape=null."
             )
         if self.pretrained_backbone_weights:
             weights_source(self.vision_backbone, self.pretrained_backbone_weights)
