@@ -45,6 +45,27 @@ class Robot:
     def only(self, source: int) -> "Robot":
         return replace(self, recordings=self.recordings[source : source + 1])
 
+    def of_source(self, source: int, sources: int) -> "Robot":
+        """Of a run's own robot, what it knows of one of its datasets; all, if their number has changed."""
+        return self.only(source) if len(self.recordings) == sources else self
+
+    @property
+    def made(self) -> list[str]:
+        """The policy's names for all that was recorded or renamed."""
+        return [
+            *dict.fromkeys([*(key for each in self.recordings for key in each), *self.rename_map.values()])
+        ]
+
+    def renames_beside(self, names: Collection[str], typed: Mapping[str, str]) -> dict[str, str]:
+        """The map of a fine-tune on data with these `names`: its own, and those of ours that are a simulator's.
+
+        A column of the earlier data must not displace the new data's, on a robot that has both.
+        """
+        recorded = {name for each in self.recordings for origin in each.values() for name in origin.columns}
+        taken = {new for old, new in typed.items() if old in names and not self.origins(new)}
+        kept = {old: new for old, new in self.rename_map.items() if old not in {*names, *recorded}}
+        return {old: new for old, new in kept.items() if new not in taken} | dict(typed)
+
     def origins(self, key: str) -> list[Origin]:
         return [recording[key] for recording in self.recordings if key in recording]
 

@@ -7,9 +7,11 @@ import shutil
 import pytest
 
 from paceline.compat.checkpoints import CHECKSUMS, checksum
+from paceline.engine.saved_run import read_state
 from paceline.errors import UserError
 from tests.data.support import edit_json
 from tests.engine.robots import (
+    EPISODES,
     JOIN,
     RESIZE,
     as_flag,
@@ -103,6 +105,17 @@ def test_a_mixture_whose_joints_went_by_position(tmp_path, data):
     as_format_1(run([*arguments, "--steps=1"]))
     refused([*arguments, "--steps=2"], "the joints of action are now matched by name")
     assert saved_steps(run([*arguments, "--steps=2", "--allow_changes=true"])) == [1, 2]
+
+
+def test_a_run_that_did_not_record_its_held_out_episodes(tmp_path):
+    episodes = [each | {"task": "one"} for each in EPISODES]
+    arguments = flags(record(tmp_path / "data", episodes=episodes[:3]), tmp_path / "run", RESIZE)
+    as_format_1(run([*arguments, "--dataset.eval_split=0.2", "--steps=1"]))
+    arguments += [f"--dataset.root={record(tmp_path / 'more', episodes=episodes)}", "--steps=2"]
+    message = refused([*arguments, "--dataset.eval_split=0.2"], "didn't record the held-out episodes")
+    remedy = message.partition("to keep them, add ")[2].partition(")")[0].replace("THEIR NUMBERS", "2")
+    folder = run([*arguments, *remedy.split(), "--allow_changes=true"])
+    assert [index for _, index, _ in read_state(folder / "checkpoints/last").held_out] == [2]
 
 
 def test_its_policy_takes_raw_observations_by_its_saved_settings(tmp_path):

@@ -49,9 +49,7 @@ class Precedent:
     def robot_for(self, source: int, sources: int) -> Robot | None:
         if not self.sets_features:
             return None
-        return (
-            self.robot.only(source) if self.is_own and len(self.robot.recordings) == sources else self.robot
-        )
+        return self.robot.of_source(source, sources) if self.is_own else self.robot
 
 
 def open_dataset(
@@ -80,12 +78,11 @@ def open_dataset(
     kept = {
         key: names for key, names in precedent.robot.joints.items() if sizes.get(key) in (None, len(names))
     }
-    joints = match_joints(sources, config, replace(precedent.robot, joints=kept))
+    joints = match_joints(sources, config, replace(precedent.robot, joints=kept), precedent.is_own)
     recordings = tuple({key: recipe.origin for key, recipe in each.recipes.items()} for each in sources)
-    # Of the checkpoint's renames, those that the data has no use for are a simulator's.
-    inherited = precedent.robot.rename_map if precedent.sets_features and not config.new_robot else {}
+    inherited = precedent.robot if precedent.sets_features and not config.new_robot else Robot()
     known = {name for source in sources for name in source.known_names}
-    renames = {old: new for old, new in inherited.items() if old not in known} | dict(rename_map or {})
+    renames = inherited.renames_beside(known, rename_map or {})
     check_limits(sources)
     for source in sources:
         source.fetch()

@@ -4,8 +4,8 @@ import hashlib
 import logging
 import math
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from collections.abc import Iterable
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +18,9 @@ from torch.utils.data import IterableDataset
 from paceline.config.dataset import DatasetConfig, SourceConfig
 from paceline.config.train import TrainConfig
 from paceline.data import statistics
+from paceline.data.dataset import Precedent
 from paceline.data.findings import Findings, abridge
+from paceline.data.item_form import robot_of, translate
 from paceline.data.item_reader import ItemReader
 from paceline.data.moments import vector_stats
 from paceline.errors import UserError
@@ -42,7 +44,9 @@ logger = logging.getLogger(__name__)
 _SURVEYED, _SURVEY_BATCH = 2048, 32
 
 
-def open_items(config: TrainConfig, training: Any, held_out: Any, *, opaque: bool) -> "ItemDataset":
+def open_items(
+    config: TrainConfig, training: Any, held_out: Any, *, opaque: bool, precedent: Precedent
+) -> "ItemDataset":
     """`opaque` items go to the model as they are. Others are dicts of LeRobot's features."""
     given = [training] if held_out is None else [training, held_out]
     for dataset in given:
@@ -53,22 +57,24 @@ def open_items(config: TrainConfig, training: Any, held_out: Any, *, opaque: boo
     if not kept:
         raise UserError(f"dataset.eval_split={config.dataset.eval_split} holds out every item. Lower it.")
     reader = ItemReader(given, config.num_workers)
-    data = ItemDataset(config, reader, 0, range(kept), opaque)
+    base = precedent.robot if precedent.sets_features and not config.dataset.new_robot else Robot()
+    base = replace(base, fps=None) if config.finetune.allow_new_fps else base
+    robot = Robot() if opaque else robot_of(reader.read(0, [0], [0]), base, config.rename_map)
+    data = ItemDataset(config.seed, robot, reader, 0, range(kept), opaque)
     if held_out is not None:
-        data.held_out = ItemDataset(config, reader, 1, range(len(held_out)), opaque)
+        data.held_out = ItemDataset(config.seed, robot, reader, 1, range(len(held_out)), opaque)
     elif kept < size:
-        data.held_out = ItemDataset(config, reader, 0, range(kept, size), opaque)
+        data.held_out = ItemDataset(config.seed, robot, reader, 0, range(kept, size), opaque)
     return data
 
 
 class ItemDataset:
     def __init__(
-        self, config: TrainConfig, reader: ItemReader, number: int, rows: range, opaque: bool
+        self, seed: int, robot: Robot, reader: ItemReader, number: int, rows: range, opaque: bool
     ) -> None:
-        self._seed, self._rename_map = config.seed, config.rename_map
+        self._seed, self.robot = seed, robot
         self._reader, self._number, self._rows = reader, number, rows
         self.opaque = opaque
-        self.robot = Robot(rename_map=config.rename_map)
         self.held_out: ItemDataset | None = None
         self.held_out_episodes: list[tuple[int, int, str]] = []
 
@@ -79,15 +85,7 @@ class ItemDataset:
         """Each item's position in the stream of samples seeds whatever is random in it."""
         seeds = [zlib.crc32(f"{self._seed}/item/{position}".encode()) for position in positions]
         batch = self._reader.read(self._number, [self._rows[index] for index in indices], seeds)
-        if self.opaque:
-            return batch
-        if not isinstance(batch, Mapping) or ACTION not in {self._rename_map.get(key, key) for key in batch}:
-            found = f"have {abridge(batch)}" if isinstance(batch, Mapping) else "are no dicts"
-            raise UserError(
-                f'This policy needs items that are dicts with "{ACTION}" and "observation.…", and these '
-                f"{found}. Rename them, or pass a plain nn.Module as policy=, which takes any items."
-            )
-        return {self._rename_map.get(key, key): value for key, value in batch.items()}
+        return batch if self.opaque else translate(batch, self.robot)
 
     @cached_property
     def features(self) -> dict[str, Feature]:
@@ -105,7 +103,10 @@ class ItemDataset:
 
     @property
     def known_names(self) -> set[str]:
-        return {*self.features, *(name for name, key in self._rename_map.items() if key in self.features)}
+        return {
+            *self.features,
+            *(name for key in self.features for each in self.robot.origins(key) for name in each.columns),
+        }
 
     def names(self, key: str) -> list[str]:
         return [str(joint) for joint in range(self.features[key].shape[0])] if key in self.features else []
@@ -256,6 +257,7 @@ def _check_map_style(dataset: Any) -> None:
 
 def _check_settings(config: TrainConfig, has_held_out: bool, opaque: bool) -> None:
     defaults = DatasetConfig(eval_split=0.0 if has_held_out else config.dataset.eval_split)
+    defaults.new_robot = config.dataset.new_robot
     given = [
         f"config.dataset.{each.name}"
         for each in fields(defaults)

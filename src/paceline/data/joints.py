@@ -1,46 +1,70 @@
 """Joints are matched by name: between the datasets of a mixture, and with the checkpoint that is fine-tuned."""
 
+import math
 from dataclasses import replace
+from itertools import count, islice
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data.findings import abridge
+from paceline.data.selection import Recipe
 from paceline.data.source import Source
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
-from paceline.robot import Robot
+from paceline.robot import Origin, Robot
 
 
-def match_joints(sources: list[Source], config: DatasetConfig, robot: Robot) -> dict[str, tuple[str, ...]]:
-    """Give each source's recipes the policy's order of joints, and return the policy's names for them."""
+def match_joints(
+    sources: list[Source], config: DatasetConfig, robot: Robot, is_own: bool = False
+) -> dict[str, tuple[str, ...]]:
+    """Give each source's recipes the policy's order of joints, and return the policy's names for them.
+
+    `is_own` says that `robot` is this very run's, so that each source has its own recording there.
+    """
     _check_maps(sources, config)
     matched = {}
     for key in sources[0].recipes:
-        named = [source for source in sources if key in source.recipes and source.recipes[key].is_named]
-        ours, owner = robot.joints.get(key, ()), "the checkpoint"
+        ours, owner, before = robot.joints.get(key, ()), "the checkpoint", robot
+        named = [source.recipes[key].names for source in sources if source.recipes[key].names]
         if key == STATE and not ours and named:
             # Of LeRobot's checkpoints some name the action's joints alone, which most robots also observe.
             actions = robot.joints.get(ACTION, ())
-            ours = actions if not robot.fps and {*actions} == {*named[0].recipes[key].joints} else ()
-        spellings = [origin.joints for origin in robot.origins(key) if origin.joints]
-        for source in named:
+            ours = actions if not robot.fps and {*actions} == {*named[0]} else ()
+        other_robots: list[tuple[str, ...]] = []
+        for number, source in enumerate(sources):
             recipe, joint_map = source.recipes[key], config.joint_map | source.config.joint_map
-            recorded = recipe.joints
-            names = [joint_map.get(joint, joint) for joint in recorded]
+            is_new = config.new_robot or source.config.new_robot
+            origins = (before.of_source(number, len(sources)) if is_own else before).origins(key)
+            names = [joint_map.get(joint, joint) for joint in recipe.names]
             if len(set(names)) < len(names):
                 raise UserError(f"The joint_map gives two joints of {key} one name. Map each to its own.")
             # A map leads to the policy's names; without one, the data may be spelt as it was in training.
-            candidates = [ours, *spellings] if names != recorded else [*spellings, ours]
-            if wanted := next((each for each in candidates if set(each) == set(names)), None):
-                order = tuple(map(names.index, wanted))
-                source.recipes[key] = replace(recipe, order=None if list(wanted) == names else order)
-            elif ours and not (config.new_robot or source.config.new_robot):
-                raise _refusal(key, source, recorded, names, ours, owner)
-            elif not ours or source is sources[0]:
-                ours, owner, spellings = tuple(names), str(source.findings.name), []
-            spellings.append(tuple(source.recipes[key].joints))
+            spellings = [origin.joints for origin in origins]
+            candidates = [ours, *spellings] if names != recipe.names else [*spellings, ours]
+            if wanted := next((each for each in (*candidates, *other_robots) if {*each} == {*names}), None):
+                order = [names.index(name) for name in wanted]
+            elif names and ours and not is_new:
+                raise _refusal(key, source, recipe.names, names, ours, owner)
+            else:
+                order = [] if is_new or recipe.is_camera else _by_position(recipe, origins)
+                if names and (not ours or number == 0):
+                    ours = tuple(names[place] for place in order or range(len(names)))
+                    owner, before = str(source.findings.name), Robot() if is_new else before
+            source.recipes[key] = replace(recipe, order=None if order == sorted(order) else tuple(order))
+            if names and {*recipe.names} != {*ours}:
+                other_robots.append(source.recipes[key].origin.joints)
         if named:
             matched[key] = ours
     return matched
+
+
+def _by_position(recipe: Recipe, origins: list[Origin]) -> list[int]:
+    """Where names don't tell, columns go by their own, and joints by where the checkpoint's data had them."""
+    places = count()
+    spans = {column.name: [*islice(places, math.prod(column.shape))] for column in recipe.columns}
+    alike = [origin for origin in origins if origin.columns.keys() == spans.keys()]
+    joined = [place for name in (alike[0].columns if alike else spans) for place in spans[name]]
+    order = next((origin.order for origin in alike or origins), None)
+    return [joined[place] for place in order] if order and len(order) == len(joined) else joined
 
 
 def _check_maps(sources: list[Source], config: DatasetConfig) -> None:
@@ -48,8 +72,8 @@ def _check_maps(sources: list[Source], config: DatasetConfig) -> None:
         (config.joint_map, sources),
         *((each.config.joint_map, [each]) for each in sources),
     ]:
-        recipes = (recipe for source in users for recipe in source.recipes.values() if recipe.is_named)
-        known = dict.fromkeys(joint for recipe in recipes for joint in recipe.joints)
+        recipes = (recipe for source in users for recipe in source.recipes.values())
+        known = dict.fromkeys(joint for recipe in recipes for joint in recipe.names)
         if unknown := [name for name in joint_map if name not in known]:
             raise UserError(
                 f"The joint_map names {abridge(unknown)}, which the data doesn't have. "

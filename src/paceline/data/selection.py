@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -39,28 +40,40 @@ class Recipe:
         return recorded if self.order is None else recorded[..., self.order]
 
     @property
-    def is_named(self) -> bool:
-        """Whether the dataset names each joint, and none twice."""
-        return len({joint for column in self.columns for joint in column.joints}) == math.prod(
-            self.feature.shape
-        )
+    def names(self) -> list[str]:
+        """What joints are matched by, as recorded. Empty unless some column names its own, and none twice.
+
+        A joint without a name, or with that of another column's, is known by its column.
+        """
+        named = [each for each in self.columns if len({*each.joints}) == math.prod(each.shape)]
+        counts = Counter(joint for column in named for joint in column.joints)
+        return [
+            joint if column in named and counts[joint] == 1 else f"{column.name}.{joint}"
+            for column in (self.columns if named else ())
+            for joint in (column.joints if column in named else map(str, range(math.prod(column.shape))))
+        ]
 
     @property
     def joints(self) -> list[str]:
-        """In the policy's order. Joints without names are numbered."""
-        names = [
-            column.joints[i] if self.is_named else f"{column.name}.{i}" if len(self.columns) > 1 else str(i)
-            for column in self.columns
-            for i in range(math.prod(column.shape))
-        ]
-        return names if self.order is None else [names[place] for place in self.order]
+        """What joints are shown as, in the policy's order. They are numbered unless each has its own name."""
+        names = [joint for column in self.columns for joint in column.joints]
+        if len({*names}) != math.prod(self.feature.shape):
+            names = [
+                f"{column.name}.{i}" if len(self.columns) > 1 else str(i)
+                for column in self.columns
+                for i in range(math.prod(column.shape))
+            ]
+        return self._in_order(names)
+
+    def _in_order(self, names: list[str]) -> list[str]:
+        return [names[place] for place in self.order] if self.order and names else names
 
     @property
     def origin(self) -> Origin:
         shapes = {
             column.name: self.feature.shape if self.is_camera else column.shape for column in self.columns
         }
-        return Origin({**shapes}, tuple(self.joints) if self.is_named else (), self.order)
+        return Origin({**shapes}, tuple(self._in_order(self.names)), self.order)
 
 
 @dataclass(frozen=True)
@@ -166,10 +179,9 @@ def _as_for(
     robot: Robot, groups: dict[str, tuple[Column, ...]], mentioned: set[str], findings: Findings
 ) -> dict[str, tuple[Column, ...]]:
     plain = [name for name in groups if name not in mentioned]
-    known = [*(key for recording in robot.recordings for key in recording), *robot.rename_map.values()]
     # A column of another robot that has the policy's name means what that says.
     displaces = not findings.config.new_robot
-    keys = [key for key in dict.fromkeys(known) if key not in groups or (displaces and key in plain)]
+    keys = [key for key in robot.made if key not in groups or (displaces and key in plain)]
     made, *others = (
         {key: list(origin.columns) for key, origin in reading.items() if list(origin.columns) != [key]}
         for reading in robot.readings(plain, keys)

@@ -18,15 +18,23 @@ logger = logging.getLogger(__name__)
 
 def find_precedent(config: TrainConfig, checkpoints: Path) -> Precedent:
     """A resume must not need the checkpoint that its run began from, which may have moved on or away."""
-    fine_tunes = config.policy.pretrained_path is not None
+    fine_tunes, own = config.policy.pretrained_path is not None, None
     for checkpoint in reversed(step_folders(checkpoints)):
         # What is wrong with a checkpoint is said when the run tries to resume from it.
         with contextlib.suppress(OSError, UserError, ValueError, KeyError):
             if find_damage(checkpoint) is None:
-                return _of_own(config, checkpoint, fine_tunes)
+                own = _of_own(config, checkpoint, fine_tunes)
+                if int(checkpoint.name):
+                    return own
     if config.policy.pretrained_path is None:
         return Precedent()
-    base = read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
+    # A run that has trained nothing starts again if the command has changed, so its base still decides.
+    try:
+        base = read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
+    except UserError:
+        if own is None:
+            raise
+        return own
     return Precedent(base.robot, may_resize=config.finetune.restart_resized)
 
 

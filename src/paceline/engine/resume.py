@@ -137,6 +137,11 @@ def _check_changes(
             changes[name] += " (which only a new run starts from)"
     if saved.data_fingerprint != data_fingerprint:
         changes = {"data": "the data's content is not what it was"} | changes
+        if saved.format_version == 1 and old.dataset.eval_split and config.dataset.eval_split:
+            changes["data"] += (
+                " (an earlier Paceline didn't record the held-out episodes, so the last ones of today's data would "
+                "take their place; to keep them, add --dataset.eval_split=0 --dataset.eval_episodes=[THEIR NUMBERS])"
+            )
     if saved.format_version == 1:
         changes = {f"correction {number}": text for number, text in enumerate(corrections)} | changes
     if "global_batch_size" in changes:

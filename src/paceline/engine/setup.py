@@ -147,7 +147,8 @@ def _open_data(
         )
         check_frame_rate(asked, precedent, data.fps)
         return data
-    dataset = open_items(asked, given.dataset, given.held_out, opaque=isinstance(asked.policy, ModuleConfig))
+    opaque = isinstance(asked.policy, ModuleConfig)
+    dataset = open_items(asked, given.dataset, given.held_out, opaque=opaque, precedent=precedent)
     stack.callback(dataset.close)
     if len(set(world.gather(dataset.fingerprint))) > 1:
         raise UserError(

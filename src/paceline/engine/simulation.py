@@ -20,7 +20,7 @@ from paceline.engine.signals import ScoringAbandoned
 from paceline.engine.world import World
 from paceline.errors import UserError
 from paceline.eval.agent import Predictor
-from paceline.eval.matching import match_features, without_unused_inputs
+from paceline.eval.matching import compare_frame_rates, match_features, without_unused_inputs
 from paceline.eval.player import Episode
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
@@ -69,6 +69,7 @@ class Simulation:
                 self._first_seed, typed = config.seed, config.rename_map
                 policy_config = without_unused_inputs(policy_config, offered, robot, typed)
             self._translator = match_features(policy_config, config.env, offered, robot, typed)
+            compare_frame_rates(robot, config.env, self.simulators.description.fps)
             self.policy_config = policy_config
             self._prompt = self._fallback_prompt(policy_config, tasks)
             self._n_videos = self._count_videos()

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
+from paceline.data.items import ItemDataset
 from paceline.data.samples import Samples
 from paceline.engine.presets import resolve_optimization
 from paceline.engine.saved_run import SavedRun
+from paceline.features import pad_key
 from paceline.policies.act.config import ACTConfig
 from paceline.policies.pi0.config import Pi0Config
 from paceline.policies.smolvla.config import SmolVLAConfig
@@ -53,4 +55,8 @@ def corrections(config: TrainConfig, dataset: object, samples: object) -> list[s
         ]
         videos = samples.corrections().items()
         found += [f"the video of {key} is now {' and '.join(changes)}" for key, changes in videos if changes]
+    if isinstance(dataset, ItemDataset):
+        typed = config.rename_map
+        lost = [old for old in typed if pad_key(old) in dataset.robot.made and pad_key(old) not in typed]
+        found += [f"{pad_key(old)} now follows its feature's new name, and so takes effect" for old in lost]
     return found

@@ -1,6 +1,7 @@
 """From observations to actions: the state of a rollout, which a policy doesn't hold."""
 
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,6 +23,8 @@ from paceline.graphs import Graphed, refuse_if_foreign
 from paceline.policies.interface import Draws, Policy
 from paceline.policies.processor import Processor
 from paceline.robot import Robot
+
+logger = logging.getLogger(__name__)
 
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -161,6 +164,7 @@ class Agent:
     def __init__(self, predictor: Predictor, robot: Robot | None = None) -> None:
         self.config = predictor.policy.config
         self._predictor, self._robot = predictor, robot or Robot()
+        self._has_warned = False
         self.fps = self._robot.fps
         """The rate at which to call `act`. None if the checkpoint doesn't say."""
         self.features: dict[str, Feature] = {}
@@ -197,6 +201,12 @@ class Agent:
             )
         translator = self._translator or Translator(self.config, self._robot, observation)
         frame = self._frame(observation, translator)
+        if translator.is_ambiguous and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "These names fit several of the datasets that the policy was trained on, whose joints or cameras "
+                "are in different orders. The first's applies. Say which robot this is: load_policy(…, source=N)."
+            )
         self._translator = translator
         self._history.extend([frame] * (1 if self._history else history_depth(self.config)))
         if not self._queue:

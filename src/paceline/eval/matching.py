@@ -1,6 +1,8 @@
 """Whether a simulator offers what a policy reads, and takes what it predicts."""
 
 import json
+import logging
+import math
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +14,8 @@ from paceline.eval.translation import Translator
 from paceline.features import ACTION, Feature, FeatureType
 from paceline.policies.features import bind_features
 from paceline.robot import Robot
+
+logger = logging.getLogger(__name__)
 
 _SIZE_KWARGS = {
     "pusht": '{{"observation_height": {0}, "observation_width": {1}}}',
@@ -45,6 +49,19 @@ def match_features(
             name, shape = misfit
             raise _wrong_shape(key, Feature(policy.input_features[key].type, shape), env, offered[name])
     return translator
+
+
+def compare_frame_rates(robot: Robot, env: EnvConfig, fps: float) -> None:
+    """No refusal: datasets that were recorded in a simulator often state another rate, and then all is well."""
+    # Of any other environment we know only the rate of its videos.
+    if env.type != "gym" and robot.fps is not None and not math.isclose(robot.fps, fps, rel_tol=1e-3):
+        logger.warning(
+            "The policy was trained at %g fps, and --env.type=%s takes %g actions a second. Unless the data was "
+            "recorded there, the policy moves at another speed than it learnt, and is scored so.",
+            robot.fps,
+            env.type,
+            fps,
+        )
 
 
 def without_unused_inputs(

@@ -10,11 +10,15 @@ from paceline.config.policy import PolicyConfig
 from paceline.eval.simulators.interface import Observation
 from paceline.features import ACTION
 from paceline.images import resize
-from paceline.robot import Origin, Robot
+from paceline.robot import Origin, Recording, Robot
 
 
 def observed_keys(config: PolicyConfig) -> list[str]:
     return [key for key in config.windows().offsets if key in config.input_features]
+
+
+def _effect(reading: Recording) -> dict[str, object]:
+    return {key: (key == ACTION or [*each.columns], each.order) for key, each in reading.items()}
 
 
 class Translator:
@@ -28,7 +32,9 @@ class Translator:
         self._config, self._robot = config, robot
         keys = observed_keys(config)
         actions = [name for origin in robot.origins(ACTION) for name in origin.columns]
-        reading, *_ = robot.readings([*offered, *actions], [*keys, ACTION], rename_map)
+        reading, *others = robot.readings([*offered, *actions], [*keys, ACTION], rename_map)
+        self.is_ambiguous = any(_effect(other) != _effect(reading) for other in others)
+        """The names fit several of a mixture's datasets, which were read in different ways. The first applies."""
         self.action = reading.pop(ACTION, Origin({}))
         self.origins = reading
         self.missing = [key for key in keys if key not in reading]
