@@ -110,9 +110,13 @@ class FlowConfig(PolicyConfig):
 
     def check_features(self) -> None:
         if not self.cameras or STATE not in self.input_features:
+            remedy = (
+                "Give a vector that role with --rename_map"
+                if 0 < len(self.cameras) < len(self.input_features)
+                else "Use --policy.type=act, which needs only one observation"
+            )
             raise UserError(
-                f"{self.type} needs a camera and {STATE}, and has only {list(self.input_features)}. "
-                "Give features those roles with --rename_map."
+                f"{self.type} needs a camera and {STATE}, and has only {list(self.input_features)}. {remedy}."
             )
         for key in self.cameras:
             if (channels := self.input_features[key].shape[0]) != 3:
