@@ -82,11 +82,12 @@ def test_whole_episodes_agree_within_the_interval_and_the_file_has_lerobots_shap
 
     assert theirs.keys() == ours.keys()
     assert theirs["overall"].keys() <= ours["overall"].keys()
-    assert theirs["per_group"]["pusht"].keys() <= ours["per_group"]["pusht"].keys()
+    # LeRobot names the group after the task, and we after --env.type.
+    assert theirs["per_group"]["PushT-v0"].keys() <= ours["per_group"]["pusht"].keys()
     (our_task,), (their_task,) = ours["per_task"], theirs["per_task"]
     assert their_task.pop("metrics").keys() <= our_task.pop("metrics").keys()
     assert their_task.pop("pc_success_ci95") == pytest.approx(our_task.pop("pc_success_ci95"), abs=1e-6)
-    assert their_task | {"task": "PushT-v0"} == our_task
+    assert their_task | {"task": their_task["task_group"], "task_group": "pusht"} == our_task
 
 
 @pytest.mark.parametrize("successes", [0, 3, 20])
