@@ -132,6 +132,15 @@ def test_an_attempt_that_trained_nothing_sets_no_precedent(tmp_path):
         run(fine_tuning(record(tmp_path / "faster", fps=30), base, tmp_path / "run", *scored))
 
 
+def test_a_resume_notices_rates_in_another_order(tmp_path):
+    arguments = flags(record(tmp_path / "data"), tmp_path / "run", RESIZE)
+    rates = {"*.bias": 1e-3, "encoder.*": 1e-4}
+    run([*arguments, "--steps=1", as_flag("optimizer.lr_by_name", rates)])
+    run([f"--config_path={tmp_path / 'run'}", "--resume=true", "--steps=2"])
+    with pytest.raises(UserError, match=r'lr_by_name was \{"\*.bias.* is now \{"encoder'):
+        run([*arguments, "--steps=3", as_flag("optimizer.lr_by_name", dict(reversed(rates.items())))])
+
+
 def items_of(episode, chunk):
     def item(key, frame):
         if key.startswith(ACTION):

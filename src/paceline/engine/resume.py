@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -179,7 +180,9 @@ def _guarded(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         return
     if name == "dataset.sources":
         value = dict(enumerate(value))
-    if isinstance(value, dict) and name not in ("rename_map", "optimizer.lr_by_name"):
+    if name == "optimizer.lr_by_name":
+        yield name, OrderedDict(value or {})  # the first pattern that matches applies
+    elif isinstance(value, dict) and name != "rename_map":
         for key, inner in value.items():
             yield from _guarded(inner, f"{name}.{key}" if name else key)
     else:
