@@ -212,7 +212,7 @@ class _Videos:
     @cached_property
     def _counts(self) -> dict[int, int]:
         """The frames of every listed episode whose file can be read."""
-        counts = {}
+        counts: dict[int, int] = {}
         for file, entries in self._listed.items():
             with suppress(Unreadable):
                 timeline = self._open(file)[1]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class FeatureCache:
         self._marks = np.zeros(rows, "<u8")
         self._held = cache.open(name, self.size, lambda new: fill and fill(partial(self._write, new)))
         try:
-            self._file = Path(self._held.name).open("r+b")  # noqa: SIM115
+            self._file: BinaryIO = Path(self._held.name).open("r+b")  # noqa: SIM115
         except OSError as error:
             self._file = self._held
             if fill is None:
