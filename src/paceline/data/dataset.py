@@ -73,6 +73,7 @@ def open_dataset(
     ]
     check_flags_matched(config, (rename_map or {}) if checks_renames else {}, sources)
     _report(sources)
+    check_limits(sources)  # before anything is made for each joint
     features = shared_features(sources, config.image_size)
     sizes = {key: feature.shape[0] for key, feature in features.items() if precedent.may_resize}
     kept = {
@@ -83,7 +84,6 @@ def open_dataset(
     inherited = precedent.robot if precedent.sets_features and not config.new_robot else Robot()
     known = {name for source in sources for name in source.known_names}
     renames = inherited.renames_beside(known, rename_map or {})
-    check_limits(sources)
     for source in sources:
         source.fetch()
     table = load_table(sources)
