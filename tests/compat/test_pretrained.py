@@ -61,7 +61,7 @@ def test_round_trip_from_each_folder_of_a_run(kind, tmp_path):
         outline = pretrained.config.build()
     assert_equal(pretrained.weights(outline), saved.state_dict())
     np.testing.assert_equal(pretrained.stats, make_stats(saved.config.features))
-    assert pretrained.rename_map == {"joints": STATE}
+    assert pretrained.robot.rename_map == {"joints": STATE}
 
 
 def test_reading_the_settings_imports_no_torch(tmp_path):

@@ -108,7 +108,8 @@ def metrics(folder):
 
 
 def series(folder, name="loss"):
-    return [row[name] for row in metrics(folder)]
+    """Step 0, which a fine-tune scores, has no training metrics."""
+    return [row[name] for row in metrics(folder) if row["step"] or name in row]
 
 
 def weights(folder, checkpoint="last", part="pretrained_model"):

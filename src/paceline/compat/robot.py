@@ -81,7 +81,7 @@ def _renames(config: PolicyConfig, robot: Robot) -> dict[str, str]:
     for recording in (first, *alike):
         for key in config.input_features.keys() & recording.keys():
             if len(recording[key].columns) == 1:
-                renames.setdefault(*recording[key].columns, key)
+                renames.setdefault(next(iter(recording[key].columns)), key)
     return {old: new for old, new in sorted((robot.rename_map | renames).items()) if old != new}
 
 
@@ -149,7 +149,8 @@ def in_policy_order(robot: Robot, names: list[str]) -> list[str]:
 def _from_steps(config: PolicyConfig, before: list[Json], after: list[Json]) -> Robot:
     """Of a checkpoint that LeRobot wrote, maybe by fine-tuning one of ours. Its own policies run their own steps."""
     renames: dict[str, str] = {}
-    size, orders = None, {}
+    orders: dict[str, tuple[int, ...]] = {}
+    size = None
     for each in list(before):
         name, settings = each.get("registry_name"), each.get("config", {})
         if name == RENAMER:

@@ -33,13 +33,23 @@ def eval_info(episodes: Sequence[Episode], group: str, task: str, seconds: float
         "video_paths": [str(episode.video) for episode in episodes if episode.video],
         "predicted_video_paths": [],
     }
-    per_episode = {
+    per_episode: dict[str, list[Any]] = {
         "sum_rewards": sums,
         "max_rewards": maxima,
         "successes": successes,
         "seeds": [episode.seed for episode in episodes],
         "lengths": [len(episode.rewards) for episode in episodes],
         "prompts": [episode.prompt for episode in episodes],
+        "per_episode": [
+            {
+                "episode_ix": i,
+                "sum_reward": sums[i],
+                "max_reward": maxima[i],
+                "success": successes[i],
+                "seed": each.seed,
+            }
+            for i, each in enumerate(episodes)
+        ],
     }
     summary = {
         "avg_sum_reward": fmean(sums),
