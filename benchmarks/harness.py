@@ -117,7 +117,7 @@ def measure_peak_tflops() -> float:
     """The best that MKL or oneDNN reaches on a large fp32 matrix product."""
     import torch
 
-    from paceline.policies.kernels.onednn import faster_products
+    from paceline.device.kernels.onednn import faster_products
 
     matrix, seconds = torch.randn(2048, 2048), []
     for library in 6 * (nullcontext, faster_products):

@@ -50,7 +50,7 @@ def measure(batches: Iterator, batch_size: int, seconds: float, ahead: int) -> f
 def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> float:
     from paceline.config.dataset import DatasetConfig
     from paceline.config.train import TrainConfig
-    from paceline.data.dataset import open_dataset
+    from paceline.data.lerobot_dataset import open_dataset
     from paceline.data.prefetch import prefetch
     from paceline.data.sampler import SampleStream
     from paceline.features import Windows

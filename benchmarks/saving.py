@@ -46,10 +46,10 @@ def measure(side):
         flags = [*FLAGS, f"--output_dir={folder}/run"]
         if side == "paceline":
             from paceline.cli.train import run
-            from paceline.engine.saver import Saver
-            from paceline.engine.trainer import Trainer
+            from paceline.training.checkpointer import Checkpointer
+            from paceline.training.step import TrainStep
 
-            with timed(Trainer, "step", steps), timed(Saver, "save", saves):
+            with timed(TrainStep, "run", steps), timed(Checkpointer, "save", saves):
                 run(flags)
         else:
             from lerobot.scripts import lerobot_train

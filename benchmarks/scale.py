@@ -31,7 +31,7 @@ NOISE = 1.25
 
 
 def write_template(root: Path) -> Path:
-    from paceline.data.writer import write_dataset
+    from paceline.data.lerobot.writer import write_dataset
 
     rng = np.random.default_rng(0)
     stripes = (np.arange(LENGTH)[:, None, None, None] + np.arange(64 * 3).reshape(64, 3)).astype(np.uint8)
@@ -82,7 +82,7 @@ def measure(root: str) -> None:
     import torch  # noqa: F401 (so that its import isn't timed)
 
     from paceline.config.dataset import DatasetConfig
-    from paceline.data.dataset import open_dataset
+    from paceline.data.lerobot_dataset import open_dataset
     from paceline.data.prefetch import prefetch
     from paceline.data.sampler import SampleStream
     from paceline.features import Windows

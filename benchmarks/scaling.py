@@ -28,9 +28,9 @@ def report_bytes(flags):
     import torch
 
     from paceline.cli.train import run
-    from paceline.engine.optimizer import Optimizer
-    from paceline.engine.shards import local
-    from paceline.engine.world import join_world
+    from paceline.distributed.shards import local
+    from paceline.distributed.world import join_world
+    from paceline.optim.optimizer import Optimizer
 
     step = Optimizer.step
 
@@ -60,7 +60,7 @@ def memory():
             ]
             program = (
                 "from functools import partial; from benchmarks.scaling import report_bytes; "
-                "from paceline.engine.supervisor import run_on_ranks; import sys; "
+                "from paceline.launch.supervisor import run_on_ranks; import sys; "
                 "run_on_ranks(partial(report_bytes, sys.argv[2:]), int(sys.argv[1]))"
             )
             return harness.run("paceline", "-c", program, ranks, *flags).figures

@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from tests.data.synthetic import make_dataset
+
 # Test workers and ranks already outnumber the cores, and results that are compared bit for bit need equal threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -19,3 +21,15 @@ def own_frame_cache(tmp_path_factory):
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", f"{cache}/huggingface"))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def vectors(tmp_path_factory):
+    """36 frames with no camera, in episodes so short that most windows are padded."""
+    return make_dataset(tmp_path_factory.mktemp("vectors") / "data", cameras=(), env_state=True)
+
+
+@pytest.fixture(scope="session")
+def two_cameras(tmp_path_factory):
+    cameras = ("observation.images.top", "observation.images.wrist")
+    return make_dataset(tmp_path_factory.mktemp("cameras") / "data", cameras=cameras, size=(40, 40))

@@ -19,7 +19,7 @@ from lerobot.utils.logging_utils import AverageMeter, MetricsTracker
 from benchmarks.gpu.cases import EPOCH_STEPS, Case
 from benchmarks.gpu.rig import PREDICTED_AT_ONCE
 from paceline.compat.policy_config import write_policy_fields
-from paceline.engine.transfer import pinned
+from paceline.device.transfer import pinned
 from paceline.features import ACTION
 
 _WARM_UP_STEPS = 4

@@ -19,10 +19,10 @@ from benchmarks.gpu.rig import open_rig
 from benchmarks.gpu.tape import graphs_on
 from paceline.config.dataset import DatasetConfig
 from paceline.config.parallel import AcceleratorConfig, CompileConfig, ProfilerConfig
-from paceline.engine.devices import tune_kernels
-from paceline.engine.flops import arithmetic
-from paceline.engine.world import World, join_world
-from paceline.graphs import WARM_UP_CALLS
+from paceline.device.cuda_graphs import WARM_UP_CALLS
+from paceline.device.selection import tune_kernels
+from paceline.distributed.world import World, join_world
+from paceline.training.measure.flops import arithmetic
 
 Figures = dict[str, Any]
 _WORKERS = 2
@@ -65,7 +65,7 @@ def measure(
     with contextlib.ExitStack() as stack:
         stack.enter_context(graphs_on(world.device))
         if plain:
-            stack.enter_context(mock.patch("paceline.engine.parallelize.store_channels_last"))
+            stack.enter_context(mock.patch("paceline.distributed.parallelize.store_channels_last"))
         rig = stack.enter_context(open_rig(case, world, scratch, accelerator, **settings))
         if "compiled" not in path:  # compiling once more, for evaluation, would double the wait
             predictor, (batch, draws) = rig.predictor(), rig.observations(seed=0)
@@ -79,10 +79,10 @@ def measure(
             predictor = None  # its graph holds memory
         for _ in range(_WARM_UP_STEPS):
             rig.step()
-        loss = rig.trainer.meter.read()["loss"]
+        loss = rig.train_step.meter.read()["loss"]
         step_s = seconds_each(rig.step, case.steps, world.device)
         yield {"step_s": step_s, "loss": loss}
-        if path == "default" and precision == "bf16" and (counted := arithmetic(rig.trainer, rig.feed)):
+        if path == "default" and precision == "bf16" and (counted := arithmetic(rig.train_step, rig.loader)):
             yield {"mfu_s": counted[0] * case.batch / (counted[1] * 1e12)}
 
 

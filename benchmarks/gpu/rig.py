@@ -1,4 +1,4 @@
-"""The engine's own model, feed, step and predictor, without the run folder and console that surround them."""
+"""The trainer's own model, loader, step and predictor, without the run folder and console that surround them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,44 +15,44 @@ from benchmarks.gpu.cases import Case
 from paceline.config.dataset import DatasetConfig
 from paceline.config.parallel import AcceleratorConfig
 from paceline.config.train import TrainConfig
-from paceline.data.cache import Cache
+from paceline.data.cache.folder import Cache
 from paceline.data.samples import Samples
-from paceline.draws import draw
-from paceline.engine.accelerate import LauncherSettings
-from paceline.engine.feed import Feed
-from paceline.engine.frozen_cache import open_frozen_cache
-from paceline.engine.layout import resolve_layout
-from paceline.engine.model import build_model
-from paceline.engine.plan import Plan, Progress, resolve_batching
-from paceline.engine.precision import resolve_precision
-from paceline.engine.presets import resolve_optimization
-from paceline.engine.trainer import Trainer
-from paceline.engine.world import World
-from paceline.eval.agent import Predictor
+from paceline.device.precision import resolve_precision
+from paceline.distributed.layout import resolve_layout
+from paceline.distributed.world import World
+from paceline.inference.agent import Predictor
+from paceline.launch.accelerate import LauncherSettings
+from paceline.optim.presets import resolve_optimization
 from paceline.policies.processor import Processor
+from paceline.rng import draw
+from paceline.training.frozen_cache import open_frozen_cache
+from paceline.training.loader import BatchLoader
+from paceline.training.plan import Plan, Progress, resolve_batching
+from paceline.training.setup.model import build_model
+from paceline.training.step import TrainStep
 
 PREDICTED_AT_ONCE = 8
 
 
 @dataclass
 class Rig:
-    trainer: Trainer
-    feed: Feed
+    train_step: TrainStep
+    loader: BatchLoader
     samples: Samples
     processor: Processor
 
     def step(self) -> None:
-        self.trainer.step(self.feed)
+        self.train_step.run(self.loader)
 
     def predictor(self) -> Predictor:
-        trainer = self.trainer
-        device, autocast = trainer.world.device, trainer.precision.autocast
-        return Predictor(trainer.policy, self.processor, device, autocast, trainer.layout.graphs)
+        train_step = self.train_step
+        device, autocast = train_step.world.device, train_step.precision.autocast
+        return Predictor(train_step.policy, self.processor, device, autocast, train_step.layout.graphs)
 
     def observations(self, seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """A batch to predict from, on the host, and its draws."""
         indices = np.random.default_rng(seed).integers(len(self.samples), size=PREDICTED_AT_ONCE)
-        draws = draw(self.trainer.policy.predict_draws(), seed=seed, step=0, first=0, count=len(indices))
+        draws = draw(self.train_step.policy.predict_draws(), seed=seed, step=0, first=0, count=len(indices))
         return self.processor.on_host(self.samples.gather(indices)), draws
 
 
@@ -83,12 +83,12 @@ def open_rig(
     # A host would take most of a minute to draw pi0's weights.
     with contextlib.nullcontext() if case.tiny else torch.device(world.device):
         policy, model = build_model(config, None, layout, precision, world)
-    trainer = Trainer(config, policy, model, layout, precision, plan, progress, world)
+    train_step = TrainStep(config, policy, model, layout, precision, plan, progress, world)
     with contextlib.ExitStack() as stack:
         with mock.patch.object(Cache, "open", _open_unshared):
             frozen, _ = open_frozen_cache(config, dataset, samples, policy, processor, precision)
         if frozen is not None:
             stack.callback(frozen.close)
-        feed = Feed(config, samples, policy, processor, plan, progress, world, frozen)
-        stack.callback(feed.close)
-        yield Rig(trainer, feed, samples, processor)
+        loader = BatchLoader(config, samples, policy, processor, plan, progress, world, frozen)
+        stack.callback(loader.close)
+        yield Rig(train_step, loader, samples, processor)

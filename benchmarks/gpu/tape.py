@@ -71,7 +71,7 @@ def _tensors(nested: Any) -> list[Tensor]:
 
 
 class TapeRecorder:
-    """In place of `paceline.graphs.CudaRecorder`."""
+    """In place of `paceline.device.cuda_graphs.CudaRecorder`."""
 
     def __init__(self, device: torch.device) -> None:
         pass
@@ -91,8 +91,8 @@ def graphs_on(device: torch.device) -> Iterator[None]:
     """On a CPU, graphs become tapes, and policies and augmentation take the branches that a GPU takes."""
     with contextlib.ExitStack() as stack:
         if device.type == "cpu":
-            stack.enter_context(mock.patch("paceline.graphs.CudaRecorder", TapeRecorder))
+            stack.enter_context(mock.patch("paceline.device.cuda_graphs.CudaRecorder", TapeRecorder))
             stack.enter_context(mock.patch("paceline.data.transforms.base.can_look_at", lambda _: False))
             # No tensor then passes for one that the CPU's tuned kernels take.
-            stack.enter_context(mock.patch("paceline.policies.kernels.Tensor", None))
+            stack.enter_context(mock.patch("paceline.device.kernels.Tensor", None))
         yield

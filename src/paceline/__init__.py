@@ -16,16 +16,12 @@ if TYPE_CHECKING:
     from paceline.config.peft import PeftConfig as PeftConfig
     from paceline.config.policy import PolicyConfig as PolicyConfig
     from paceline.config.train import TrainConfig as TrainConfig
-    from paceline.draws import Draw as Draw
-    from paceline.engine.callbacks import Callback as Callback
-    from paceline.engine.callbacks import RunState as RunState
-    from paceline.engine.evaluate import evaluate as evaluate
-    from paceline.engine.loading import load_policy as load_policy
-    from paceline.engine.run import train as train
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import UserError as UserError
-    from paceline.eval.agent import Agent as Agent
+    from paceline.eval.run import evaluate as evaluate
     from paceline.features import Windows as Windows
+    from paceline.inference.agent import Agent as Agent
+    from paceline.inference.loading import load_policy as load_policy
     from paceline.policies.act.config import ACTConfig as ACTConfig
     from paceline.policies.diffusion.config import DiffusionConfig as DiffusionConfig
     from paceline.policies.interface import LossTerm as LossTerm
@@ -33,14 +29,18 @@ if TYPE_CHECKING:
     from paceline.policies.pi0.config import Pi0Config as Pi0Config
     from paceline.policies.pi0.config import Pi05Config as Pi05Config
     from paceline.policies.smolvla.config import SmolVLAConfig as SmolVLAConfig
+    from paceline.rng import Draw as Draw
+    from paceline.training.callbacks import Callback as Callback
+    from paceline.training.callbacks import RunState as RunState
+    from paceline.training.run import train as train
 
 _HOMES = {
     "ACTConfig": "policies.act.config",
-    "Agent": "eval.agent",
-    "Callback": "engine.callbacks",
+    "Agent": "inference.agent",
+    "Callback": "training.callbacks",
     "DatasetConfig": "config.dataset",
     "DiffusionConfig": "policies.diffusion.config",
-    "Draw": "draws",
+    "Draw": "rng",
     "EnvConfig": "config.evaluation",
     "EvalRunConfig": "config.evaluation",
     "LossTerm": "policies.interface",
@@ -51,16 +51,16 @@ _HOMES = {
     "Pi0Config": "policies.pi0.config",
     "Policy": "policies.interface",
     "PolicyConfig": "config.policy",
-    "RunState": "engine.callbacks",
+    "RunState": "training.callbacks",
     "SchedulerConfig": "config.optimizer",
     "SmolVLAConfig": "policies.smolvla.config",
     "TrainConfig": "config.train",
     "UserError": "errors",
     "Windows": "features",
-    "evaluate": "engine.evaluate",
+    "evaluate": "eval.run",
     "load_config": "compat.pretrained",
-    "load_policy": "engine.loading",
-    "train": "engine.run",
+    "load_policy": "inference.loading",
+    "train": "training.run",
 }
 __all__ = list(_HOMES)
 

@@ -14,10 +14,10 @@ import paceline
 from paceline import UserError
 from paceline.config.parallel import ParallelismConfig
 from paceline.data.sampler import SampleStream
-from paceline.engine.supervisor import run_on_ranks
-from paceline.engine.world import join_world
+from paceline.distributed.world import join_world
+from paceline.launch.supervisor import run_on_ranks
 from tests.api.support import Net, Pairs, restless_net, settings
-from tests.engine.support import assert_identical, distance, loss_gap, metrics, series, update_gap, weights
+from tests.training.support import assert_identical, distance, loss_gap, metrics, series, update_gap, weights
 
 
 def test_training_is_that_of_a_plain_torch_loop_and_the_module_keeps_its_weights(tmp_path):

@@ -19,11 +19,11 @@ from examples.flow_policy import FlowMLP, FlowMLPConfig
 from paceline import UserError
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
-from paceline.data.dataset import open_dataset
-from paceline.data.writer import write_dataset
+from paceline.data.lerobot.writer import write_dataset
+from paceline.data.lerobot_dataset import open_dataset
 from tests.api.support import FLOW, ROOT, Net, Pairs, settings
 from tests.data.synthetic import make_dataset
-from tests.engine.support import assert_identical, distance, loss_gap, metrics, series, torchrun, weights
+from tests.training.support import assert_identical, distance, loss_gap, metrics, series, torchrun, weights
 
 STATE = "observation.state"
 
@@ -101,7 +101,7 @@ def test_items_in_lerobots_terms_train_as_the_dataset_does(data, tmp_path):
 
 
 def test_evaluate_scores_a_plain_module(tmp_path):
-    from paceline.eval.simulators.registry import open_simulator
+    from paceline.envs.registry import open_simulator
 
     env = paceline.EnvConfig(type="demo", episode_length=3)
     features = open_simulator(env).description.features

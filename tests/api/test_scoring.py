@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 
 import paceline
-from paceline.engine.shared_work import on_all_ranks
-from paceline.engine.signals import ScoringAbandoned
-from paceline.engine.supervisor import run_on_ranks
-from paceline.engine.world import join_world
+from paceline.distributed.shared_work import on_all_ranks
+from paceline.distributed.world import join_world
+from paceline.launch.signals import ScoringAbandoned
+from paceline.launch.supervisor import run_on_ranks
 from tests.api.support import settings
 from tests.data.synthetic import make_dataset
 
@@ -47,7 +47,7 @@ def test_rename_map_is_queried_only_for_names_that_nothing_has(tmp_path, capsys)
         dry_run=True,
         policy=paceline.ACTConfig(pretrained_backbone_weights=None, dim_model=16, dim_feedforward=16),
         dataset=paceline.DatasetConfig(root=str(root)),
-        env=paceline.EnvConfig(type="gym", task="tests.eval.toy_envs:Drift-v0"),
+        env=paceline.EnvConfig(type="gym", task="tests.envs.toy_envs:Drift-v0"),
         rename_map={"observation.images.wrist": "observation.images.top", "typo": "observation.x"},
     )
     config.eval.use_async_envs = False

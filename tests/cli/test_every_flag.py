@@ -27,10 +27,10 @@ from paceline.policies.smolvla.model import vlm_name
 from tests.cli.effects import policies, scoring, training
 from tests.cli.effects.lab import CHANGES, Lab, actions, loss, new
 from tests.data.synthetic import make_dataset
-from tests.engine.support import around_steps, flags, narrow_resnet, run_all
 from tests.mock_hub import serve_hub
 from tests.policies.tiny import TINY
-from tests.vla.tiny import CAMERAS, TASKS, tiny_config, write_vlm
+from tests.policies.vla.tiny import CAMERAS, TASKS, tiny_config, write_vlm
+from tests.training.support import around_steps, flags, narrow_resnet, run_all
 
 EFFECTS = {"train": [*training.EFFECTS, *scoring.IN_TRAINING], "eval": scoring.IN_EVAL, **policies.EFFECTS}
 
@@ -43,20 +43,20 @@ ON_RANKS = "cli/test_every_flag.py::test_the_flags_of_several_ranks_take_effect"
 # These take several ranks, a GPU or a signal to show, or another test already sees them.
 ELSEWHERE = {
     "train": {
-        "nproc": "engine/test_processes.py::test_failed_ranks_are_restarted",
-        "max_restarts": "engine/test_processes.py::test_failed_ranks_are_restarted",
-        "parallelism.timeout_s": "engine/test_processes.py::test_a_frozen_rank_is_named",
+        "nproc": "launch/test_processes.py::test_failed_ranks_are_restarted",
+        "max_restarts": "launch/test_processes.py::test_failed_ranks_are_restarted",
+        "parallelism.timeout_s": "launch/test_processes.py::test_a_frozen_rank_is_named",
         "parallelism.dp_shard": ON_RANKS,
         "parallelism.dp_replicate": ON_RANKS,
         "accelerator.fsdp.reshard_after_forward": ON_RANKS,
         "accelerator.fsdp.cpu_offload": ON_RANKS,
         "accelerator.ddp.find_unused_parameters": ON_RANKS,
         "accelerator.ddp.gradient_as_bucket_view": ON_RANKS,
-        "accelerator.cuda_graphs": "engine/test_graphs.py::test_a_graphed_run_scores_saves_and_resumes_as_an_eager_one",
-        "accelerator.resident_gb": "engine/test_graphs.py::test_resident_frames_leave_a_run_as_it_is",
+        "accelerator.cuda_graphs": "device/test_cuda_graphs.py::test_a_graphed_run_scores_and_resumes_as_an_eager_one",
+        "accelerator.resident_gb": "device/test_cuda_graphs.py::test_resident_frames_leave_a_run_as_it_is",
         "cudnn_deterministic": "gpu/test_kernel_flags.py::test_the_flags_choose_the_kernels",
         "tf32": "gpu/test_kernel_flags.py::test_the_flags_choose_the_kernels",
-        "profiler.nvtx": "engine/test_loop.py::test_nvtx_ranges_name_the_phases",
+        "profiler.nvtx": "training/test_loop.py::test_nvtx_ranges_name_the_phases",
         **trackio("enable project", "a_run_goes_on_in_one_trackio_run_when_moved_and_its_copy_gets_another"),
         **trackio("run_name resume disable_artifact", "videos_checkpoints_and_the_named_run"),
         **trackio("space_id push_to_hub private", "it_is_given_a_space_only_when_asked"),
@@ -173,17 +173,17 @@ def test_a_command_repeated_is_seen_to_do_the_same(lab):
 
 
 def note_layout(file):
-    def look(trainer):
-        weight, ddp = trainer.policy.encoder.layers[0].feedforward.up.weight, trainer.model
+    def look(train_step):
+        weight, ddp = train_step.policy.encoder.layers[0].feedforward.up.weight, train_step.model
         seen["mesh"] = list(weight.device_mesh.shape) if hasattr(weight, "device_mesh") else None
         seen["searches"] = getattr(ddp, "find_unused_parameters", None)
         seen["views"] = getattr(ddp, "gradient_as_bucket_view", None)
-        if trainer.world.is_main:
+        if train_step.world.is_main:
             file.write_text(json.dumps(seen))
 
-    def watch(trainer):
-        up = trainer.policy.encoder.layers[0].feedforward.up
-        trainer.policy.action_head.register_forward_hook(
+    def watch(train_step):
+        up = train_step.policy.encoder.layers[0].feedforward.up
+        train_step.policy.action_head.register_forward_hook(
             lambda *_: seen.update(stays_gathered=not hasattr(up.weight, "device_mesh"))
         )
 

@@ -14,7 +14,7 @@ from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.policies.registry import POLICY_TYPES, config_class
 from tests.data.synthetic import make_dataset
-from tests.engine.support import flags, run, series
+from tests.training.support import flags, run, series
 
 ACT, DIFFUSION, PI0 = (f"--policy.type={kind}" for kind in ("act", "diffusion", "pi0"))
 

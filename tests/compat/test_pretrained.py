@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.compat.pretrained import read_pretrained, save_pretrained
-from paceline.draws import draw
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.policies.features import bind_features
+from paceline.rng import draw
 from tests.policies.tiny import make_batch, make_config, make_features, make_stats
 
 

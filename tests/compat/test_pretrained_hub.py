@@ -7,8 +7,8 @@ from paceline.cli.flags import parse_train
 from paceline.compat.hub import check_upload, model_card, upload_policy
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.train import TrainConfig
-from paceline.engine.run import train
 from paceline.errors import PacelineError, UserError
+from paceline.training.run import train
 from tests.compat.test_pretrained import assert_equal, load, save
 from tests.data.synthetic import make_dataset
 from tests.mock_hub import serve_hub

@@ -2,8 +2,8 @@
 
 from paceline.compat.pretrained import read_pretrained
 from tests.data.support import edit_json
-from tests.vla.runs import write_base
-from tests.vla.tiny import write_vlm
+from tests.policies.vla.runs import write_base
+from tests.policies.vla.tiny import write_vlm
 
 
 def test_a_fine_tune_that_kept_its_bases_steps(tmp_path):

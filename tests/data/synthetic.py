@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paceline.data.writer import write_dataset
+from paceline.data.lerobot.writer import write_dataset
 
 CAMERA = "observation.images.top"
 

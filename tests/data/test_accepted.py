@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from paceline.data.writer import write_dataset, write_video
+from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.features import STATE, Windows
 from tests.data.support import (
     EPISODES,

@@ -6,10 +6,10 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2 import functional as tv
 
 from paceline.config.dataset import ImageTransformConfig, ImageTransformsConfig
-from paceline.data.augment import BATCHED, Augmenter
 from paceline.data.transforms import base
-from paceline.draws import draw
+from paceline.data.transforms.augment import BATCHED, Augmenter
 from paceline.errors import UserError
+from paceline.rng import draw
 
 RAW = torch.randint(256, (6, 2, 20, 26, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 RAW[:, :, :3] = RAW[:, :, :3, :, :1]  # grey has no hue

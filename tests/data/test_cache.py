@@ -15,11 +15,11 @@ import pytest
 import torch
 from PIL import Image
 
-from paceline.data import pictures
-from paceline.data.cache import Cache, NotCached
-from paceline.data.frames import Frames
-from paceline.data.writer import write_dataset, write_video
-from paceline.engine.resident import ResidentFrames
+from paceline.data.cache.folder import Cache, NotCached
+from paceline.data.cache.frames import Frames
+from paceline.data.lerobot.writer import write_dataset, write_video
+from paceline.data.media import pictures
+from paceline.device.resident_frames import ResidentFrames
 from paceline.features import Windows
 from tests.data.support import (
     EPISODES,
@@ -131,7 +131,7 @@ def test_the_budget_bounds_the_folder_and_spares_what_is_in_use(v3, folder):
 def test_a_killed_build_is_never_used_and_leaves_no_lock(folder):
     name = "0" * 32 + ".frames"
     script = (
-        "import os, sys; from paceline.data.cache import Cache;"
+        "import os, sys; from paceline.data.cache.folder import Cache;"
         f"Cache(sys.argv[1], 1).open('{name}', 4, lambda fd: (os.write(fd, b'ba'), os.kill(os.getpid(), 9)))"
     )
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -signal.SIGKILL

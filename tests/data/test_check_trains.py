@@ -13,14 +13,14 @@ from paceline.compat.pretrained import read_pretrained
 from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
 from paceline.data.check import check_dataset
-from paceline.data.writer import write_dataset
-from paceline.engine.loading import choose_weights, load_predictor
+from paceline.data.lerobot.writer import write_dataset
 from paceline.features import ACTION, ENV_STATE, STATE
+from paceline.inference.loading import choose_weights, load_predictor
 from tests.data.support import EPISODES, FPS, V3_EPISODES, all_samples, edit_info, load, rows_of, set_column
 from tests.data.synthetic import CAMERA, make_episodes
-from tests.engine.support import flags, narrow_resnet, run, series
-from tests.vla import runs as vla_runs
-from tests.vla.tiny import CAMERAS, TASKS, VLAS, write_vlm
+from tests.policies.vla import runs as vla_runs
+from tests.policies.vla.tiny import CAMERAS, TASKS, VLAS, write_vlm
+from tests.training.support import flags, narrow_resnet, run, series
 
 SHAPES = [(), (1,), (1, 1), (3,), (1, 3), (3, 1), (2, 2), (2, 1, 2), (2, 2, 2)]
 ODD_VALUES = [

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from paceline.config.dataset import MixedSourceConfig
+from paceline.data.lerobot.writer import write_dataset
 from paceline.data.sampler import SampleStream
-from paceline.data.writer import write_dataset
 from paceline.features import STATE, Windows
 from tests.data.support import (
     EPISODES,

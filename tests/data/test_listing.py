@@ -10,7 +10,7 @@ import pytest
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data.check import check_dataset
-from paceline.data.writer import write_video
+from paceline.data.lerobot.writer import write_video
 from paceline.features import STATE
 from tests.data.support import (
     EPISODES,

@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.data.check import check_dataset
-from paceline.data.writer import write_dataset, write_video
+from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.features import STATE
 from tests.data.support import (
     EPISODES,

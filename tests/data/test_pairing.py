@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from paceline.data.catalog import Span
-from paceline.data.timing import Timeline
-from paceline.data.writer import write_video
+from paceline.data.lerobot.catalog import Span
+from paceline.data.lerobot.writer import write_video
+from paceline.data.media.timing import Timeline
 from paceline.errors import UserError
 from paceline.features import Windows
 from tests.data.support import (

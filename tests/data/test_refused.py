@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
-from paceline.data.writer import write_video
+from paceline.data.lerobot.writer import write_video
 from paceline.errors import UserError
 from paceline.features import STATE, Windows
 from tests.data.support import (

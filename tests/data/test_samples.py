@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paceline.data.lerobot.writer import write_dataset
 from paceline.data.prefetch import prefetch
 from paceline.data.sampler import SampleStream
-from paceline.data.writer import write_dataset
 from paceline.errors import UserError
 from paceline.features import STATE, Feature, FeatureType, Windows, pad_key
 from tests.data.support import EPISODES, all_samples, assert_batches_equal, load

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
+from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.data.moments import QUANTILES, vector_stats
 from paceline.data.statistics import BOUND
-from paceline.data.writer import write_dataset, write_video
 from paceline.features import STATE
 from tests.data.support import (
     EPISODES,

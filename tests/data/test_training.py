@@ -6,7 +6,7 @@ import pytest
 
 from tests.data.support import shared
 from tests.data.synthetic import CAMERA
-from tests.engine.support import AUGMENT, assert_identical, flags, run, run_all, series
+from tests.training.support import AUGMENT, assert_identical, flags, run, run_all, series
 
 
 @pytest.fixture

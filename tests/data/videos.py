@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from paceline.data.writer import Encoding, write_video
+from paceline.data.lerobot.writer import Encoding, write_video
 from tests.data.support import b_frames, remux
 from tests.data.synthetic import make_frames
 

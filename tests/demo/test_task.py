@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paceline.config.evaluation import EnvConfig
-from paceline.eval.simulators.demo import IMAGE, INSTRUCTIONS, Discs
+from paceline.envs.demo import IMAGE, INSTRUCTIONS, Discs
 
 
 def success_rate(env, act, seeds=range(100)):

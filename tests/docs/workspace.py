@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from tests.data.synthetic import make_dataset
-from tests.vla.runs import write_base
-from tests.vla.tiny import features, write_vlm
+from tests.policies.vla.runs import write_base
+from tests.policies.vla.tiny import features, write_vlm
 
 TOP = "observation.images.top"
 HUB_DATASETS = {

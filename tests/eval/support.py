@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from paceline.config.evaluation import EnvConfig
-from paceline.eval.agent import Predictor
 from paceline.features import ENV_STATE
+from paceline.inference.agent import Predictor
 from tests.policies.tiny import make_config, make_features, make_stats
 
 # Its reward is a function of every action so far, so that any difference in them shows.
-DRIFT = EnvConfig("gym", task="tests.eval.toy_envs:Drift-v0", episode_length=11)
+DRIFT = EnvConfig("gym", task="tests.envs.toy_envs:Drift-v0", episode_length=11)
 DRIFT_NAMES = {"observation.goal.pose": ENV_STATE}
 DRIFT_FEATURES = make_features(state=2, env_state=6)
 KEYPOINT_FEATURES = make_features(state=2, env_state=16)

@@ -11,9 +11,9 @@ import pytest
 
 from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
-from paceline.engine.evaluate import evaluate
-from tests.engine.support import stop_the_clock
+from paceline.eval.run import evaluate
 from tests.eval.support import DRIFT, DRIFT_NAMES, KEYPOINT_FEATURES, make_predictor, pusht_stats, save
+from tests.training.support import stop_the_clock
 
 IN_DRIFT = [
     "--env.type=gym",
@@ -137,7 +137,7 @@ def test_scoring_again_in_one_folder_leaves_no_stale_video(in_pusht, tmp_path):
         ("--ema.use_for_eval=true", "has no averaged weights"),
         ("--eval.n_videos=1", "has no render mode"),
         ("--env.task=Pendulum-v1", "actions of 2 numbers"),
-        ("--env.task=tests.eval.toy_envs:BlindDrift-v0", "no display\nMend that, or do without videos"),
+        ("--env.task=tests.envs.toy_envs:BlindDrift-v0", "no display\nMend that, or do without videos"),
         ("--eval.n_episodes=0", "out of range"),
         ("--policy.down_dims=[8,32]", "shape"),
         ("--output_dir={weights}/config.json/out", "Can't write to"),
@@ -155,7 +155,7 @@ def test_a_mistake_exits_2_and_writes_nothing(checkpoint, tmp_path, capsys, flag
 
 def test_a_simulator_without_success_gets_no_percentage(checkpoint, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
-    rewards(checkpoint, "~/scores", "--env.task=tests.eval.toy_envs:BlindDrift-v0", "--eval.n_videos=0")
+    rewards(checkpoint, "~/scores", "--env.task=tests.envs.toy_envs:BlindDrift-v0", "--eval.n_videos=0")
     output = capsys.readouterr().out
     assert "BlindDrift-v0" in output
     assert "Reward " in output

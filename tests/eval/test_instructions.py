@@ -10,15 +10,15 @@ from paceline.cli.flags import parse_eval
 from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EvalConfig
 from paceline.config.train import TrainConfig
-from paceline.engine.evaluate import evaluate
-from paceline.engine.simulation import Simulation
-from paceline.engine.world import join_world
+from paceline.distributed.world import join_world
 from paceline.errors import UserError
-from paceline.eval.agent import Predictor
+from paceline.eval.run import evaluate
+from paceline.eval.simulation import Simulation
 from paceline.features import STATE
+from paceline.inference.agent import Predictor
 from tests.eval.support import DRIFT
 from tests.policies.tiny import make_stats
-from tests.vla.tiny import TASKS, features, tiny_config, write_vlm
+from tests.policies.vla.tiny import TASKS, features, tiny_config, write_vlm
 
 WRIST = {"observation.images.wrist": (3, 36, 20)}  # the simulator's has another size
 

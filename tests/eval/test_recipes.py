@@ -14,8 +14,8 @@ from examples import pusht_flow
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.evaluation import EnvConfig
-from paceline.data.writer import write_dataset
-from paceline.eval.simulators.registry import open_simulator
+from paceline.data.lerobot.writer import write_dataset
+from paceline.envs.registry import open_simulator
 from paceline.features import ACTION, ENV_STATE, STATE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

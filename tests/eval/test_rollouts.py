@@ -10,15 +10,15 @@ import torch
 from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.module import ModuleConfig
-from paceline.engine.loading import choose_weights, load_policy, load_predictor
+from paceline.envs.player import Episode
+from paceline.envs.registry import open_simulator
 from paceline.errors import UserError
-from paceline.eval.agent import Agent, Executor
 from paceline.eval.matching import match_features
-from paceline.eval.player import Episode
 from paceline.eval.results import success_interval
 from paceline.eval.rollout import Simulators
-from paceline.eval.simulators.registry import open_simulator
 from paceline.features import ACTION, ENV_STATE, STATE
+from paceline.inference.agent import Agent, Executor
+from paceline.inference.loading import choose_weights, load_policy, load_predictor
 from paceline.policies.features import bind_features
 from paceline.robot import Robot
 from tests.eval.support import (

@@ -7,10 +7,10 @@ import pytest
 
 from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
-from paceline.data.dataset import open_dataset
-from paceline.data.writer import write_dataset
-from paceline.engine.validation import Validation
-from paceline.engine.world import join_world
+from paceline.data.lerobot.writer import write_dataset
+from paceline.data.lerobot_dataset import open_dataset
+from paceline.distributed.world import join_world
+from paceline.eval.validation import Validation
 from paceline.features import ACTION, ENV_STATE, STATE
 from tests.eval.support import make_predictor
 

@@ -13,16 +13,16 @@ from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
-from paceline.data.dataset import open_dataset
-from paceline.draws import draw
-from paceline.engine.run import train
-from paceline.engine.signals import ScoringAbandoned
-from paceline.engine.validation import Validation
-from paceline.engine.world import join_world
+from paceline.data.lerobot_dataset import open_dataset
+from paceline.distributed.world import join_world
 from paceline.errors import PacelineError
-from paceline.eval.agent import Situation
-from paceline.eval.validation import evenly_spaced
+from paceline.eval.action_error import evenly_spaced
+from paceline.eval.validation import Validation
 from paceline.features import ACTION, ENV_STATE, STATE
+from paceline.inference.agent import Situation
+from paceline.launch.signals import ScoringAbandoned
+from paceline.rng import draw
+from paceline.training.run import train
 from tests.data.synthetic import make_dataset, make_episodes
 from tests.eval.support import DRIFT, DRIFT_NAMES, make_predictor
 from tests.policies.tiny import TINY

@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from paceline.engine.placement import Placement
-from paceline.engine.world import World
+from paceline.distributed.world import World
+from paceline.launch.placement import Placement
 from tests.gpu.support import as_on_a_gpu
 
 

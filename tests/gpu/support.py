@@ -17,9 +17,9 @@ from benchmarks.gpu.tape import graphs_on
 from paceline.config.dataset import DatasetConfig, ImageTransformsConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig
-from paceline.engine.devices import tune_kernels
-from paceline.engine.parallelize import materialize, store_channels_last
-from paceline.engine.shards import whole
+from paceline.device.selection import tune_kernels
+from paceline.distributed.parallelize import materialize, store_channels_last
+from paceline.distributed.shards import whole
 from paceline.policies.resnet.config import RESNETS, Architecture
 
 STEPS = 9
@@ -51,7 +51,7 @@ def kernels(channels_last):
             store_channels_last(policy)
 
     with mock.patch.multiple(
-        "paceline.engine.parallelize", materialize=then_reordered, store_channels_last=mock.Mock()
+        "paceline.distributed.parallelize", materialize=then_reordered, store_channels_last=mock.Mock()
     ):
         yield
 
@@ -88,7 +88,7 @@ def tiny_rig(kind, world, precision="no", *, augment=True, settings=None, **acce
     ):
         if precision == "fp16":
             # From its usual start, most of so short a run would be skipped.
-            rig.trainer.guard.scale.fill_(256)
+            rig.train_step.guard.scale.fill_(256)
         yield rig
 
 
@@ -105,14 +105,16 @@ def train(rig, steps=STEPS):
     def flat(tensors):
         return torch.cat([whole(each.detach()).flatten().cpu() for each in tensors])
 
-    trainer, calls, losses = rig.trainer, [], []
-    weights, averages = trainer.optimizer.parameters.values(), trainer.ema.weights.values()
+    train_step, calls, losses = rig.train_step, [], []
+    weights, averages = train_step.optimizer.parameters.values(), train_step.ema.weights.values()
     start = flat(weights)
-    trainer.policy.register_forward_pre_hook(lambda *_: calls.append(None))
+    train_step.policy.register_forward_pre_hook(lambda *_: calls.append(None))
     for _ in range(steps):
         rig.step()
-        losses.append(trainer.meter.read()["loss"])
-    stats = flat([torch.ones(1), *(each for name, each in trainer.weights().items() if ".running_" in name)])
+        losses.append(train_step.meter.read()["loss"])
+    stats = flat(
+        [torch.ones(1), *(each for name, each in train_step.weights().items() if ".running_" in name)]
+    )
     return Outcome(torch.tensor(losses), flat(weights) - start, flat(averages) - start, stats, len(calls))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.gpu.cases import CASES
-from paceline.draws import draw
+from paceline.rng import draw
 
 ROOT = Path(__file__).parents[2]
 BENCHMARK = ("-m", "benchmarks.gpu")
@@ -41,7 +41,7 @@ def rows(output):
     return found
 
 
-@pytest.mark.parametrize("module", ["paceline.engine.run_folder", "paceline.data.video", "yaml"])
+@pytest.mark.parametrize("module", ["paceline.checkpoint.run_folder", "paceline.data.media.video", "yaml"])
 def test_the_bare_machine_lacks_other_libraries(module):
     assert "which a bare machine lacks" in python("-c", f"import {module}").stderr
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.engine.frozen_cache import FrozenCache
-from paceline.engine.resident import ResidentFrames
-from paceline.engine.transfer import on_gpu, pinned
+from paceline.device.resident_frames import ResidentFrames
+from paceline.device.transfer import on_gpu, pinned
+from paceline.training.frozen_cache import FrozenCache
 from tests.gpu.support import tiny_rig
 
 
@@ -18,8 +18,8 @@ def taken(kind, world, steps=100, **accelerator):
     with tiny_rig(kind, world, settings={"steps": steps}, **accelerator) as rig:
         (frames,) = rig.samples._frames.values()
         with mock.patch.object(frames, "read", wraps=frames.read) as read:
-            batches = [rig.feed.take().batch for _ in range(12)]
-        uploads = len(rig.feed._resident.cameras)  # each is one more read, of the whole camera
+            batches = [rig.loader.take().batch for _ in range(12)]
+        uploads = len(rig.loader._resident.cameras)  # each is one more read, of the whole camera
         return batches, read.call_count - uploads
 
 
@@ -40,7 +40,7 @@ def test_by_default_frames_take_the_spare_memory_of_a_gpu(world):
     assert (taken("act", world)[1] < 12) == (world.device.type == "cuda")
     size = 8 * 40 * 40 * 3
     for spare, resides in ((size, True), (size - 1, False)):
-        with mock.patch("paceline.engine.feed.spare_bytes", return_value=spare):
+        with mock.patch("paceline.training.loader.spare_bytes", return_value=spare):
             assert (taken("act", world)[1] < 12) == resides
 
 
@@ -51,7 +51,7 @@ def test_cameras_that_do_not_fit_stay_on_the_host(world, caplog):
 
     cached = {key: frames(count) for key, count in {"a": 5, "b": 6, "c": 4}.items()}
     resident = ResidentFrames(world.device)
-    with mock.patch("paceline.engine.resident._CHUNK_BYTES", 24):
+    with mock.patch("paceline.device.resident_frames._CHUNK_BYTES", 24):
         resident.upload(cached, budget_bytes=10 * 12)
     assert {key: frames.unique().tolist() for key, frames in resident.cameras.items()} == {"a": [5], "c": [4]}
     with mock.patch("torch.empty", side_effect=torch.OutOfMemoryError):

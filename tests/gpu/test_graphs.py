@@ -10,11 +10,11 @@ import torch
 from benchmarks.gpu.tape import HostAccess, TapeRecorder
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.parallel import AccumulationConfig, ActivationCheckpointingConfig
-from paceline.engine.placement import Placement
-from paceline.engine.running_stats import RunningStats
-from paceline.engine.trainer import Trainer
-from paceline.engine.world import World
-from paceline.graphs import WARM_UP_CALLS, Graphed
+from paceline.device.cuda_graphs import WARM_UP_CALLS, Graphed
+from paceline.distributed.batch_norm import RunningStats
+from paceline.distributed.world import World
+from paceline.launch.placement import Placement
+from paceline.training.step import TrainStep
 from tests.gpu.support import STEPS, as_on_a_gpu, each_policy, gap, rounding, tiny_rig, train, trained
 
 # The first step, those that warm up, and the one that is recorded.
@@ -65,17 +65,19 @@ def test_steps_replay_once_the_frozen_outputs_are_cached(world):
 
 
 def with_a_bad_batch(rig, step):
-    take = rig.feed.take
+    take = rig.loader.take
 
     def poisoned():
         micro = take()
-        micro.draws["noise"].mul_(torch.nan if rig.trainer.progress.step == step else 1)
-        camera = rig.trainer.config.policy.cameras[0]
-        return micro._replace(batch=micro.batch | {camera: micro.batch[camera] // rig.trainer.progress.step})
+        micro.draws["noise"].mul_(torch.nan if rig.train_step.progress.step == step else 1)
+        camera = rig.train_step.config.policy.cameras[0]
+        return micro._replace(
+            batch=micro.batch | {camera: micro.batch[camera] // rig.train_step.progress.step}
+        )
 
-    rig.feed.take = poisoned
+    rig.loader.take = poisoned
     outcome = train(rig)
-    assert rig.trainer.guard.skipped == 1
+    assert rig.train_step.guard.skipped == 1
     outcome.losses.nan_to_num_()
     return outcome
 
@@ -99,12 +101,12 @@ def test_a_replayed_step_is_skipped_as_an_eager_one_is(world):
 
 
 def test_a_rate_that_stays_on_the_host_is_noticed(world):
-    update = Trainer._update
+    update = TrainStep._update
 
-    def frozen_at_recording(trainer, pace):
-        return update(trainer, pace._replace(rate_factor=trainer._rate_factor()))
+    def frozen_at_recording(train_step, pace):
+        return update(train_step, pace._replace(rate_factor=train_step._rate_factor()))
 
-    with mock.patch.object(Trainer, "_update", frozen_at_recording):
+    with mock.patch.object(TrainStep, "_update", frozen_at_recording):
         assert gap(trained("pi0", world, cuda_graphs=True), trained("pi0", world)) > 0.1
 
 
@@ -112,7 +114,7 @@ def test_a_rate_that_stays_on_the_host_is_noticed(world):
 def test_replayed_predictions_are_the_eager_ones(world, kind, precision):
     def predictions(graphs):
         with tiny_rig(kind, world, precision, cuda_graphs=graphs) as rig:
-            policy, predictor = rig.trainer.policy, rig.predictor()
+            policy, predictor = rig.train_step.policy, rig.predictor()
             with (
                 predictor.evaluating(),
                 mock.patch.object(policy, "predict", wraps=policy.predict) as predict,
@@ -155,7 +157,7 @@ def test_the_tape_refuses_what_a_gpu_cannot_record(wrong):
 def test_a_failed_recording_is_explained():
     """In a process of its own, since CUDA doesn't recover."""
     program = (
-        "import torch; from paceline.graphs import Graphed; x = torch.ones(1, device='cuda:0'); "
+        "import torch; from paceline.device.cuda_graphs import Graphed; x = torch.ones(1, device='cuda:0'); "
         "read = Graphed(torch.Tensor.item, x.device); [read(x) for _ in range(9)]"
     )
     finished = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

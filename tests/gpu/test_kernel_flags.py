@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def usual_kernels():
-    from paceline.engine.devices import tune_kernels
+    from paceline.device.selection import tune_kernels
 
     yield
     torch.use_deterministic_algorithms(False)
@@ -29,7 +29,7 @@ def test_the_flags_choose_the_kernels(flag, expected, tmp_path):
             name, reason="Paceline's dependencies aren't installed, so no whole run was tested"
         )
     from tests.data.synthetic import make_dataset
-    from tests.engine.support import around_steps, flags, run
+    from tests.training.support import around_steps, flags, run
 
     def look(_trainer):
         values = torch.full((256, 256), 1 + 2**-16, device="cuda")  # TF32 keeps 10 bits, and so makes these 1

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from paceline.config.parallel import AccumulationConfig, DdpConfig, ParallelismConfig
-from paceline.engine.supervisor import run_on_ranks
-from paceline.engine.world import join_world
+from paceline.distributed.world import join_world
+from paceline.launch.supervisor import run_on_ranks
 from tests.gpu.support import as_on_a_gpu, gap, kernels, tiny_rig, trained, without_kinks
 
 SHARDED = {"parallelism": ParallelismConfig(dp_shard=2)}
@@ -29,14 +29,14 @@ def reduction(world, **options):
 
     def before_update(*_):
         blocks.append(
-            len({each.grad.untyped_storage().data_ptr() for each in trainer.optimizer.parameters.values()})
+            len({each.grad.untyped_storage().data_ptr() for each in train_step.optimizer.parameters.values()})
         )
 
     with tiny_rig("act", world, **options) as rig:
-        trainer, blocks = rig.trainer, []
-        trainer.model.register_comm_hook(None, reduce)
-        trainer.policy.backbone.stem.conv.weight.register_hook(lambda _: events.append("first layer"))
-        with mock.patch.object(trainer.optimizer, "step", before_update):
+        train_step, blocks = rig.train_step, []
+        train_step.model.register_comm_hook(None, reduce)
+        train_step.policy.backbone.stem.conv.weight.register_hook(lambda _: events.append("first layer"))
+        with mock.patch.object(train_step.optimizer, "step", before_update):
             rig.step()
     return events, blocks[0]
 
@@ -44,7 +44,7 @@ def reduction(world, **options):
 def gathered_ahead(world):
     """As each block but the last starts to compute, whether the next one's weights have been asked for."""
     with tiny_rig("act", world, settings=SHARDED) as rig:
-        units, ahead = rig.trainer.policy.units(), []
+        units, ahead = rig.train_step.policy.units(), []
         for unit, following in pairwise(units):
             group = following._get_fsdp_state()._fsdp_param_group
             unit.register_forward_pre_hook(
@@ -83,7 +83,7 @@ def seen(request, tmp_path_factory):
     if request.param == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("PyTorch sees fewer than two GPUs, so NCCL wasn't tested")
     path = tmp_path_factory.mktemp("ranks") / "seen.json"
-    with mock.patch("paceline.engine.supervisor._pickled", pickle.dumps):  # a bare machine lacks cloudpickle
+    with mock.patch("paceline.launch.supervisor._pickled", pickle.dumps):  # a bare machine lacks cloudpickle
         run_on_ranks(partial(observe, request.param, path), 2)
     return json.loads(path.read_text())
 

@@ -17,14 +17,14 @@ from torch.utils._pytree import tree_map_only
 
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.parallel import CompileConfig, ProfilerConfig
-from paceline.engine.meter import Meter
-from paceline.engine.model import build_trainable
-from paceline.engine.parallelize import parallelize
-from paceline.engine.placement import Placement
-from paceline.engine.trainer import Trainer, _Pace
-from paceline.engine.world import World
-from paceline.eval.agent import Predictor
+from paceline.distributed.parallelize import parallelize
+from paceline.distributed.world import World
+from paceline.inference.agent import Predictor
+from paceline.launch.placement import Placement
 from paceline.policies.flow.two_streams import TwoStreamLayer
+from paceline.training.meter import Meter
+from paceline.training.setup.model import build_trainable
+from paceline.training.step import TrainStep, _Pace
 from tests.gpu.support import as_on_a_gpu, each_policy, tiny_rig
 
 CPU = World(Placement(), torch.device("cpu"))
@@ -43,7 +43,7 @@ def run_on_fake_tensors(kind, precision, device, spoil=None):
         rig = stack.enter_context(
             tiny_rig(kind, CPU, precision, settings={"optimizer": OptimizerConfig(type="adamw")})
         )
-        real, inputs = rig.trainer, (rig.feed.take(), rig.observations(0))
+        real, inputs = rig.train_step, (rig.loader.take(), rig.observations(0))
         if device.type == "cuda":
             pretend_cuda(stack)
         mode = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
@@ -62,8 +62,10 @@ def run_on_fake_tensors(kind, precision, device, spoil=None):
         if spoil:
             spoil(policy)
         rig.processor.to(device)
-        trainer = Trainer(real.config, policy, model, real.layout, dtype, real.plan, real.progress, world)
-        rows, _ = trainer._without_collectives(rig.feed, [micro], pace)
+        train_step = TrainStep(
+            real.config, policy, model, real.layout, dtype, real.plan, real.progress, world
+        )
+        rows, _ = train_step._without_collectives(rig.loader, [micro], pace)
         with torch.no_grad():
             actions = Predictor(policy.eval(), rig.processor, device, dtype.autocast).actions(batch, draws)
         return [*rows[0].values(), rows[1]["grad_norm"], actions]
@@ -72,15 +74,15 @@ def run_on_fake_tensors(kind, precision, device, spoil=None):
 def pretend_cuda(stack):
     """CUDA's rules for autocast apply, but autograd needs a driver, so gradients are made up."""
 
-    def backward(trainer, loss):
-        for parameter in trainer.optimizer.parameters.values():
+    def backward(train_step, loss):
+        for parameter in train_step.optimizer.parameters.values():
             parameter.grad = torch.empty_like(parameter)
 
     def autocast(*arguments, real=torch.autocast, **keywords):
         with mock.patch.multiple(torch.cuda, is_available=lambda: True, is_bf16_supported=lambda: True):
             return real(*arguments, **keywords)
 
-    stack.enter_context(mock.patch.object(Trainer, "_backward", backward))
+    stack.enter_context(mock.patch.object(TrainStep, "_backward", backward))
     stack.enter_context(mock.patch("torch.autocast", autocast))
 
 
@@ -157,12 +159,12 @@ def test_a_graph_break_is_caught():
 
 @pytest.mark.slow
 def test_a_recompilation_is_caught():
-    step, late = Trainer.step, [False]
+    step, late = TrainStep.run, [False]
 
-    def counted(trainer, feed):
-        late[0] = trainer.progress.step > 3
-        step(trainer, feed)
+    def counted(train_step, loader):
+        late[0] = train_step.progress.step > 3
+        step(train_step, loader)
 
-    with mock.patch.object(Trainer, "step", counted), after_each_layer(lambda x: -x if late[0] else x):
+    with mock.patch.object(TrainStep, "run", counted), after_each_layer(lambda x: -x if late[0] else x):
         counts = graphs_compiled("pi0", "no")
     assert counts[-1] > counts[0]

@@ -12,9 +12,9 @@ from benchmarks.gpu.cases import CASES
 from benchmarks.gpu.tape import WithoutHost
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.parallel import CompileConfig
-from paceline.engine.placement import Placement
-from paceline.engine.shards import copy_to_main, fill
-from paceline.engine.world import World
+from paceline.distributed.shards import copy_to_main, fill
+from paceline.distributed.world import World
+from paceline.launch.placement import Placement
 from paceline.policies.flow.blocks import Span, attend
 from tests.gpu.support import as_on_a_gpu, each_policy, gap, kernels, tiny_rig, train, trained, without_kinks
 
@@ -36,10 +36,10 @@ def never_waiting(device):
 def test_a_step_never_waits_for_the_device(world, kind, precision):
     with tiny_rig(kind, world, precision) as rig:
         rig.step()  # cuDNN's autotuner waits, once
-        micro = rig.feed.take()
-        with never_waiting(world.device), mock.patch.object(rig.feed, "take", return_value=micro):
+        micro = rig.loader.take()
+        with never_waiting(world.device), mock.patch.object(rig.loader, "take", return_value=micro):
             rig.step()
-            rig.trainer.policy.register_forward_hook(
+            rig.train_step.policy.register_forward_hook(
                 lambda _, __, sums: [each.item() for each in sums.values()]
             )
             with pytest.raises(RuntimeError, match=r"needs the host|synchronizing CUDA operation"):
@@ -54,7 +54,7 @@ def test_a_gpus_kernels_train_as_the_cpus_do(device, kind, precision):
 
     def outcome(device, precision):
         with tiny_rig(kind, World(Placement(), torch.device(device)), precision, augment=False) as rig:
-            for module in rig.trainer.policy.modules():
+            for module in rig.train_step.policy.modules():
                 if isinstance(module, torch.nn.Dropout):
                     module.p = 0.0
             return train(rig)
@@ -73,9 +73,9 @@ def test_rounding_alone_fails_no_comparison(kind):
     """A CPU can't round as a GPU does, but it can start from weights that are off by as much."""
     cpu, generator = World(Placement(), torch.device("cpu")), torch.Generator().manual_seed(0)
     with tiny_rig(kind, cpu, augment=False) as rig:
-        for name, weight in rig.trainer.optimizer.parameters.items():
+        for name, weight in rig.train_step.optimizer.parameters.items():
             weight.data.mul_(1 + 1e-5 * torch.randn(weight.shape, generator=generator))
-            rig.trainer.ema.weights[name].copy_(weight.data)
+            rig.train_step.ema.weights[name].copy_(weight.data)
         nudged = train(rig)
     assert 0 < gap(nudged, trained(kind, cpu, augment=False)) < 1e-3
 
@@ -102,7 +102,7 @@ def test_channels_last_kernels_change_neither_the_run_nor_what_is_saved(world, k
                 rigs.append(stack.enter_context(tiny_rig(kind, world, settings=settings)))
         plain, reordered = (train(rig, 2) for rig in rigs)
         assert gap(reordered, plain) <= 1e-3
-        held = [rig.trainer.weights() | rig.trainer.state() for rig in rigs]
+        held = [rig.train_step.weights() | rig.train_step.state() for rig in rigs]
         assert [all(each.is_contiguous() for each in tensors.values()) for tensors in held] == [True, False]
         saved = [copy_to_main(world, tensors, pinned=False) for tensors in held]
         assert all(each.is_contiguous() for each in saved[1].values())
@@ -115,7 +115,7 @@ def test_channels_last_kernels_change_neither_the_run_nor_what_is_saved(world, k
 
 def test_a_gpu_stores_kernels_channels_last(world):
     with tiny_rig("act", world) as rig:
-        assert rig.trainer.policy.backbone.stem.conv.weight.is_contiguous() == (world.device.type == "cpu")
+        assert rig.train_step.policy.backbone.stem.conv.weight.is_contiguous() == (world.device.type == "cpu")
 
 
 @pytest.mark.slow

@@ -26,13 +26,14 @@ from paceline.cli.flags import parse_eval, parse_train
 from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode, encode
+from paceline.data.lerobot.writer import write_dataset
 from paceline.data.sampler import SampleStream
-from paceline.data.writer import write_dataset
-from paceline.engine.run import train
-from paceline.engine.simulation import CHOOSING_SEED
+from paceline.eval.simulation import CHOOSING_SEED
 from paceline.policies.registry import POLICY_TYPES, config_class
+from paceline.training.run import train
 from tests.data.synthetic import CAMERA, make_episodes
-from tests.engine.support import (
+from tests.policies.vla.tiny import features
+from tests.training.support import (
     around_steps,
     assert_identical,
     distance,
@@ -42,7 +43,6 @@ from tests.engine.support import (
     series,
     weights,
 )
-from tests.vla.tiny import features
 
 pytestmark = pytest.mark.oracle
 
@@ -135,12 +135,12 @@ def trained(request, data, tmp_path_factory):
     folder, starts = tmp_path_factory.mktemp("run") / "run", []
     seeds = []
 
-    def before(trainer):
+    def before(train_step):
         starts.append(
-            {name: value.clone() for name, value in trainer.weights().items()} if not starts else None
+            {name: value.clone() for name, value in train_step.weights().items()} if not starts else None
         )
 
-    watch = partial(around_steps, before, lambda trainer: seeds.append(torch.initial_seed()))
+    watch = partial(around_steps, before, lambda train_step: seeds.append(torch.initial_seed()))
     run(flags(data, request.param, folder), watch)
     return request.param, folder, starts[0], seeds
 
@@ -194,7 +194,7 @@ def test_training_is_lerobots_own_on_the_same_batches(data, trained):
 def test_an_agent_acts_as_lerobots_policy_does(trained):
     from lerobot.configs.train import TrainPipelineConfig
 
-    from paceline.eval.seeding import seed_generators
+    from paceline.inference.seeding import seed_generators
 
     kind, folder, *_ = trained
     saved = folder / "checkpoints/last/pretrained_model"
@@ -221,7 +221,7 @@ def test_fine_tuning_starts_from_checked_weights(data, trained, tmp_path):
     tune = [f"--policy.path={base}", f"--dataset.root={data[kind]}", "--steps=1", "--batch_size=2"]
     starts = []
     whole = load_in_lerobot(base)[0].state_dict()
-    watch = partial(around_steps, lambda trainer: starts.append(distance(trainer.weights(), whole)))
+    watch = partial(around_steps, lambda train_step: starts.append(distance(train_step.weights(), whole)))
     run([*tune, f"--output_dir={tmp_path}/tuned", "--dataset.eval_split=0.3", "--max_eval_samples=4"], watch)
     assert starts == [0]
     assert metrics(tmp_path / "tuned")[-1]["val/loss"] > 0
@@ -257,7 +257,7 @@ def test_a_checkpoints_own_code_runs_only_with_trust(trained, tmp_path, monkeypa
 def test_a_vla_carries_its_tokenizer_and_keeps_its_anchor(data, tmp_path):
     from lerobot.processor import bind_relative_anchor
 
-    from paceline.eval.seeding import seed_generators
+    from paceline.inference.seeding import seed_generators
 
     tokenizer = shutil.copytree(data["tokenizer"], tmp_path / "tokenizer")
     first = run(flags(data | {"tokenizer": tokenizer}, "xvla", tmp_path / "first", "--steps=1"))
@@ -289,7 +289,7 @@ def test_a_cosmos_that_lerobot_wrote_is_fine_tuned_and_acts_alike(data, tmp_path
     from lerobot.policies.cosmos3.processor_cosmos3 import START_OF_GENERATION
     from transformers import AutoTokenizer
 
-    from paceline.eval.seeding import seed_generators
+    from paceline.inference.seeding import seed_generators
 
     tokenizer = AutoTokenizer.from_pretrained(data["tokenizer"], eos_token="<eos>", unk_token="<unk>")
     tokenizer.add_tokens([START_OF_GENERATION])
@@ -371,8 +371,8 @@ def test_lerobots_own_dataset_object_trains_as_its_folder_does(data, tmp_path):
 
 @contextlib.contextmanager
 def ranks_agree():
-    def after(trainer):
-        assert len(set(trainer.world.gather(trainer.weights()[CODEBOOK].sum().item()))) == 1
+    def after(train_step):
+        assert len(set(train_step.world.gather(train_step.weights()[CODEBOOK].sum().item()))) == 1
 
     with around_steps(after=after):
         yield
@@ -380,8 +380,8 @@ def ranks_agree():
 
 @contextlib.contextmanager
 def stopped_after(step):
-    def after(trainer):
-        if trainer.progress.step == step:
+    def after(train_step):
+        if train_step.progress.step == step:
             os.kill(os.getpid(), signal.SIGTERM)
 
     with around_steps(after=after), pytest.raises(paceline.PacelineError, match=f"after step {step}"):
@@ -410,7 +410,7 @@ def test_tdmpc_trains_under_nproc(data, tmp_path, capfd):
 
 
 def test_vqbets_first_phase_counts_updates_and_its_simulator_scores_repeat(tmp_path):
-    from paceline.eval.simulators.registry import open_simulator
+    from paceline.envs.registry import open_simulator
 
     features = open_simulator(paceline.EnvConfig(type="demo", kwargs={"image_size": 40})).description.features
     (camera,) = (key for key in features if "image" in key)

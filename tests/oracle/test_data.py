@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.compat.flags import NO_EFFECT
-from paceline.data.augment import BATCHED
+from paceline.compat.settings.flags import NO_EFFECT
+from paceline.data.lerobot.writer import Encoding
 from paceline.data.moments import MOMENTS
-from paceline.data.writer import Encoding
+from paceline.data.transforms.augment import BATCHED
 from paceline.features import FeatureType, Windows, pad_key
 from tests.data.support import load, shared
 from tests.data.synthetic import CAMERA, make_dataset

@@ -10,16 +10,16 @@ import pytest
 import torch
 
 from paceline.cli.flags import parse_train
-from paceline.compat.train_config import write_train_config
+from paceline.compat.settings.train_config import write_train_config
 from paceline.config.codec import encode
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.schema import alternatives
 from paceline.policies.registry import POLICY_TYPES
-from tests.cli.test_lerobot_flags import walk
+from tests.compat.test_lerobot_flags import walk
 
 pytestmark = pytest.mark.oracle
 
-FLAG_LIST = Path(__file__).parents[1] / "cli" / "lerobot_flags.json"
+FLAG_LIST = Path(__file__).parents[1] / "compat" / "lerobot_flags.json"
 # A section of any other type is bridged, or refused whole.
 TYPES = {"policy": POLICY_TYPES, "env": ("pusht", "aloha")}
 

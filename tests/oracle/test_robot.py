@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import paceline
-from paceline.draws import draw
 from paceline.features import STATE
-from tests.engine.robots import (
+from paceline.rng import draw
+from tests.oracle.test_vlas import load_in_lerobot, narrow, vlm  # noqa: F401
+from tests.policies.vla.runs import write_base
+from tests.training.robots import (
     JOIN,
     JOINTS,
     RESIZE,
@@ -26,9 +28,7 @@ from tests.engine.robots import (
     renamed,
     shuffled,
 )
-from tests.engine.support import flags
-from tests.oracle.test_vlas import load_in_lerobot, narrow, vlm  # noqa: F401
-from tests.vla.runs import write_base
+from tests.training.support import flags
 
 pytestmark = pytest.mark.oracle
 

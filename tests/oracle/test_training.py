@@ -11,13 +11,13 @@ import torch
 
 from paceline.cli.flags import parse_train
 from paceline.config.optimizer import RAMPS
-from paceline.engine.ema import Ema
-from paceline.engine.presets import resolve_optimization
-from paceline.engine.run import train
-from paceline.engine.schedules import rate_factor
+from paceline.optim.ema import Ema
+from paceline.optim.presets import resolve_optimization
+from paceline.optim.schedules import rate_factor
+from paceline.training.run import train
 from tests.data.synthetic import make_dataset
-from tests.engine.support import FSDP, flags, series, weights
 from tests.policies.tiny import TINY
+from tests.training.support import FSDP, flags, series, weights
 
 pytestmark = pytest.mark.oracle
 
@@ -260,7 +260,7 @@ def test_lerobot_runs_what_sharded_ranks_trained_on_video(tmp_path):
 
     from paceline.compat.pretrained import read_pretrained
     from paceline.config.dataset import DatasetConfig
-    from paceline.data.dataset import open_dataset
+    from paceline.data.lerobot_dataset import open_dataset
     from tests.oracle.lerobot_policies import lerobot_actions, load_with_lerobot
 
     data = make_dataset(tmp_path / "data", env_state=True)

@@ -19,9 +19,8 @@ from paceline.policies.registry import config_class
 from paceline.policies.smolvla.config import SmolVLAConfig
 from paceline.policies.smolvla.model import vlm_name
 from tests.data.synthetic import make_dataset
-from tests.engine.support import run
-from tests.vla.runs import flags
-from tests.vla.tiny import (
+from tests.policies.vla.runs import flags
+from tests.policies.vla.tiny import (
     features,
     make_draws,
     make_stats,
@@ -30,6 +29,7 @@ from tests.vla.tiny import (
     tiny_config,
     write_vlm,
 )
+from tests.training.support import run
 
 TOLERANCE = 1e-4
 ALL_TRAINS = {"freeze_vision_encoder": False, "train_expert_only": False}
@@ -318,7 +318,7 @@ def test_relative_actions_keep_their_anchor_while_the_robot_moves(kind, vlm, nar
     def no_noise(specs, count, **_):
         return {name: torch.zeros(count, *spec.shape) for name, spec in specs.items()}
 
-    monkeypatch.setattr("paceline.eval.agent.draw", no_noise)
+    monkeypatch.setattr("paceline.inference.agent.draw", no_noise)
     config = narrow_config(kind, vlm, **RELATIVE)
     save_pretrained(tmp_path, config, scrambled(config.build()).state_dict(), make_stats(config))
     policy, preprocess, postprocess = load_in_lerobot(tmp_path)

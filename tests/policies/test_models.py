@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from paceline.draws import draw
 from paceline.errors import UserError
 from paceline.features import ACTION, pad_key
 from paceline.policies.diffusion.vision import resize_and_crop
+from paceline.rng import draw
 from tests.policies.tiny import make_batch, make_config, make_features, make_stats, mean_loss
 
 CAMERAS = make_features(cameras=["top", "wrist"], size=(36, 40))

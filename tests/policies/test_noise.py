@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 import torch
 
-from paceline.draws import draw
 from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.diffusion.noise import NoiseSchedule
+from paceline.rng import draw
 
 SCHEDULES = ("squaredcos_cap_v2", "linear", "scaled_linear")
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from paceline.config.codec import encode
 from paceline.config.train import TrainConfig
-from paceline.eval.video import VideoWriter
+from paceline.envs.video import VideoWriter
 from paceline.policies.act.config import ACTConfig
 
 

@@ -13,8 +13,8 @@ from paceline.errors import UserError
 from paceline.tracking.trackers import open_trackers
 from tests.cli.runs import tiny_flags
 from tests.data.synthetic import make_dataset
-from tests.engine.support import series
 from tests.tracking.runs import write_video
+from tests.training.support import series
 
 
 @pytest.fixture(scope="module")

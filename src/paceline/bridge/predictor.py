@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from paceline.eval.agent import Predictor, Situation
-from paceline.eval.seeding import seed_generators
 from paceline.features import TASK, Batch
+from paceline.inference.agent import Predictor, Situation
+from paceline.inference.seeding import seed_generators
 
 
 class BridgedPredictor(Predictor):

@@ -10,7 +10,7 @@ from paceline.cli.flags import parse
 from paceline.config.checks import at_least
 from paceline.config.dataset import REPO_ID, DatasetConfig
 from paceline.errors import UserError
-from paceline.wording import counted
+from paceline.formatting import counted
 
 if TYPE_CHECKING:
     from paceline.data.check import Report

@@ -5,6 +5,6 @@ from paceline.cli.flags import parse_eval
 
 def run(argv: list[str]) -> None:
     config = parse_eval(argv)
-    from paceline.engine.evaluate import evaluate  # after the flags, whose mistakes needn't wait for torch
+    from paceline.eval.run import evaluate  # after the flags, whose mistakes needn't wait for torch
 
     evaluate(config)

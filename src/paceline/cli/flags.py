@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from paceline.bridge.config import refusals
 from paceline.cli.idle import settle_idle
 from paceline.cli.output import parsing, show_help
-from paceline.compat import flags as lerobot_flags
-from paceline.compat import hydra
-from paceline.compat.config_files import ConfigFile, read_config_file, saved_simulator
-from paceline.compat.trust import refuse_code, refuse_simulator
+from paceline.compat.settings import flags as lerobot_flags
+from paceline.compat.settings import hydra
+from paceline.compat.settings.config_files import ConfigFile, read_config_file, saved_simulator
+from paceline.compat.settings.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
 from paceline.config.dotted import Dotted
@@ -22,9 +22,9 @@ from paceline.config.optimizer import EMA_TYPES
 from paceline.config.schema import Setting, alternatives, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
-from paceline.engine.accelerate import launcher_settings
-from paceline.engine.placement import find_placement
 from paceline.errors import UserError
+from paceline.launch.accelerate import launcher_settings
+from paceline.launch.placement import find_placement
 from paceline.policies.registry import config_class, import_config_class
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import sys
 import time
 
 from paceline.cli.output import FlagError, is_first_rank, show_help
-from paceline.processes import errors_as_exits
+from paceline.launch.processes import errors_as_exits
 
 COMMANDS = {
     "train": "Train a policy, on one process or many. Takes lerobot-train's flags.",

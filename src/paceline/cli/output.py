@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from paceline.engine.placement import find_placement
 from paceline.errors import UserError
+from paceline.launch.placement import find_placement
 
 
 class FlagError(UserError):

@@ -9,8 +9,8 @@ from pathlib import Path
 from paceline.cli.flags import parse, parse_train
 from paceline.config.schema import own_settings
 from paceline.errors import UserError
-from paceline.slurm.config import SlurmConfig
-from paceline.slurm.script import batch_script, run_folder
+from paceline.launch.slurm.config import SlurmConfig
+from paceline.launch.slurm.script import batch_script, run_folder
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """`paceline train`"""
 
 from paceline.cli.flags import parse_train
-from paceline.engine.interpreter import calm_garbage_collector
-from paceline.engine.run import train
+from paceline.launch.interpreter import calm_garbage_collector
+from paceline.training.run import train
 
 
 def run(argv: list[str]) -> None:

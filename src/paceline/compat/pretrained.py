@@ -6,8 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.compat.adapters.base import Json
-from paceline.compat.checkpoints import (
+from paceline.checkpoint.paths import (
     AVERAGED_WEIGHTS,
     SCORED,
     WEIGHTS,
@@ -16,14 +15,15 @@ from paceline.compat.checkpoints import (
     verify_processors,
     verify_weights,
 )
+from paceline.compat.adapters.base import Json
 from paceline.compat.files import damaged, read_json, write_json
 from paceline.compat.hub import download_parts, download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
 from paceline.compat.robot import in_policy_order
+from paceline.compat.settings.train_config import OUR_NAME
+from paceline.compat.settings.trust import refuse_code
 from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weight_files
-from paceline.compat.train_config import OUR_NAME
-from paceline.compat.trust import refuse_code
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError

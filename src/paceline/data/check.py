@@ -7,14 +7,14 @@ from typing import Any
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
-from paceline.data.camera import Camera
-from paceline.data.clips import Clip
 from paceline.data.findings import Findings
-from paceline.data.joints import match_joints
-from paceline.data.mixing import check_flags_matched, shared_features
+from paceline.data.lerobot.joints import match_joints
+from paceline.data.lerobot.mixing import check_flags_matched, shared_features
+from paceline.data.lerobot.source import Source, check_limits, open_source
+from paceline.data.lerobot.table import Table, load_table
+from paceline.data.media.camera import Camera
+from paceline.data.media.clips import Clip
 from paceline.data.prefetch import on_all_cores
-from paceline.data.source import Source, check_limits, open_source
-from paceline.data.table import Table, load_table
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE
 from paceline.robot import Robot

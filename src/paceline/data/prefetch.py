@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from paceline.cores import core_count
+from paceline.launch.resources import core_count
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

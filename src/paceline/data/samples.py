@@ -12,8 +12,8 @@ from paceline.errors import UserError
 from paceline.features import TASK, Batch, Windows, pad_key
 
 if TYPE_CHECKING:
-    from paceline.data.frames import Frames
-    from paceline.data.table import Episode, Table
+    from paceline.data.cache.frames import Frames
+    from paceline.data.lerobot.table import Episode, Table
 
 
 class Samples:

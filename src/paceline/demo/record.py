@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.data.writer import write_dataset
-from paceline.eval.simulators.demo import IMAGE, Discs
+from paceline.data.lerobot.writer import write_dataset
+from paceline.envs.demo import IMAGE, Discs
 from paceline.features import ACTION, STATE, TASK
 
 

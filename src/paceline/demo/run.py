@@ -96,8 +96,8 @@ def training_config(config: DemoConfig, folder: Path) -> TrainConfig:
 
 def _run(config: DemoConfig, folder: Path) -> float:
     from paceline.demo.record import record_demonstrations
-    from paceline.engine.run import train
     from paceline.tracking.report import write_report
+    from paceline.training.run import train
 
     # Training scores the seeds from config.seed on, so the demonstrations take those that follow.
     first = config.seed + ROLLOUTS

@@ -1,1 +1,1 @@
-"""Simulators, rollouts and held-out error. Knows nothing of ranks."""
+"""Scoring a policy: rollouts in a simulator, and the error on held-out episodes."""

@@ -10,8 +10,8 @@ from dataclasses import replace
 from paceline.config.evaluation import EnvConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
-from paceline.eval.translation import Translator
 from paceline.features import ACTION, Feature, FeatureType
+from paceline.inference.translation import Translator
 from paceline.policies.features import bind_features
 from paceline.robot import Robot
 

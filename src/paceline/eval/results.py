@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean
 from typing import Any
 
-from paceline.eval.player import Episode
+from paceline.envs.player import Episode
 
 _Z = NormalDist().inv_cdf(0.975)
 

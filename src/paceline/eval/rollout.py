@@ -10,12 +10,12 @@ import torch
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
-from paceline.eval.agent import Executor, Predictor, Situation, history_depth
-from paceline.eval.player import Episode
-from paceline.eval.pool import Check, LocalPool, ProcessPool
-from paceline.eval.simulators.interface import Description, Observation
-from paceline.eval.translation import Translator
-from paceline.eval.worker import Call
+from paceline.envs.interface import Description, Observation
+from paceline.envs.player import Episode
+from paceline.envs.pool import Check, LocalPool, ProcessPool
+from paceline.envs.worker import Call
+from paceline.inference.agent import Executor, Predictor, Situation, history_depth
+from paceline.inference.translation import Translator
 
 _MAX_PROCESSES = 16
 

@@ -1,150 +1,123 @@
-"""Loss and open-loop action error on held-out samples, as sums that any split of the samples adds up to."""
+"""Held-out samples, split over the ranks. Every rank gets the same scores, and rank 0 writes them."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import contextlib
+import logging
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from paceline.compat.scoreboard import STANDING_STILL
-from paceline.draws import draw
-from paceline.eval.agent import Predictor, observed_keys
-from paceline.eval.pool import Check
-from paceline.eval.seeding import seed_generators
-from paceline.eval.standing_still import Yardstick
-from paceline.features import ACTION, TASK, Batch, pad_key
-from paceline.policies.interface import LossTerm
+from paceline.checkpoint.run_folder import validation_file, write_json
+from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
+from paceline.data.findings import abridge
+from paceline.data.map_style.dataset import ItemDataset
+from paceline.data.prefetch import prefetch
+from paceline.distributed.shared_work import Stopping, on_all_ranks
+from paceline.distributed.world import World
+from paceline.eval.action_error import HeldOutBatch, Tally, evenly_spaced, tally_batches
+from paceline.eval.standing_still import Yardstick, around_now, fit_yardstick, frames_of
+from paceline.features import ACTION, STATE, Windows
+from paceline.inference.agent import Predictor
+from paceline.training.plan import DEFAULT_BATCH_SIZE
+
+if TYPE_CHECKING:
+    from paceline.data.lerobot_dataset import Dataset
+    from paceline.data.samples import Samples
+
+logger = logging.getLogger(__name__)
+
+_EXAMPLES = 4
+_SURVEYED_ROWS, _SURVEYED_ITEMS, _SURVEY_BATCHES = 100_000, 1024, 32
 
 
-class HeldOutBatch(NamedTuple):
-    positions: range
-    """Of its samples among all that are scored. They key the noise."""
-    batch: Batch
-    """It has been through `on_host`."""
-    still: np.ndarray | None
-    """Each sample's action for standing still, if the policy predicts."""
+class Validation:
+    def __init__(
+        self,
+        config: TrainConfig,
+        world: World,
+        policy_config: PolicyConfig,
+        dataset: "Dataset | ItemDataset",
+    ) -> None:
+        """Scores `dataset.held_out`."""
+        held_out = dataset.held_out
+        assert held_out is not None
+        self._config, self._world, self._datasets = config, world, (dataset, held_out)
+        self._joints, self._windows = held_out.names(ACTION), policy_config.windows()
+        self._samples = held_out.samples(self._windows)
+        with world.patient():
+            self._samples.prepare()
+        self._indices = evenly_spaced(len(self._samples), config.max_eval_samples)
+        # Whole batches are dealt out, so each holds the same samples on any number of ranks.
+        size = config.batch_size or DEFAULT_BATCH_SIZE
+        positions = range(len(self._indices))
+        self._own = [positions[first : first + size] for first in positions[::size]][world.rank :: world.size]
 
+    @property
+    def measure(self) -> dict[str, Any]:
+        """What two scores must share to be compared."""
+        return {"held_out": self._datasets[1].fingerprint, "n_samples": len(self._indices)}
 
-@dataclass
-class Tally:
-    sums: dict[str, float] = field(default_factory=dict)
-    """Of each loss term, and of the policy's other metrics, weighted by samples."""
-    counts: Counter[str] = field(default_factory=Counter)
-    error_sums: np.ndarray | float = 0.0
-    """Of each joint's absolute error."""
-    still_sums: np.ndarray | float = 0.0
-    """The same, for standing still."""
-    error_count: int = 0
-    examples: list[dict[str, Any]] = field(default_factory=list)
+    def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
+        policy, processor = predictor.policy, predictor.processor
+        yardstick = self._yardstick if policy.predicts else None
+        around, windows = self._around(self._datasets[1]) if yardstick else (None, self._windows)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in self.sums | other.sums},
-            self.counts + other.counts,
-            self.error_sums + other.error_sums,
-            self.still_sums + other.still_sums,
-            self.error_count + other.error_count,
-            self.examples + other.examples,
-        )
+        def load(positions: range) -> HeldOutBatch:
+            indices = self._indices[positions]
+            batch, still = self._samples.gather(indices), None
+            if yardstick is not None:
+                still = yardstick.still(
+                    frames_of(batch if around is None else around.gather(indices), windows)
+                )
+            return HeldOutBatch(positions, processor.on_host(batch), still)
 
-    def joint_errors(self, joints: Sequence[str], still: bool = False) -> dict[str, float]:
-        sums = self.still_sums if still else self.error_sums
-        return dict(zip(joints, (np.asarray(sums) / self.error_count).tolist(), strict=True))
-
-    def metrics(
-        self, terms: dict[str, LossTerm], joints: Sequence[str], yardstick: Yardstick | None
-    ) -> dict[str, float]:
-        means = {name: total / max(1, self.counts[name]) for name, total in self.sums.items()}
-        scores = {
-            f"val/loss/{name}" if name in terms else f"val/{name}": mean for name, mean in means.items()
-        }
-        scores["val/loss"] = sum(terms[name].weight * mean for name, mean in means.items() if name in terms)
+        predictor = replace(predictor, graphs=self._config.accelerator.cuda_graphs)
+        shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
+        batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
+        with contextlib.closing(batches):
+            work = partial(tally_batches, predictor, batches, self._config.seed, shown)
+            tally = sum(on_all_ranks(self._world, work, stopping), Tally())
         if yardstick is not None:
-            scores["val/action_error"] = yardstick.error(np.asarray(self.error_sums) / self.error_count)
-            scores[STANDING_STILL] = yardstick.error(np.asarray(self.still_sums) / self.error_count)
-            scores |= {
-                f"val/action_error/{joint}": error for joint, error in self.joint_errors(joints).items()
+            state = self._datasets[1].names(STATE) if STATE in self._windows.offsets else []
+            record = {
+                "step": step,
+                "n_samples": len(self._indices),
+                "joints": self._joints,
+                "action_error": tally.joint_errors(self._joints),
+                "action_error_still": tally.joint_errors(self._joints, still=True),
+                "still": [f"{STATE}: {state[h]}" if isinstance(h, int) else h for h in yardstick.holds],
+                "scales": yardstick.scales.tolist(),
+                "examples": sorted(tally.examples, key=lambda example: example["index"]),
             }
-        return scores
+            self._world.from_main(partial(write_json, validation_file(run_dir, step), record))
+        return tally.metrics(policy.loss_terms(), self._joints, yardstick)
 
+    def close(self) -> None:
+        self._samples.close()
 
-def evenly_spaced(total: int, most: int) -> np.ndarray:
-    """The middles of `most` equal parts of range(total); all of it if `most` is 0."""
-    count = min(total, most or total)
-    return (2 * np.arange(count) + 1) * total // (2 * count)
+    def _around(self, dataset: "Dataset | ItemDataset") -> tuple["Samples | None", Windows]:
+        """A reader of the frames around each sample's anchor. None for items, which hold what they hold."""
+        if isinstance(dataset, ItemDataset):
+            return None, self._windows
+        return dataset.samples(windows := around_now(self._windows)), windows
 
-
-def tally_batches(
-    predictor: Predictor,
-    batches: Iterable[HeldOutBatch],
-    seed: int,
-    shown: Collection[int],
-    check: Check,
-) -> Tally:
-    total = Tally()
-    with predictor.evaluating():
-        for batch in batches:
-            check()
-            total += _tally(predictor, batch, seed, shown)
-    return total
-
-
-def _tally(predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Collection[int]) -> Tally:
-    policy, (positions, batch, still) = predictor.policy, held_out
-    # The same noise at every step of training, so that two scores differ by the weights alone.
-    place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}
-    raw_batch = predictor.to_device(batch)
-    inputs = predictor.processor(raw_batch)
-    if policy.config.foreign:  # which may draw numbers of its own
-        seed_generators(f"{seed}/validation/{positions.start}")
-    with predictor.autocast():
-        sums = policy(inputs, predictor.to_device(draw(policy.loss_draws(), **place)))
-    terms = {name: term for name, term in policy.loss_terms().items() if name in sums}
-    others = [name for name in sums if name not in terms] if policy.config.foreign else []
-    losses = Tally(
-        sums={name: float(sums[name]) for name in terms}
-        | {name: float(sums[name]) * len(positions) for name in others},
-        counts=Counter({name: _count(term, batch, len(positions)) for name, term in terms.items()})
-        + Counter(dict.fromkeys(others, len(positions))),
-    )
-    if still is None:
-        return losses
-
-    unseen = {ACTION, *(pad_key(key) for key in (ACTION, *observed_keys(policy.config)))}
-    observed = {key: value for key, value in raw_batch.items() if key not in unseen}
-    predicted = predictor.actions(observed, draw(policy.predict_draws(), **place)).cpu().double()
-    demonstrated, valid = _actions_ahead(batch, policy.config.windows().offsets[ACTION], predicted.shape[1])
-    # The error counts the actions that a robot would carry out; the examples show the whole chunk.
-    executed = valid & (torch.arange(valid.shape[1]) < policy.config.n_action_steps)
-    predicted = predicted[:, : valid.shape[1]]
-    return losses + Tally(
-        error_sums=(predicted - demonstrated)[executed].abs().sum(0).numpy(),
-        still_sums=(torch.from_numpy(still)[:, None] - demonstrated)[executed].abs().sum(0).numpy(),
-        error_count=int(executed.sum()),
-        examples=[
-            {
-                "index": int(batch["index"][row]),
-                "task": batch[TASK][row],
-                "predicted": predicted[row][valid[row]].tolist(),
-                "demonstrated": demonstrated[row][valid[row]].tolist(),
-            }
-            for row, position in enumerate(positions)
-            if position in shown
-        ],
-    )
-
-
-def _count(term: LossTerm, batch: Batch, samples: int) -> int:
-    padded = batch.get(pad_key(term.unpadded)) if term.unpadded else None
-    return term.elements * (samples if padded is None else int((~padded).sum()))
-
-
-def _actions_ahead(batch: Batch, offsets: tuple[int, ...] | None, most: int) -> tuple[Tensor, Tensor]:
-    """The demonstrated actions from the present frame's on (B, T, A), and which lie in the episode (B, T)."""
-    if offsets is None:
-        return batch[ACTION][:, None], torch.ones(len(batch[ACTION]), 1, dtype=torch.bool)
-    ahead = slice(offsets.index(0), offsets.index(0) + most)
-    return batch[ACTION][:, ahead], ~batch[pad_key(ACTION)][:, ahead]
+    @cached_property
+    def _yardstick(self) -> Yardstick:
+        """From all episodes, since a joint may rest throughout the few that are held out."""
+        parts = []
+        with self._world.patient():
+            for dataset in self._datasets:
+                around, windows = self._around(dataset)
+                samples = dataset.samples(windows) if around is None else around
+                surveyed = evenly_spaced(len(samples), _SURVEYED_ITEMS if around is None else _SURVEYED_ROWS)
+                for indices in np.array_split(surveyed, min(len(surveyed), _SURVEY_BATCHES)):
+                    parts.append(frames_of(samples.gather(indices), windows))
+        yardstick = fit_yardstick(parts, self._joints)
+        if idle := [
+            joint for joint, scale in zip(self._joints, yardstick.scales, strict=True) if scale == np.inf
+        ]:
+            logger.info("val/action_error leaves out what is constant or only jitters: %s.", abridge(idle))
+        return yardstick

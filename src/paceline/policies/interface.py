@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import PolicyConfig
-from paceline.draws import Draw
 from paceline.features import Batch
+from paceline.rng import Draw
 
 Draws = Mapping[str, Tensor]
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
 from paceline.config.policy import PolicyConfig
-from paceline.draws import Draw
 from paceline.errors import UserError
 from paceline.features import LEAF, STRUCTURE, Batch
 from paceline.policies.interface import Draws, LossTerm, Policy
+from paceline.rng import Draw
 
 
 class ModulePolicy(Policy):

@@ -19,9 +19,9 @@ from safetensors.torch import load_file
 
 import paceline
 from paceline.cli.main import main
-from tests.engine.support import metrics, saved_steps, weights
 from tests.policies.tiny import TINY
-from tests.vla.tiny import TASKS, VLAS, tiny_fields
+from tests.policies.vla.tiny import TASKS, VLAS, tiny_fields
+from tests.training.support import metrics, saved_steps, weights
 
 CHANGES = object()
 STILL = "--use_policy_training_preset=false --optimizer.type=sgd --optimizer.lr=0 --steps=1"
@@ -29,8 +29,8 @@ STILL = "--use_policy_training_preset=false --optimizer.type=sgd --optimizer.lr=
 WATCHED = {
     "recompute": "torch.utils.checkpoint.checkpoint",
     "compile": "torch.compile",
-    "prefetch": "paceline.engine.feed.prefetch",
-    "simulator": "paceline.eval.player.open_simulator",
+    "prefetch": "paceline.training.loader.prefetch",
+    "simulator": "paceline.envs.player.open_simulator",
 }
 
 
@@ -73,7 +73,7 @@ def _typed(value):
 
 
 def _spy(target):
-    # Compiling takes many seconds. tests/engine/test_layouts.py does it.
+    # Compiling takes many seconds. tests/distributed/test_layouts.py does it.
     real = (lambda function, **_: function) if target == "torch.compile" else pkgutil.resolve_name(target)
     return mock.patch(target, wraps=real)
 

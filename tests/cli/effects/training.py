@@ -23,8 +23,8 @@ from tests.cli.effects.lab import (
     trains,
 )
 from tests.cli.effects.policies import ACT, ACT_CAMERAS, compiled, cosine, near, recomputes
-from tests.engine.support import weights
 from tests.tracking.test_trackers import offline_records
+from tests.training.support import weights
 
 FOUR = f"{ACT} --steps=4"
 TUNE = f"train --policy.path=act {on('cameras')}"

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.draws import Draw
 from paceline.features import ACTION, ENV_STATE, STATE, Batch, pad_key
 from paceline.policies.act import transformer
 from paceline.policies.act.config import ACTConfig
@@ -13,6 +12,7 @@ from paceline.policies.precision import Head
 from paceline.policies.resnet.config import feature_map_size
 from paceline.policies.resnet.imagenet import load_imagenet
 from paceline.policies.resnet.model import FrozenBatchNorm, ResNet
+from paceline.rng import Draw
 
 
 def style_positions(config: ACTConfig) -> Tensor:

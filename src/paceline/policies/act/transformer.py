@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor, nn
 
+from paceline.device.kernels.dropout import Dropout, attention
+from paceline.device.kernels.linear import Linear, linear
 from paceline.policies.act.config import ACTConfig
-from paceline.policies.kernels.dropout import Dropout, attention
-from paceline.policies.kernels.linear import Linear, linear
 
 
 class Attention(nn.Module):

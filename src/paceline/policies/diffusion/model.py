@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from paceline.draws import Draw
 from paceline.features import ACTION, Batch, pad_key
 from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.diffusion.noise import NoiseSchedule
@@ -12,6 +11,7 @@ from paceline.policies.diffusion.vision import ImageEncoder, resize_and_crop
 from paceline.policies.interface import Draws, LossTerm, Policy
 from paceline.policies.resnet.imagenet import load_imagenet
 from paceline.policies.resnet.model import ResNet
+from paceline.rng import Draw
 
 
 class DiffusionPolicy(Policy):

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from paceline.draws import Draw
 from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.interface import Draws
+from paceline.rng import Draw
 
 
 def signal_shares(config: DiffusionConfig) -> np.ndarray:

@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from paceline.device.kernels.mish import mish
+from paceline.device.kernels.temporal import TemporalConv, TemporalConvTranspose, TemporalGroupNorm
 from paceline.policies.diffusion.config import FINAL_GROUPS, DiffusionConfig
-from paceline.policies.kernels.mish import mish
-from paceline.policies.kernels.temporal import TemporalConv, TemporalConvTranspose, TemporalGroupNorm
 from paceline.policies.precision import Head
 
 

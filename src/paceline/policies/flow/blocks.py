@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.policies.kernels.linear import Linear
+from paceline.device.kernels.linear import Linear
 
 ROPE_BASE = 10_000  # also for SmolVLA, which ignores the base in its backbone's config
 

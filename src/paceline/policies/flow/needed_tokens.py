@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from paceline.policies.kernels import is_eager_cpu
+from paceline.device.kernels import is_eager_cpu
 
 
 def update_needed(

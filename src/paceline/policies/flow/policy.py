@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.draws import Draw
 from paceline.features import ACTION, STATE, Batch, pad_key
 from paceline.policies.flow.blocks import BlockShape, RMSNorm
 from paceline.policies.flow.config import FlowConfig
@@ -19,6 +18,7 @@ from paceline.policies.flow.siglip import Tower, letterbox
 from paceline.policies.flow.two_streams import Memory, TwoStreams
 from paceline.policies.interface import Draws, LossTerm, Policy
 from paceline.policies.precision import without_autocast
+from paceline.rng import Draw
 
 PROMPT = "prompt"
 PROMPT_MASK = "prompt_mask"

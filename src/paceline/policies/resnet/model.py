@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.policies.kernels.conv2d import conv2d
+from paceline.device.kernels.conv2d import conv2d
 from paceline.policies.resnet.config import RESNETS
 
 Norm = Callable[[int], nn.Module]

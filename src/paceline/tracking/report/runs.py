@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.compat.scoreboard import METRICS, read_metrics
 from paceline.config import text
 from paceline.errors import UserError
+from paceline.tracking.scoreboard import METRICS, read_metrics
 
 
 @dataclass(frozen=True)

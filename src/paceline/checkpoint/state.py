@@ -1,0 +1,90 @@
+"""The format of training_state/. Tensors are whole and named, so that any layout can resume from any other."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from paceline.checkpoint.paths import AVERAGED_WEIGHTS as AVERAGED_WEIGHTS
+from paceline.checkpoint.paths import WEIGHTS as WEIGHTS
+from paceline.config.optimizer import EmaConfig
+from paceline.config.text import Malformed, load_json
+from paceline.errors import UserError
+
+FORMAT_VERSION = 2
+STATE = "training_state/state.json"
+TENSORS = "training_state/tensors.safetensors"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    step: int
+    samples: int
+    elapsed_s: float
+    config: dict[str, Any]
+    """The run's settings, with presets, precision, features and the global batch filled in."""
+    data_fingerprint: str
+    unlogged: dict[str, list[float]]
+    """Sum and count of each metric, over the steps since the last logged one."""
+    held_out: list[tuple[int, int, str]] = field(default_factory=list)
+    """The source's number, the index and the digest of each held-out episode. Format 1 has none."""
+    format_version: int = FORMAT_VERSION
+    """Of the checkpoint that this was read from. A run's format never goes down."""
+
+
+def scored_weights(ema: EmaConfig) -> str:
+    """The folder of the weights that a run scores, and so hands over."""
+    return AVERAGED_WEIGHTS if ema.enable and ema.use_for_eval else WEIGHTS
+
+
+def scored_folder(checkpoint: Path, ema: EmaConfig) -> Path:
+    """A checkpoint from before the run kept an average has its own weights alone."""
+    folder = checkpoint / scored_weights(ema)
+    return folder if folder.is_dir() else checkpoint / WEIGHTS
+
+
+def write_state(checkpoint: Path, run: SavedRun, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, checkpoint / TENSORS)
+    (checkpoint / STATE).write_text(json.dumps(asdict(run), indent=2) + "\n")
+
+
+def refuse_newer_format(checkpoint: Path) -> None:
+    """Before anything else is read: to us, a newer format might look like damage."""
+    with contextlib.suppress(FileNotFoundError, Malformed, TypeError, KeyError):
+        if (version := _stored(checkpoint)["format_version"]) > FORMAT_VERSION:
+            raise UserError(
+                f"{checkpoint} has format version {version}, and this Paceline reads up to {FORMAT_VERSION}. "
+                "Upgrade Paceline."
+            )
+
+
+def _stored(checkpoint: Path) -> Any:
+    return load_json((checkpoint / STATE).read_bytes(), checkpoint / STATE)
+
+
+def read_state(checkpoint: Path) -> SavedRun:
+    stored = _stored(checkpoint)
+    stored["held_out"] = [tuple(episode) for episode in stored.get("held_out", [])]
+    return SavedRun(**{each.name: stored[each.name] for each in fields(SavedRun)})
+
+
+class SavedTensors(Mapping[str, Tensor]):
+    """Read one at a time."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self._file = safe_open(checkpoint / TENSORS, framework="pt")
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file.keys())
+
+    def __len__(self) -> int:
+        return len(self._file.keys())

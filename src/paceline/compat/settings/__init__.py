@@ -1,0 +1,1 @@
+"""LeRobot's flags and config files, read and written."""

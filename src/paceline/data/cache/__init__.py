@@ -1,0 +1,1 @@
+"""Decoded frames and frozen outputs, kept on disk."""

@@ -1,0 +1,1 @@
+"""LeRobot's format: metadata, episodes and rows."""

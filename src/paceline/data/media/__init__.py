@@ -1,0 +1,1 @@
+"""Video and images: decoding, and pairing frames with rows."""

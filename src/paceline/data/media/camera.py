@@ -1,0 +1,92 @@
+"""One camera's frames over some episodes, decoded on demand from video or from image columns."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from paceline.data.findings import Unreadable
+from paceline.data.lerobot.table import Episode
+from paceline.data.media.clips import Clip, check_size, find_clips
+from paceline.data.media.pictures import Pictures, RowGroups
+from paceline.data.storage.files import content_mark
+from paceline.errors import UserError
+from paceline.images import resize
+
+_VERSION = 4  # raise it whenever decoded pixels or the layout of their cache change
+
+
+class Camera:
+    """Its slots number the rows of its episodes, end to end."""
+
+    def __init__(self, key: str, size: tuple[int, ...], episodes: list[Episode], tolerance_s: float) -> None:
+        """Faults go to the findings of each episode's source, and such an episode gets no clip."""
+        self.key, self.shape = key, (*size, 3)
+        self.row_groups = RowGroups()
+        by_source = defaultdict(list)
+        for episode in episodes:
+            by_source[episode.source].append(episode)
+        clips = {
+            clip.episode: clip
+            for source, own in by_source.items()
+            for clip in find_clips(source, source.recipes[key].columns[0], own, tolerance_s, self.row_groups)
+        }
+        self.clips = [clips[episode] for episode in episodes if episode in clips]
+        self.starts = np.cumsum([0, *(len(clip.frames) for clip in self.clips)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def corrections(self) -> list[str]:
+        """How the pixels differ from those stored at the listed places. Each completes "The video is …"."""
+        return list(dict.fromkeys(correction for clip in self.clips for correction in clip.corrections))
+
+    def read(self, slots: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """uint8 (len(slots), H, W, 3). Each frame is decoded once, and each clip in one pass."""
+        owners = self.starts.searchsorted(slots, "right") - 1
+        wanted: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for place, (owner, row) in enumerate(zip(owners.tolist(), slots - self.starts[owners], strict=True)):
+            wanted[owner].append((place, row))
+        pixels = np.empty((len(slots), *self.shape), np.uint8) if out is None else out
+        for owner, rows in wanted.items():
+            for place, frame in self.decode(self.clips[owner], rows):
+                pixels[place] = frame
+        return pixels
+
+    def decode(self, clip: Clip, rows: Iterable[tuple[int, int]]) -> Iterator[tuple[int, np.ndarray]]:
+        """Turns (label, row of the clip) into (label, pixels), in the order that is cheapest to decode."""
+        labels: dict[int, list[int]] = defaultdict(list)
+        for label, row in rows:
+            labels[clip.frames.item(row)].append(label)
+        frames = sorted(labels)
+        declared = clip.episode.source.recipes[self.key].columns[0].shape[1:]
+        try:
+            for frame, pixels in zip(frames, clip.media.decode(frames), strict=True):
+                check_size(pixels.shape[:2], declared)
+                sized = pixels if pixels.shape == self.shape else resize(pixels, self.shape[:2])
+                for label in labels[frame]:
+                    yield label, sized
+        except Unreadable as error:
+            raise self.refusal(clip, error) from None
+
+    def refusal(self, clip: Clip, error: Unreadable) -> UserError:
+        findings = clip.episode.source.findings
+        fault = findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
+        return UserError(f"{fault.message} {findings.remedy(fault)}")
+
+    def identity(self) -> str:
+        """Changes whenever any pixel might: with the files, the choice of frames or the size."""
+        digest = hashlib.sha256(repr((_VERSION, self.shape)).encode())
+        for path in dict.fromkeys(clip.media.path for clip in self.clips):
+            status = path.stat()
+            digest.update(b"%d %d %b" % (status.st_mtime_ns, status.st_ctime_ns, content_mark(path)))
+        for pictures in dict.fromkeys(clip.media for clip in self.clips if isinstance(clip.media, Pictures)):
+            with suppress(Unreadable):  # it is refused when it is read
+                digest.update(repr([path.stat().st_ctime_ns for path in pictures.loose_files()]).encode())
+        for clip in self.clips:
+            column = clip.episode.source.recipes[self.key].columns[0].name
+            digest.update(f"{column} {clip.media.path.resolve()} {len(clip.frames)}".encode())
+            digest.update(clip.frames.tobytes())
+        return digest.hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""A dataset's files, on disk or on the Hub."""

@@ -1,0 +1,1 @@
+"""One device: its choice, precision, transfers, CUDA graphs and CPU kernels."""

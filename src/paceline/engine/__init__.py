@@ -1,1 +1,0 @@
-"""Ranks, layouts, the training loop and checkpoints."""

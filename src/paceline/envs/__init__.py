@@ -1,0 +1,1 @@
+"""Simulators, and the processes that step them. Nothing here imports torch."""

@@ -1,0 +1,99 @@
+"""Plays episodes in one simulator, a chunk of actions at a time, and renders only what will be looked at."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from paceline.config.evaluation import EnvConfig
+from paceline.envs.interface import Description, Observation
+from paceline.envs.registry import open_simulator
+from paceline.envs.video import VideoWriter
+from paceline.errors import UserError
+
+
+@dataclass
+class Episode:
+    seed: int
+    video: Path | None = None
+    prompt: str = ""
+    """The simulator's own instruction replaces this, and --env.prompt replaces both."""
+    max_steps: int | None = None
+    rewards: list[float] = field(default_factory=list)
+    success: bool | None = None
+    """None if the simulator has no notion of success."""
+    fault: str | None = None
+    """Why the episode was abandoned, if it was."""
+
+
+class Player:
+    """`start` and `advance` return the latest observations, oldest first, or else the finished episode."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self._config = config
+        self._simulator = open_simulator(config)
+        self._limit = config.episode_length or self._simulator.description.episode_length
+        self._videos = VideoWriter(config.fps or self._simulator.description.fps)
+
+    def describe(self) -> Description:
+        return self._simulator.description
+
+    def rehearse(self, seed: int, keys: list[str], film: bool) -> None:
+        """Do once what every episode will, so that a simulator that can't is refused before training."""
+        remedy = "Check --env.task and --env.kwargs."
+        try:
+            self._simulator.reset(seed)
+            self._simulator.observe(keys)
+            if film:
+                remedy = "Mend that, or do without videos: --eval.n_videos=0."
+                self._simulator.film()
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise UserError(f"The simulator {self.describe().task} fails. {cause}\n{remedy}") from error
+
+    def start(self, episode: Episode, keys: list[str], depth: int) -> tuple[str, list[Observation]]:
+        """Return the prompt too. The policy reads the features `keys` of the last `depth` frames."""
+        prompts = (self._config.prompt, self._simulator.reset(episode.seed), episode.prompt)
+        episode.prompt = next(prompt for prompt in prompts if prompt is not None)
+        self._length = min(self._limit, episode.max_steps or self._limit)
+        self._episode, self._keys, self._depth = episode, keys, depth
+        self._history = deque([self._simulator.observe(keys)] * depth, maxlen=depth)
+        self._film()
+        return episode.prompt, list(self._history)
+
+    def advance(self, actions: np.ndarray) -> list[Observation] | Episode:
+        episode = self._episode
+        is_last = len(episode.rewards) + len(actions) >= self._length
+        for remaining, action in zip(reversed(range(len(actions))), actions, strict=True):
+            if not np.isfinite(action).all():
+                episode.rewards.append(0.0)
+                episode.success, episode.fault = False, "the policy's action wasn't finite"
+                return self._end()
+            reward, done, success = self._simulator.step(action)
+            episode.rewards.append(reward)
+            if success is not None:
+                episode.success = episode.success or success
+            self._film()
+            if done or len(episode.rewards) == self._length:
+                return self._end()
+            if remaining < self._depth and not is_last:
+                self._history.append(self._simulator.observe(self._keys))
+        return list(self._history)
+
+    def flush(self) -> None:
+        """Wait for the videos."""
+        self._videos.flush()
+
+    def close(self) -> None:
+        self._videos.close()
+        self._simulator.close()
+
+    def _film(self) -> None:
+        if self._episode.video is not None:
+            self._videos.add(self._episode.video, self._simulator.film())
+
+    def _end(self) -> Episode:
+        if self._episode.video is not None:
+            self._videos.end_video()
+        return self._episode

@@ -1,1 +1,0 @@
-"""One adapter for each kind of simulator. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to actions: `load_policy` and the agent."""

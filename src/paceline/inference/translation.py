@@ -1,0 +1,92 @@
+"""Between a robot's or a simulator's own observations and actions, and the policy's: what training did to the data."""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.config.policy import PolicyConfig
+from paceline.envs.interface import Observation
+from paceline.features import ACTION
+from paceline.images import resize
+from paceline.robot import Origin, Recording, Robot
+
+
+def observed_keys(config: PolicyConfig) -> list[str]:
+    return [key for key in config.windows().offsets if key in config.input_features]
+
+
+def _effect(reading: Recording) -> dict[str, object]:
+    return {key: (key == ACTION or [*each.columns], each.order) for key, each in reading.items()}
+
+
+class Translator:
+    def __init__(
+        self,
+        config: PolicyConfig,
+        robot: Robot,
+        offered: Collection[str],
+        rename_map: Mapping[str, str] | None = None,
+    ) -> None:
+        self._config, self._robot = config, robot
+        keys = observed_keys(config)
+        actions = [name for origin in robot.origins(ACTION) for name in origin.columns]
+        reading, *others = robot.readings([*offered, *actions], [*keys, ACTION], rename_map)
+        self.is_ambiguous = any(_effect(other) != _effect(reading) for other in others)
+        """The names fit several of a mixture's datasets, which were read in different ways. The first applies."""
+        self.action = reading.pop(ACTION, Origin({}))
+        self.origins = reading
+        self.missing = [key for key in keys if key not in reading]
+        self.names = [name for origin in reading.values() for name in origin.columns]
+        """Those of the offered names that are read."""
+
+    def misfit(self, key: str, shapes: Mapping[str, tuple[int, ...]]) -> tuple[str, tuple[int, ...]] | None:
+        """The column of `key` whose shape is not one that training took, and the shape that it should have."""
+        columns, wanted = self.origins[key].columns, self._config.input_features[key].shape
+        first = next(iter(columns))
+        if len(columns) == 1 and shapes[first] == wanted:
+            return None
+        if key in self._config.cameras:
+            return self._camera_misfit(key, first, shapes[first])
+        for name, recorded in columns.items():
+            if recorded is not None and (shapes[name] or (1,)) != recorded:
+                return name, recorded
+        size = sum(math.prod(shapes[name]) for name in columns)
+        is_known = len(columns) > 1 or columns[first] is not None
+        return None if is_known and size == math.prod(wanted) else (first, wanted)
+
+    def observation(self, raw: Mapping[str, Any]) -> Observation:
+        """Under the policy's names, from values that fit."""
+        config, size, frame = self._config, self._robot.image_size, {}
+        for key, origin in self.origins.items():
+            if key in config.cameras:
+                (pixels,) = (raw[name] for name in origin.columns)
+                frame[key] = pixels if size in (None, pixels.shape[:2]) else resize(pixels, size or ())
+            else:
+                joined = np.concatenate([np.ravel(raw[name]) for name in origin.columns])
+                ordered = joined if origin.order is None else joined[list(origin.order)]
+                frame[key] = ordered.reshape(config.input_features[key].shape)
+        return frame
+
+    def actions(self, chunk: np.ndarray) -> np.ndarray:
+        """(…, A) from the policy's order into the recorded one."""
+        places = self.action.places
+        return chunk if places is None else chunk[..., places]
+
+    def _camera_misfit(
+        self, key: str, name: str, shape: tuple[int, ...]
+    ) -> tuple[str, tuple[int, ...]] | None:
+        wanted, origins = self._config.input_features[key].shape, self._robot.origins(key)
+        recorded = [size for origin in origins for size in origin.columns.values() if size]
+        if len(shape) != 3 or shape[0] != wanted[0]:
+            fits = False
+        elif self._robot.image_size is None:
+            fits = self._config.resizes_images
+        else:
+            # Another aspect ratio would be squeezed in another way than training's frames were.
+            ratios = (height / width for _, height, width in recorded)
+            fits = not recorded or any(
+                math.isclose(shape[1], ratio * shape[2], rel_tol=0.01) for ratio in ratios
+            )
+        return None if fits else (name, next(iter(recorded), wanted))

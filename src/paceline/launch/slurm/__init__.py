@@ -1,0 +1,1 @@
+"""Batch scripts that train, save before the time limit and requeue themselves."""

@@ -1,0 +1,190 @@
+"""Settings and data, resolved and checked on one rank. What can be refused is, before anything costly."""
+
+import contextlib
+import copy
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from paceline.bridge.config import REWARD, BridgedConfig
+from paceline.bridge.limits import bridged_layout
+from paceline.checkpoint.folder import CheckpointFolder
+from paceline.checkpoint.run_folder import CHECKPOINTS
+from paceline.compat.hub import check_upload
+from paceline.compat.robot import why_lerobot_refuses
+from paceline.config.module import ModuleConfig
+from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
+from paceline.data.lerobot.mixing import warn_of_unmatched
+from paceline.data.lerobot_dataset import Dataset, Precedent, open_dataset
+from paceline.data.map_style.dataset import ItemDataset, ItemSamples, open_items
+from paceline.data.samples import Samples
+from paceline.device.precision import Precision, resolve_precision
+from paceline.distributed.layout import Layout, resolve_layout
+from paceline.distributed.world import World
+from paceline.errors import UserError
+from paceline.features import ACTION
+from paceline.launch.accelerate import launcher_settings
+from paceline.optim.presets import resolve_optimization
+from paceline.policies.features import bind_features
+from paceline.policies.module import check_module
+from paceline.tracking.trackers import check_trackers
+from paceline.training.evaluator import Evaluator
+from paceline.training.plan import Batching, resolve_batching
+from paceline.training.setup.inheritance import check_frame_rate, find_precedent
+from paceline.training.setup.relative_actions import with_joint_names
+from paceline.training.setup.upgrades import corrections
+from paceline.training.setup.user_inputs import UserInputs
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunContext:
+    asked: TrainConfig
+    config: TrainConfig
+    """With presets, precision, features and the global batch filled in."""
+    inputs: UserInputs
+    folder: Path
+    world: World
+    stack: contextlib.ExitStack
+    """Closes what the run opens."""
+    launcher_note: str | None
+    layout: Layout
+    batching: Batching
+    precision: Precision
+    dataset: Dataset | ItemDataset
+    samples: Samples | ItemSamples
+    evaluator: Evaluator
+
+    @property
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.folder / CHECKPOINTS)
+
+    @property
+    def corrections(self) -> list[str]:
+        return corrections(self.config, self.dataset, self.samples)
+
+    @property
+    def export_notes(self) -> list[str]:
+        """Why the policy won't run in LeRobot, if its kind would."""
+        policy = self.config.policy
+        reason = (
+            why_lerobot_refuses(policy, self.dataset.robot) if policy.bridged or not policy.foreign else None
+        )
+        return [f"LeRobot will refuse this policy: {reason}. paceline.load_policy runs it."] if reason else []
+
+
+def set_up(
+    asked: TrainConfig,
+    inputs: UserInputs,
+    folder: Path,
+    world: World,
+    stack: contextlib.ExitStack,
+    ranks: int | None = None,
+) -> RunContext:
+    """Nothing is written yet. A dry run plans for `ranks` that it hasn't started."""
+    check_upload(asked)
+    world.from_main(partial(check_trackers, asked))
+    _warn_of_idle_settings(asked)
+    launcher = launcher_settings(world.placement.local_size)
+    layout = resolve_layout(asked, launcher, ranks or world.size)
+    if asked.policy.bridged:
+        layout = replace(layout, **bridged_layout(asked, layout.uses_fsdp, launcher.activation_checkpointing))
+    if inputs.policy is not None:
+        check_module(inputs.policy, layout.uses_fsdp)  # before it is copied
+    batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
+    flag = asked.accelerator.mixed_precision
+    precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
+    precedent = world.from_main(partial(find_precedent, asked, folder / CHECKPOINTS))
+    with world.patient():
+        dataset = _open_data(asked, inputs, precedent, world, stack)
+        policy = _fit_to_data(asked, dataset, precedent, world)
+        # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
+        optimizer, scheduler = resolve_optimization(replace(asked, policy=policy), launcher.grad_clip_norm)
+        samples = dataset.samples(policy.windows())
+        stack.callback(samples.close)
+        config = replace(
+            asked,
+            policy=policy,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            global_batch_size=batching.total,
+            accelerator=replace(asked.accelerator, mixed_precision=precision.name),
+        )
+        evaluator = Evaluator(config, dataset, world, stack)
+    warn_of_unmatched(asked.rename_map, dataset.known_names | evaluator.simulated_names)
+    return RunContext(
+        asked,
+        config,
+        inputs,
+        folder,
+        world,
+        stack,
+        launcher.note,
+        layout,
+        batching,
+        precision,
+        dataset,
+        samples,
+        evaluator,
+    )
+
+
+def _open_data(
+    asked: TrainConfig, inputs: UserInputs, precedent: Precedent, world: World, stack: contextlib.ExitStack
+) -> Dataset | ItemDataset:
+    if inputs.dataset is None:
+        renames = asked.policy.data_renames() if isinstance(asked.policy, BridgedConfig) else {}
+        data = open_dataset(
+            asked.dataset,
+            rename_map=asked.rename_map | renames,
+            tolerance_s=asked.tolerance_s,
+            checks_renames=False,
+            precedent=precedent,
+        )
+        check_frame_rate(asked, precedent, data.fps)
+        return data
+    opaque = isinstance(asked.policy, ModuleConfig)
+    dataset = open_items(asked, inputs.dataset, inputs.held_out, opaque=opaque, precedent=precedent)
+    stack.callback(dataset.close)
+    if len(set(world.gather(dataset.fingerprint))) > 1:
+        raise UserError(
+            "The ranks were given different datasets. Give each the whole of it, and seed any random split."
+        )
+    return dataset
+
+
+def _fit_to_data(asked: TrainConfig, dataset: Any, precedent: Precedent, world: World) -> PolicyConfig:
+    policy = asked.policy
+    if isinstance(policy, BridgedConfig) and {*policy.data_renames().values()} - dataset.features.keys():
+        raise UserError(
+            f"{policy.type} learns from rewards, and the data has none. Use a LeRobot dataset with {REWARD}."
+        )
+    if policy.reads_task and not dataset.tasks:
+        raise UserError(f'{policy.type} reads an instruction. Add it to each item, as "task".')
+    if isinstance(policy, BridgedConfig):
+        policy = policy.with_data(dataset)
+    if dataset.features:
+        policy = bind_features(
+            policy,
+            dataset.features,
+            rename_map=asked.rename_map,
+            allow_new_sizes=asked.finetune.restart_resized,
+        )
+    if isinstance(policy, ModuleConfig):
+        # Training may shard or compile the module itself, so whole copies are made from this one.
+        return replace(policy, module=None if policy.module is None else copy.deepcopy(policy.module).cpu())
+    if isinstance(policy, BridgedConfig):
+        return policy.for_run(dataset.names(ACTION), world.device.type, asked.use_policy_training_preset)
+    return with_joint_names(policy, dataset, resumes=precedent.is_own)
+
+
+def _warn_of_idle_settings(config: TrainConfig) -> None:
+    # These two work without the trace.
+    traced = replace(config.profiler, nvtx=False, peak_tflops=None)
+    for name, section in (("ema", config.ema), ("profiler", traced)):
+        if not section.enable and section != type(section)():
+            logger.warning("The settings --%s.* have no effect without --%s.enable=true.", name, name)

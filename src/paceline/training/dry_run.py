@@ -1,0 +1,93 @@
+"""`--dry_run`: check a run, fetch what it needs and estimate its memory, without training or writing it."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from paceline.checkpoint.run_folder import refuse_foreign
+from paceline.config.train import TrainConfig
+from paceline.distributed.world import join_world
+from paceline.features import Batch
+from paceline.formatting import counted
+from paceline.policies.flow.processor import PromptProcessor
+from paceline.training.context import RunContext, set_up
+from paceline.training.measure.banner import describe_data, describe_policy, table
+from paceline.training.measure.footprint import estimate_footprint
+from paceline.training.measure.profiler import check_profiler
+from paceline.training.plan import Plan
+from paceline.training.setup.model import build_trainable
+from paceline.training.setup.resume import find_resume, progress_at
+from paceline.training.setup.starting_point import first_processor, first_weights
+from paceline.training.setup.user_inputs import UserInputs
+
+logger = logging.getLogger(__name__)
+
+
+def dry_run(config: TrainConfig, inputs: UserInputs, folder: Path) -> None:
+    """--nproc starts no ranks here. It is the number to plan for, on any number of machines."""
+    # A cluster's login node, where the downloads happen, has no GPU.
+    device = config.policy.device if torch.cuda.is_available() else "cpu"
+    with join_world(device, config.parallelism.timeout_s) as world, contextlib.ExitStack() as stack:
+        context = set_up(config, inputs, folder, world, stack, ranks=max(config.nproc, world.size))
+        with world.patient():
+            logger.info(_examine(context))
+
+
+def _examine(context: RunContext) -> str:
+    config, dataset = context.config, context.dataset
+    refuse_foreign(context.folder)
+    resume = find_resume(
+        context.checkpoints, config, context.batching, dataset.fingerprint, context.corrections, dry=True
+    )
+    progress = progress_at(resume)
+    plan = Plan(config, context.batching, len(context.samples), progress)
+    check_profiler(config.profiler, plan.steps)
+    processor = first_processor(config, dataset, resume, context.world)
+    if isinstance(processor, PromptProcessor):
+        processor.expect(dataset.tasks)
+    policy = build_trainable(config, context.precision, meta=config.policy.large)
+    if (weights := first_weights(config, resume)) is None:
+        policy.load_backbones()
+    else:
+        weights(policy)  # which checks names and shapes
+
+    batch = processor(processor.on_host(context.samples.gather(np.zeros(1, np.int64))))
+    rows = {
+        "policy": describe_policy(context, policy),
+        "data": describe_data(context),
+        "layout": str(context.layout),
+        "precision": f"{context.precision}, judged on this machine's {context.world.device.type.upper()}",
+        "batch": str(context.batching),
+        "length": counted(plan.steps, "step"),
+        "output": f"{context.folder}, " + (f"resuming from step {progress.step}" if resume else "a new run"),
+        "memory": _memory(context, batch),
+    }
+    return (
+        f"{table(rows)}\nThe run is ready, and what it downloads is now cached. Nothing was trained or saved."
+    )
+
+
+def _memory(context: RunContext, batch: Batch) -> str:
+    config = context.config
+    try:
+        footprint = estimate_footprint(
+            config, batch, context.batching.size, context.layout, context.precision
+        )
+    except Exception as error:
+        if not config.policy.foreign:
+            raise
+        return f"unknown, since the model doesn't run on tensors without values ({type(error).__name__})"
+    lines = [f"about {_gb(sum(footprint.on_device.values()))} on each rank, and what CUDA itself takes"]
+    lines += [f"{_gb(size):>21}  {part}" for part, size in footprint.on_device.items() if size]
+    if footprint.offloaded:
+        lines.append(f"{_gb(footprint.offloaded):>21}  more in the host's memory")
+    if config.save_checkpoint:
+        lines.append(f"{_gb(footprint.checkpoint):>21}  more in the memory of rank 0's host, while it saves")
+    return "\n".join(lines)
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.2f} GB"

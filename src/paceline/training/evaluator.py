@@ -1,0 +1,211 @@
+"""Scoring the policy during training, and which step has scored best."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from paceline.checkpoint.folder import CheckpointFolder
+from paceline.checkpoint.paths import verify_processors, verify_weights
+from paceline.checkpoint.run_folder import CHECKPOINTS, write_json
+from paceline.checkpoint.state import scored_folder, scored_weights
+from paceline.compat.pretrained import read_pretrained
+from paceline.config.codec import encode
+from paceline.config.optimizer import EmaConfig
+from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
+from paceline.distributed.shards import fill
+from paceline.distributed.shared_work import Stopping
+from paceline.distributed.world import World
+from paceline.errors import UserError
+from paceline.eval.simulation import Simulation
+from paceline.eval.validation import Validation
+from paceline.features import ACTION
+from paceline.inference.agent import Autocast
+from paceline.inference.loading import CANNOT_ACT, make_predictor
+from paceline.policies.processor import Processor
+from paceline.tracking.scoreboard import SCOREBOARD, Scoreboard
+from paceline.training.plan import Plan, Progress
+from paceline.training.setup.lora import merged
+from paceline.training.setup.model import build_policy, whole_copy
+from paceline.training.step import TrainStep
+
+if TYPE_CHECKING:
+    from paceline.data.lerobot_dataset import Dataset
+    from paceline.data.map_style.dataset import ItemDataset
+
+logger = logging.getLogger(__name__)
+
+_ONLY_FOR_VIDEOS = ("visualization_width", "visualization_height")
+_ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_reward")
+
+
+class Evaluator:
+    def __init__(
+        self, config: TrainConfig, dataset: "Dataset | ItemDataset", world: World, stack: contextlib.ExitStack
+    ) -> None:
+        self._config, self._world = config, world
+        self._simulation: Simulation | None = None
+        self._validation: Validation | None = None
+        self._metrics: list[str] = []
+        simulates = config.env is not None and config.env_eval_freq > 0
+        predicts = (simulates or dataset.held_out is not None) and _predicts(config.policy)
+        if simulates:
+            if not (predicts or config.policy.bridged):
+                raise UserError(f"{CANNOT_ACT} Or train without a simulator.")
+            self._simulation = Simulation(config, world, config.policy, dataset.tasks, dataset.robot)
+            stack.callback(self._simulation.close)
+            self._metrics += [f"eval/{name}" for name in _ROLLOUT_METRICS]
+        if dataset.held_out is not None:
+            self._validation = Validation(config, world, config.policy, dataset)
+            stack.callback(self._validation.close)
+            joints = [f"val/action_error/{joint}" for joint in dataset.names(ACTION)]
+            self._metrics += ["val/action_error", "val/loss", *joints] if predicts else ["val/loss"]
+        self._check_flags()
+        self.metric = config.validation.best_metric or next(iter(self._metrics), "")
+        self.board = Scoreboard(self.metric, self._measure())
+        self.counts_start = config.policy.pretrained_path is not None
+        """Whether step 0 can be the best. A random policy shouldn't win by a tie at 0%."""
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self.board.exhausts(self._config.validation.patience)
+
+    @property
+    def simulated_names(self) -> set[str]:
+        """What --rename_map may name besides the data's features."""
+        if self._simulation is not None:
+            return set(self._simulation.simulators.description.features)
+        return set(self._config.rename_map) if self._config.env else set()  # it is for `paceline eval`
+
+    def due(self, plan: Plan, at: Progress) -> list[Simulation | Validation]:
+        scorers = ((self._validation, plan.validates(at)), (self._simulation, plan.simulates(at)))
+        return [scorer for scorer, is_due in scorers if scorer is not None and is_due]
+
+    def score(
+        self, train_step: TrainStep, processor: Processor, folder: Path, stopping: Stopping
+    ) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        if scorers := self.due(train_step.plan, train_step.progress):
+            weights = train_step.weights(averaged=self._config.ema.use_for_eval)
+            policy = whole_copy(self._config.policy, merged(weights, self._config.peft), train_step.world)
+            predictor = make_predictor(
+                policy, processor, train_step.world.device, train_step.precision.autocast
+            )
+            for scorer in scorers:
+                scores |= scorer.score(predictor, train_step.progress.step, folder, stopping)
+        return scores
+
+    def observe(self, metrics: Mapping[str, Any], folder: Path) -> bool:
+        """Put a logged step on record, if it has a score. True if it is the best so far."""
+        if self.metric not in metrics or (metrics["step"] == 0 and not self.counts_start):
+            return False
+        improved = self.board.add(metrics)
+        self._record(folder)
+        return improved
+
+    def take_over(
+        self,
+        earlier: Scoreboard,
+        step: int,
+        has_changed: bool,
+        folder: Path,
+        processor: Callable[[], Processor],
+        autocast: Autocast,
+    ) -> None:
+        """Go on from the scores up to `step`. If they were measured otherwise, the best is scored again."""
+        alike = (earlier.metric, earlier.measure) == (self.metric, self.board.measure) and not has_changed
+        if alike or not self.metric:
+            self.board = earlier
+        else:
+            self.board.since = step
+            self.board.kept = sorted({*earlier.kept, *([earlier.best["step"]] if earlier.best else [])})
+            if self.board.kept:
+                logger.info(
+                    "The earlier scores may have been measured otherwise, so the best checkpoint and the newest "
+                    "are scored again, and the patience starts anew."
+                )
+                ready = processor().to(self._world.device)
+                for contender in sorted({*self.board.kept, step}):
+                    self._score_again(contender, folder, ready, autocast)
+        if self.metric or self.board.kept:
+            self._record(folder)
+
+    def _score_again(self, step: int, folder: Path, processor: Processor, autocast: Autocast) -> None:
+        config, world = self._config, self._world
+        checkpoint = CheckpointFolder(folder / CHECKPOINTS).path(step)
+        stored = world.from_main(partial(_sound_weights, checkpoint, config.ema))
+        if stored is None:
+            return
+        with world.patient():
+            outline = build_policy(config.policy, meta=config.policy.large)
+            source = None
+            if world.is_main:
+                source = read_pretrained(stored).weights(outline)
+        weights: dict[str, Tensor] = {
+            name: torch.empty_like(value, device=world.device) for name, value in outline.state_dict().items()
+        }
+        fill(world, weights, source)
+        predictor = make_predictor(
+            whole_copy(config.policy, weights, world), processor, world.device, autocast
+        )
+        scorer = self._simulation if self.metric.startswith("eval/") else self._validation
+        assert scorer is not None
+        scores = scorer.score(predictor, step, folder / "rescored", lambda: False)
+        self.board.add({"step": step, **scores})
+        logger.info("step %d  %s %.4g", step, self.metric, scores[self.metric])
+
+    def _record(self, folder: Path) -> None:
+        self._world.from_main(partial(write_json, folder / SCOREBOARD, asdict(self.board)))
+
+    def _measure(self) -> dict[str, Any]:
+        """All that a score depends on and that a resume may change without --allow_changes."""
+        config, weights = self._config, {"weights": scored_weights(self._config.ema)}
+        if self.metric.startswith("eval/"):
+            env = {name: value for name, value in encode(config.env).items() if name not in _ONLY_FOR_VIDEOS}
+            return weights | {"env": json.dumps(env, sort_keys=True), "n_episodes": config.eval.n_episodes}
+        return weights | (self._validation.measure if self._validation else {})
+
+    def _check_flags(self) -> None:
+        config, settings = self._config, self._config.validation
+        for flag in ("eval_steps", "eval_epochs", "max_eval_samples"):
+            if getattr(config, flag) and self._validation is None:
+                raise UserError(
+                    f"--{flag} needs episodes to validate on. Add --dataset.eval_split=0.1 or --dataset.eval_episodes."
+                )
+        for flag in ("at_start", "best_metric", "patience"):
+            if getattr(settings, flag) and not self._metrics:
+                raise UserError(
+                    f"--validation.{flag} needs scores. Add --dataset.eval_split=0.1, --dataset.eval_episodes "
+                    "or --env.type."
+                )
+        if settings.best_metric not in (None, *self._metrics):
+            raise UserError(
+                f"--validation.best_metric={settings.best_metric} is not among this run's scores. "
+                f"Use one of: {', '.join(self._metrics[:8])}."
+            )
+
+
+def _sound_weights(checkpoint: Path, ema: EmaConfig) -> Path | None:
+    """Only these are checked, since people delete an old checkpoint's training state for its size."""
+    if not (folder := scored_folder(checkpoint, ema)).is_dir():
+        return None
+    try:
+        verify_weights(folder)
+        verify_processors(folder)
+    except UserError as error:
+        logger.warning("%s is kept, but can't be the best. %s", checkpoint.name, str(error).splitlines()[0])
+        return None
+    return folder
+
+
+def _predicts(config: PolicyConfig) -> bool:
+    """Whether the policy gives chunks of actions, whose error can be measured."""
+    return not config.bridged and (not config.foreign or build_policy(config, meta=config.large).predicts)

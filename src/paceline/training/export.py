@@ -1,0 +1,81 @@
+"""A checkpoint's pretrained_model folder: the part of it that leaves the run."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor
+
+from paceline.bridge.processor import BridgedProcessor
+from paceline.bridge.saving import save_bridged
+from paceline.checkpoint.state import WEIGHTS, scored_weights
+from paceline.compat.lora import Base
+from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained, save_pretrained
+from paceline.compat.robot import write_robot
+from paceline.compat.settings.train_config import write_train_config
+from paceline.errors import UserError
+from paceline.features import ACTION
+from paceline.policies.processor import Processor
+from paceline.robot import Robot
+from paceline.training.context import RunContext
+from paceline.training.setup.lora import ADAPTER, export_adapter, merged
+from paceline.training.step import TrainStep
+
+
+@dataclass(frozen=True)
+class Exporter:
+    context: RunContext
+    train_step: TrainStep
+    processor: Processor
+    base: Base | None
+    """The checkpoint that a LoRA run adapts."""
+
+    def __call__(self, folder: Path, weights: dict[str, Tensor]) -> None:
+        context, config, processor = self.context, self.context.config, self.processor
+        if self.base is not None and folder.name == WEIGHTS:
+            trainable = set(self.train_step.optimizer.parameters)
+            export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
+            write_robot(folder.with_name(ADAPTER), config.policy, context.dataset.robot)
+        if isinstance(processor, BridgedProcessor):
+            save_bridged(folder, self.train_step.policy, weights, processor)
+        else:
+            save_pretrained(
+                folder,
+                config.policy,
+                merged(weights, config.peft),
+                processor.stats,
+                action_names=context.dataset.names(ACTION),
+            )
+        write_robot(folder, config.policy, context.dataset.robot)
+        if folder.name == scored_weights(config.ema):
+            folder.with_name(SCORED).symlink_to(folder.name)
+        has_moved = getattr(context.dataset, "split_has_moved", False)
+        write_train_config(
+            folder,
+            replace(context.asked, policy=config.policy, output_dir=str(context.folder)),
+            steps=self.train_step.plan.steps,
+            batch_size=context.batching.size,
+            accumulation=context.batching.accumulation,
+            ranks=context.batching.ranks,
+            precision=context.precision.name,
+            held_out=[index for _, index, _ in context.dataset.held_out_episodes] if has_moved else (),
+            optimizer=config.optimizer,
+            scheduler=config.scheduler,
+            base=self._start.folder if self._start else None,
+            reshapes=_reshapes(context.dataset.robot)
+            or bool(self._start and self._start.processing and _reshapes(self._start.processing.robot)),
+        )
+
+    @cached_property
+    def _start(self) -> Pretrained | None:
+        """The checkpoint that a fine-tune started from, if it is on this machine still."""
+        if (path := self.context.config.policy.pretrained_path) and Path(path).expanduser().exists():
+            with contextlib.suppress(UserError):
+                return read_pretrained(path)
+        return None
+
+
+def _reshapes(robot: Robot) -> bool:
+    origins = [origin for recording in robot.recordings for origin in recording.values()]
+    return bool(robot.image_size) or any(origin.order or len(origin.columns) > 1 for origin in origins)

@@ -1,0 +1,163 @@
+"""This rank's micro-batches, loaded ahead of the loop, with their random numbers and the loss's counts."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from paceline.config.train import TrainConfig
+from paceline.data.prefetch import prefetch
+from paceline.data.sampler import SampleStream
+from paceline.data.samples import Samples
+from paceline.data.transforms.augment import Augmenter
+from paceline.device.cuda_graphs import WARM_UP_CALLS, refusal
+from paceline.device.resident_frames import ResidentFrames, spare_bytes
+from paceline.device.transfer import on_gpu, pinned
+from paceline.distributed.world import World
+from paceline.features import Batch
+from paceline.policies.interface import LossTerm, Policy
+from paceline.policies.processor import Processor
+from paceline.rng import draw
+from paceline.training.plan import Plan, Progress
+
+if TYPE_CHECKING:
+    from paceline.data.map_style.dataset import ItemSamples
+    from paceline.training.frozen_cache import FrozenCache
+
+_SETTLING_STEPS = WARM_UP_CALLS + 3
+"""By then the steps have taken all the memory that they will, a CUDA graph's too."""
+_STEPS_AHEAD = 2
+
+
+class MicroBatch(NamedTuple):
+    batch: Batch
+    draws: dict[str, Tensor]
+    scales: dict[str, float]
+    """Turns each loss term's sum into an estimate of its mean over the global batch.
+
+    The average of all passes' estimates is that mean, however padding falls.
+    """
+
+
+class BatchLoader:
+    def __init__(
+        self,
+        config: TrainConfig,
+        samples: "Samples | ItemSamples",
+        policy: Policy,
+        processor: Processor,
+        plan: Plan,
+        start: Progress,
+        world: World,
+        frozen: "FrozenCache | None" = None,
+    ) -> None:
+        self._samples, self._frozen, self._world = samples, frozen, world
+        self._processor = processor.to(world.device)
+        self._seed, self._batching, self._start = config.seed, plan.batching, replace(start)
+        self._stream = SampleStream(samples, config.seed)
+        self._augmenter = Augmenter(config.dataset.image_transforms, config.policy.cameras)
+        if config.accelerator.cuda_graphs and self._augmenter.on_host:
+            raise refusal(
+                f"can't record the image transform {self._augmenter.on_host[0]}, which needs the CPU"
+            )
+        self._specs = policy.loss_draws() | self._augmenter.draws()
+        self._terms = policy.loss_terms()
+
+        self._resident = ResidentFrames(world.device)
+        self._resident_gb, self._taken = config.accelerator.resident_gb, 0
+        self._weights = sum(parameter.numel() for parameter in policy.parameters())
+        # Uploading costs as much as feeding this rank one epoch.
+        pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
+        wanted = pays if self._resident_gb is None else self._resident_gb > 0
+        # Another policy's processor may read images on the host.
+        self._may_reside = wanted and frozen is None and not config.policy.foreign
+
+        depth = config.num_workers * config.prefetch_factor
+        self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)
+        self._error: Exception | None = None
+        self._n_loaded = 0
+        self._arriving = self._a_step_ahead()
+        if world.device.type == "cuda":
+            self._arriving = on_gpu(self._arriving, world.device, _STEPS_AHEAD * plan.batching.accumulation)
+
+    @property
+    def fault(self) -> Exception | None:
+        """Between steps: the error that the next one would meet. No rank may begin a step that one can't end."""
+        return self._error if self._n_loaded - self._taken < self._batching.accumulation else None
+
+    def take(self) -> MicroBatch:
+        """The next micro-batch, on the device, with its images still bytes."""
+        if self._may_reside and self._taken == _SETTLING_STEPS * self._batching.accumulation:
+            self._upload_frames()
+        self._taken += 1
+        if (micro := next(self._arriving, None)) is None:
+            raise self._error or StopIteration
+        return micro._replace(batch=self._resident.fill(micro.batch))
+
+    def inputs(self, micro: MicroBatch) -> Batch:
+        """Augmented and normalized."""
+        return self._processor(self._augmenter(micro.batch, micro.draws))
+
+    def example(self) -> MicroBatch:
+        """Shaped as most micro-batches are: with frozen outputs in place of images, if those get cached."""
+        micro = self._load((self._start.step + 1, 0), as_example=True)
+        micro = tree_map_only(Tensor, lambda tensor: tensor.to(self._world.device), micro)
+        return micro._replace(batch=self._resident.fill(micro.batch))
+
+    def close(self) -> None:
+        self._loaded.close()
+
+    def _a_step_ahead(self) -> Iterator[MicroBatch]:
+        """Holds one step's batches back on the host, which is how an error is known before its step begins."""
+        waiting: deque[MicroBatch] = deque()
+        try:
+            for micro in self._loaded:
+                self._n_loaded += 1
+                waiting.append(micro)
+                if len(waiting) > self._batching.accumulation:
+                    yield waiting.popleft()
+        except Exception as error:
+            self._error = error
+        yield from waiting
+
+    def _upload_frames(self) -> None:
+        asked = self._resident_gb
+        budget = asked * 1e9 if asked else spare_bytes(self._world.device, self._weights)
+        if isinstance(self._samples, Samples):
+            with self._world.patient():
+                self._resident.upload(self._samples.cached_frames(), budget)
+
+    def _jobs(self, plan: Plan) -> Iterator[tuple[int, int]]:
+        for step in range(self._start.step + 1, plan.steps + 1):
+            for part in range(self._batching.accumulation):
+                yield step, part
+
+    def _load(self, job: tuple[int, int], as_example: bool = False) -> MicroBatch:
+        step, part = job
+        size, total = self._batching.size, self._batching.total
+        position = self._start.samples + (step - self._start.step - 1) * total
+        indices = self._stream.take(position, total)
+        first = (part * self._world.size + self._world.rank) * size
+        loaded = MicroBatch(
+            self._processor.on_host(
+                self._gather(indices[first : first + size], position + first, as_example)
+            ),
+            draw(self._specs, seed=self._seed, step=step, first=first, count=size),
+            {name: total // size / self._count(term, indices) for name, term in self._terms.items()},
+        )
+        return pinned(loaded, self._world.device) if self._world.device.type == "cuda" else loaded
+
+    def _gather(self, indices: np.ndarray, position: int, as_example: bool) -> Batch:
+        if self._frozen is not None:
+            return (self._frozen.blank if as_example else self._frozen.gather)(indices)
+        if isinstance(self._samples, Samples):
+            return self._samples.gather(indices, as_slots=self._resident.cameras)
+        return self._samples.gather(indices, position)
+
+    def _count(self, term: LossTerm, indices: np.ndarray) -> int:
+        entries = len(indices) if term.unpadded is None else self._samples.unpadded(term.unpadded, indices)
+        return max(1, term.elements * entries)

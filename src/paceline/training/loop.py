@@ -1,0 +1,137 @@
+"""The training loop. Every rank runs the same lines."""
+
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from paceline.distributed.shared_work import is_shared, shared_fault
+from paceline.errors import Interrupted
+from paceline.launch.signals import ScoringAbandoned, StopRequest
+from paceline.policies.processor import Processor
+from paceline.tracking.console import progress_bar
+from paceline.training.checkpointer import Checkpointer
+from paceline.training.evaluator import Evaluator
+from paceline.training.hooks import Hooks
+from paceline.training.loader import BatchLoader
+from paceline.training.measure.profiler import profiling
+from paceline.training.measure.reporter import Reporter
+from paceline.training.step import TrainStep
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    train_step: TrainStep
+    loader: BatchLoader
+    processor: Processor
+    checkpointer: Checkpointer
+    evaluator: Evaluator
+    reporter: Reporter
+    hooks: Hooks
+    folder: Path
+    stop: StopRequest = field(default_factory=StopRequest)
+    _has_stepped: bool = field(default=False, init=False)
+
+    def run(self) -> None:
+        train_step, checkpointer, evaluator = self.train_step, self.checkpointer, self.evaluator
+        world, plan, progress = train_step.world, train_step.plan, train_step.progress
+        with self._followed() as advance:
+            while progress.step < plan.steps and not evaluator.out_of_patience:
+                self._step()
+                fault = self.loader.fault
+                stop_signal, overdue, faulty = world.largest(
+                    self.stop.signal_number, checkpointer.overdue, fault is not None
+                )
+                # Saving comes first, so that it overlaps with evaluation and can't be lost to it.
+                if overdue or plan.saves(progress):
+                    checkpointer.save()
+                if plan.logs(progress) or evaluator.due(plan, progress):
+                    self.report()
+                if stop_signal and progress.step < plan.steps:
+                    self._save_and_leave()
+                if faulty and not evaluator.out_of_patience and (error := shared_fault(world, fault)):
+                    self._save_and_fail(error)
+                advance()
+        checkpointer.wait()
+
+    def report(self) -> None:
+        """Score this step if that is due, and log it."""
+        self.train_step.check_gradients()
+        self.train_step.meter.collect()
+        try:
+            scores = self.evaluator.score(
+                self.train_step, self.processor, self.folder, lambda: self.stop.signal_number > 0
+            )
+        except ScoringAbandoned:
+            # The resume will score this step, and log it then.
+            self._save_and_leave()
+        except Exception as error:
+            if is_shared(error):
+                self._save_and_fail(error)
+            raise
+        metrics = self.reporter.measure() | scores
+        # First, since a resume scores a step again only if it hasn't been logged.
+        improved = self.evaluator.observe(metrics, self.folder)
+        self.reporter.publish(metrics)
+        self.hooks.reported(scores, metrics)
+        if improved:
+            self.checkpointer.save_as_best()
+        elif self.evaluator.out_of_patience:
+            self.checkpointer.save()
+        self.train_step.meter.restart_clock()
+
+    def _step(self) -> None:
+        compiles = self.train_step.layout.compile.enable and not self._has_stepped
+        with self.train_step.world.patient() if compiles else contextlib.nullcontext():
+            self.train_step.run(self.loader)
+        self._has_stepped = True
+        self.hooks.stepped()
+
+    @contextlib.contextmanager
+    def _followed(self) -> Iterator[Callable[[], None]]:
+        """Yields what ends each step: the checks that cost no wait, the progress bar and the profiler."""
+        train_step, world = self.train_step, self.train_step.world
+
+        def advance() -> None:
+            if world.device.type == "cpu":
+                train_step.check_gradients()  # a GPU is asked at logged and saved steps alone
+            self.checkpointer.check()
+            advance_bar()
+            advance_profiler()
+
+        with (
+            progress_bar(train_step.progress.step, train_step.plan.steps, show=world.is_main) as advance_bar,
+            profiling(train_step.config.profiler, self.folder / "traces", world) as advance_profiler,
+        ):
+            train_step.meter.restart_clock()
+            yield advance
+
+    def _save_and_fail(self, error: Exception) -> NoReturn:
+        self.checkpointer.save()
+        self.checkpointer.wait()
+        if self.train_step.config.save_checkpoint and (step := self.train_step.progress.step):
+            logger.warning(
+                "An error stops the run. Step %d is saved: mend the cause, and repeat the command with "
+                "--output_dir=%s to resume.",
+                step,
+                self.folder,
+            )
+        raise error
+
+    def _save_and_leave(self) -> NoReturn:
+        self.checkpointer.save()
+        self.checkpointer.wait()
+        (number,) = self.train_step.world.largest(self.stop.signal_number)
+        config = self.train_step.config
+        outcome = (
+            f"It is saved: repeat the command, with --output_dir={self.folder}, to resume."
+            if config.save_checkpoint
+            else "Nothing is saved, as --save_checkpoint=false asks."
+        )
+        name = signal.Signals(number).name
+        raise Interrupted(f"Stopped by {name} after step {self.train_step.progress.step}. {outcome}", number)

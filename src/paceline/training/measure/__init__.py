@@ -1,0 +1,1 @@
+"""What a run says of itself: the banner, metrics, traces, FLOPs and memory."""

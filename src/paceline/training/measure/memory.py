@@ -1,0 +1,68 @@
+"""How much memory a rank uses, and what to do when there isn't enough."""
+
+import resource
+import sys
+
+import torch
+
+from paceline.device.precision import Precision
+from paceline.distributed.layout import Layout
+from paceline.errors import UserError
+from paceline.training.plan import Batching
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator, cuDNN and cuBLAS have no exception class of their own for it.
+    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "std::bad_alloc")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
+
+
+def out_of_memory(
+    device: torch.device, batching: Batching, layout: Layout, precision: Precision
+) -> UserError:
+    on_gpu = device.type == "cuda"
+    in_use = f"{peak_memory_gb(device):.1f} GB at the peak"
+    if on_gpu:
+        free, total = torch.cuda.mem_get_info(device)
+        others = max(0, total - free - torch.cuda.memory_reserved(device))
+        in_use += f", of {total / 1e9:.1f} GB; other programs and CUDA itself hold {others / 1e9:.1f} GB"
+    smaller = next((size for size in range(batching.size // 2, 0, -1) if batching.size % size == 0), 0)
+    accumulation = batching.accumulation * batching.size // max(1, smaller)
+    remedies = [
+        (
+            smaller,
+            f"--batch_size={smaller} --accelerator.gradient_accumulation.steps={accumulation}",
+            f"keeps the global batch of {batching.total}",
+        ),
+        (not layout.recompute, "--accelerator.activation_checkpointing.mode=full", "recomputes activations"),
+        (layout.replicas > 1, "--parallelism.dp_shard=-1", "splits weights and optimizer over all ranks"),
+        (
+            not layout.reshard_after_forward,
+            "--accelerator.fsdp.reshard_after_forward=true",
+            "frees weights sooner",
+        ),
+        (precision.name == "no", "--accelerator.mixed_precision=bf16", "halves the activations"),
+        (
+            on_gpu and not layout.cpu_offload,
+            "--accelerator.fsdp.cpu_offload=true",
+            "keeps weights on the host",
+        ),
+        (on_gpu, "--accelerator.resident_gb=0", "keeps cached frames on the host"),
+        (layout.graphs, "--accelerator.cuda_graphs=false", "lets steps and evaluation share memory"),
+        (True, "--optimizer.freeze='[PATTERN]'", "trains fewer parameters"),
+    ]
+    lines = [f"  {flags}  ({effect})" for applies, flags, effect in remedies if applies]
+    return UserError(
+        f"Out of memory on {device}, with {in_use}.\n"
+        f"In use: {layout}; {precision}; batch {batching}. Any of these would help:\n" + "\n".join(lines)
+    )

@@ -1,0 +1,1 @@
+"""What a run starts from: its model, its first weights, or its own checkpoint."""

@@ -1,0 +1,135 @@
+"""Fine-tuning through low-rank adapters.
+
+peft replaces each chosen layer by one that holds the frozen `base_layer` and two trainable factors. Outside
+of training, the policy is a plain one: it is evaluated and exported with the factors merged into the base.
+"""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from paceline.compat.lora import choose_modules, save_adapter
+from paceline.compat.pretrained import read_pretrained
+from paceline.compat.stored import Base, is_adapter, read_base
+from paceline.config.peft import PeftConfig
+from paceline.config.train import TrainConfig
+from paceline.distributed.shards import whole
+from paceline.errors import UserError
+from paceline.features import Stats
+from paceline.policies.flow.policy import FlowPolicy
+from paceline.policies.interface import Policy
+
+ADAPTER = "pretrained_adapter"
+_BASE, _DOWN, _UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+
+
+def add_adapters(policy: Policy, settings: PeftConfig) -> None:
+    """Only the adapters and the settings' full_training_modules train, whatever the policy's settings say."""
+    if not isinstance(policy, FlowPolicy):
+        raise UserError(
+            f"--peft is for smolvla, pi0 and pi05. To train a part of {policy.config.type}, "
+            "use --optimizer.freeze."
+        )
+    try:
+        import peft
+    except ModuleNotFoundError as error:
+        raise UserError("--peft needs peft. Install it: pip install 'paceline[peft]'") from error
+
+    adapted, trained_whole = choose_modules(policy, settings)
+    if not adapted:
+        raise UserError("--peft.full_training_modules leaves no layer to adapt. Narrow it.")
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=settings.r, lora_alpha=settings.alpha, target_modules=adapted), policy
+    )
+    for name in trained_whole:
+        policy.get_submodule(name).requires_grad_(True)
+    for module in policy.unread_modules():
+        module.requires_grad_(False)
+
+
+class WithFreshAdapters(Mapping[str, Tensor]):
+    """The weights for an adapted policy, from those of the plain one."""
+
+    def __init__(self, plain: Mapping[str, Tensor], policy: Policy, settings: PeftConfig, seed: int) -> None:
+        self._plain, self._settings, self._seed = plain, settings, seed
+        self._shapes = {name: tensor.shape for name, tensor in policy.state_dict().items()}
+
+    def __getitem__(self, name: str) -> Tensor:
+        # Drawn here and not by peft, which has nothing to write to on the meta device.
+        shape = self._shapes[name]
+        if name.endswith(_UP):
+            return torch.zeros(shape)
+        if not name.endswith(_DOWN):
+            return self._plain[name.replace(_BASE, ".")]
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
+        if self._settings.init_type == "gaussian":
+            return torch.randn(shape, generator=generator) / self._settings.r
+        return (2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shapes)
+
+    def __len__(self) -> int:
+        return len(self._shapes)
+
+
+@torch.no_grad()
+def merged(weights: Mapping[str, Tensor], settings: PeftConfig | None) -> dict[str, Tensor]:
+    """The weights of the plain policy that computes the same. A collective, if they are sharded."""
+    plain = {name.replace(_BASE, "."): w for name, w in weights.items() if not name.endswith((_DOWN, _UP))}
+    if settings is not None:
+        for layer in _adapted_layers(weights):
+            base, down, up = (whole(weights[layer + part]) for part in (f"{_BASE}weight", _DOWN, _UP))
+            plain[f"{layer}.weight"] = torch.addmm(base.float(), up, down, alpha=settings.alpha / settings.r)
+    return plain
+
+
+def unmerged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What merging loses, and a resume needs."""
+    return {name: w for name, w in weights.items() if name.endswith((f"{_BASE}weight", _DOWN, _UP))}
+
+
+def find_base(config: TrainConfig, resumed: Path | None) -> Base | None:
+    """Exactly the weights that the run began with, though a run's `last` or a Hub branch may move on."""
+    if config.peft is None or config.policy.pretrained_path is None:
+        return None
+    if resumed is not None:
+        return read_base(resumed / ADAPTER) if (resumed / ADAPTER).exists() else None
+    base = read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
+    if is_adapter(base.folder):  # LeRobot can't put one adapter on another, so only merged weights are saved
+        return None
+    return (str(base.folder), None) if base.repo_id is None else (base.repo_id, base.folder.name)
+
+
+def export_adapter(
+    config: TrainConfig,
+    base: Base,
+    trainable: set[str],
+    stats: Stats,
+    folder: Path,
+    weights: Mapping[str, Tensor],
+) -> None:
+    assert config.peft is not None
+    factors = {
+        layer: {"lora_A": weights[layer + _DOWN], "lora_B": weights[layer + _UP]}
+        for layer in _adapted_layers(weights)
+    }
+    trained_whole = {name: weights[name] for name in sorted(trainable) if not name.endswith((_DOWN, _UP))}
+    device = config.policy.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    save_adapter(
+        folder,
+        replace(config.policy, device=device),
+        config.peft,
+        base,
+        factors,
+        trained_whole,
+        stats,
+    )
+
+
+def _adapted_layers(weights: Mapping[str, Tensor]) -> list[str]:
+    return [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]

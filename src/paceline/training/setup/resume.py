@@ -1,0 +1,189 @@
+"""Whether, and from where, a command resumes the run in its folder."""
+
+import json
+import logging
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from paceline.checkpoint.folder import CheckpointFolder, set_aside
+from paceline.checkpoint.paths import find_damage
+from paceline.checkpoint.state import SavedRun, read_state, refuse_newer_format
+from paceline.config.codec import decode, encode
+from paceline.config.train import TrainConfig
+from paceline.errors import UserError
+from paceline.training.plan import Batching, Progress
+from paceline.training.setup.upgrades import as_it_ran
+
+logger = logging.getLogger(__name__)
+
+# Settings that leave the training's mathematics alone. Any that isn't listed is guarded, new ones too.
+_FREE = """
+    steps epochs output_dir job_name resume dry_run allow_changes max_skipped_steps
+    nproc max_restarts parallelism.* cudnn_deterministic num_workers prefetch_factor tolerance_s batch_size
+    accelerator.gradient_accumulation.* accelerator.fsdp.* accelerator.ddp.* accelerator.compile.*
+    accelerator.cuda_graphs accelerator.resident_gb
+    accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* trackio.* tensorboard.* profiler.*
+    env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval ema.type
+    dataset.root dataset.repo_id dataset.revision dataset.cache_* dataset.video_backend
+    dataset.new_robot dataset.joint_map dataset.sources.*.new_robot dataset.sources.*.joint_map
+    dataset.sources.*.root dataset.sources.*.repo_id dataset.sources.*.revision
+    policy.device policy.use_amp policy.compile_* policy.gradient_checkpointing
+    policy.push_to_hub policy.repo_id policy.private policy.tags policy.license
+    use_policy_training_preset finetune.restart_resized finetune.allow_new_fps
+""".split()  # noqa: SIM905
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Path
+    saved: SavedRun
+    changed: frozenset[str]
+
+
+def progress_at(resume: Resume | None) -> Progress:
+    return Progress(resume.saved.step, resume.saved.samples) if resume else Progress()
+
+
+def find_resume(
+    checkpoints: CheckpointFolder,
+    config: TrainConfig,
+    batching: Batching,
+    data_fingerprint: str,
+    corrections: Sequence[str] = (),
+    *,
+    dry: bool = False,
+) -> Resume | None:
+    """`config` is resolved. The folder stays untouched unless the resume is accepted, and not `dry`.
+
+    `corrections` say what this release computes otherwise than format 1's did, with the same settings.
+    """
+    damaged: dict[Path, str] = {}
+    for checkpoint in reversed(checkpoints.all()):
+        try:
+            refuse_newer_format(checkpoint)
+            damage = find_damage(checkpoint)
+        except OSError as error:
+            # This may pass, as a network disk's faults do, so the checkpoint isn't given up.
+            raise UserError(
+                f"Can't read {checkpoint}: {error.strerror}. Try again, or move it away to use the one before."
+            ) from error
+        if damage:
+            damaged[checkpoint] = damage
+            continue
+        saved = read_state(checkpoint)
+        try:
+            changed = _check_changes(
+                checkpoints.root.parent, saved, config, batching, data_fingerprint, corrections
+            )
+        except UserError:
+            if saved.step or damaged:
+                raise
+            # Nothing has been trained, as when the first step ran out of memory.
+            if not dry:
+                set_aside(checkpoint, "old")
+            break
+        if dry:
+            return Resume(checkpoint, saved, changed)
+        for path, damage in damaged.items():
+            moved = set_aside(path, "damaged")
+            logger.warning("%s is damaged: %s. It is now %s.", path, damage, moved.name)
+        checkpoints.link("last", checkpoint)
+        return Resume(checkpoint, saved, changed)
+    if damaged:
+        found = "\n".join(f"  {path}: {damage}" for path, damage in damaged.items())
+        raise UserError(
+            f"Every checkpoint of this run is damaged:\n{found}\n"
+            "Restore one from a copy, or start afresh with another --output_dir."
+        )
+    if config.resume:
+        raise UserError(f"{checkpoints.root} has no checkpoint. Check --output_dir, or leave out --resume.")
+    return None
+
+
+def _check_changes(
+    folder: Path,
+    saved: SavedRun,
+    config: TrainConfig,
+    batching: Batching,
+    data_fingerprint: str,
+    corrections: Sequence[str],
+) -> frozenset[str]:
+    # Decoding gives a setting that is newer than the checkpoint its default.
+    try:
+        old = decode(TrainConfig, saved.config)
+    except UserError as error:
+        raise UserError(
+            f"{folder} was written by a newer Paceline ({error}). Upgrade to resume it."
+        ) from error
+    old, causes = as_it_ran(saved, old)
+    before, now = dict(_guarded(encode(old))), dict(_guarded(encode(config)))
+    if old.policy.type != config.policy.type:
+        raise UserError(
+            f"{folder} holds a run of --policy.type={old.policy.type}. Choose another --output_dir."
+        )
+    changes = {
+        name: f"--{name} was {json.dumps(before.get(name))} and is now {json.dumps(now.get(name))}"
+        for name in before | now
+        if before.get(name) != now.get(name)
+    }
+    for name in changes:
+        if name in causes:
+            changes[name] += f" ({causes[name]})"
+        if name.startswith("policy.pretrained_"):
+            changes[name] += " (which only a new run starts from)"
+    if saved.data_fingerprint != data_fingerprint:
+        changes = {"data": "the data's content is not what it was"} | changes
+        if saved.format_version == 1 and old.dataset.eval_split and config.dataset.eval_split:
+            changes["data"] += (
+                " (an earlier Paceline didn't record the held-out episodes, so the last ones of today's data would "
+                "take their place; to keep them, add --dataset.eval_split=0 --dataset.eval_episodes=[THEIR NUMBERS])"
+            )
+    if saved.format_version == 1:
+        changes = {f"correction {number}": text for number, text in enumerate(corrections)} | changes
+    if "global_batch_size" in changes:
+        changes["global_batch_size"] = _batch_change(old.global_batch_size or 0, batching)
+    lines = [f"  {change}" for change in changes.values()]
+    listed = "\n".join(
+        lines[:_MOST_LISTED] + [f"  and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
+    )
+    if changes and not config.allow_changes:
+        is_fixed = saved.format_version == 1 and corrections
+        restore = "" if is_fixed else "Restore these to resume it, "
+        raise UserError(
+            f"{folder} holds a run at step {saved.step} that differs from this command:\n{listed}\n"
+            f"{restore}{'Add' if is_fixed else 'add'} --allow_changes=true to resume it with them, "
+            "or choose another --output_dir."
+        )
+    if changes:
+        logger.warning("From step %d on, these changes apply:\n%s", saved.step + 1, listed)
+    return frozenset(changes)
+
+
+def _batch_change(old_total: int, batching: Batching) -> str:
+    each, remainder = divmod(old_total, batching.ranks)
+    if remainder:
+        remedy = f"use --global_batch_size={old_total} on a number of ranks that divides it"
+    else:
+        size = next(size for size in range(min(each, batching.size), 0, -1) if each % size == 0)
+        remedy = f"use --batch_size={size} --accelerator.gradient_accumulation.steps={each // size}"
+        remedy += f" --global_batch_size={old_total}"
+    return f"the global batch was {old_total} and is now {batching}; to keep it, {remedy}"
+
+
+def _guarded(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if any(fnmatchcase(name, pattern) for pattern in _FREE):
+        return
+    if name == "dataset.sources":
+        value = dict(enumerate(value))
+    if name == "optimizer.lr_by_name":
+        yield name, OrderedDict(value or {})  # the first pattern that matches applies
+    elif isinstance(value, dict) and name != "rename_map":
+        for key, inner in value.items():
+            yield from _guarded(inner, f"{name}.{key}" if name else key)
+    else:
+        yield name, value

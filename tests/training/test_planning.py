@@ -1,0 +1,167 @@
+"""Batch arithmetic, layouts, precision and placement, from flags and from launchers' variables."""
+
+import json
+
+import pytest
+import torch
+
+from paceline.cli.flags import parse_train
+from paceline.device.precision import resolve_precision
+from paceline.distributed.layout import resolve_layout
+from paceline.errors import UserError
+from paceline.launch.accelerate import launcher_settings
+from paceline.launch.placement import find_placement, lone_process_warning
+from paceline.training.plan import resolve_batching
+
+FSDP = {
+    "ACCELERATE_USE_FSDP": "true",
+    "FSDP_SHARDING_STRATEGY": "FULL_SHARD",
+    "FSDP_RESHARD_AFTER_FORWARD": "true",
+}
+DEEPSPEED = {"ACCELERATE_USE_DEEPSPEED": "true"}
+SRUN = {
+    "SLURM_JOB_ID": "77",
+    "SLURM_STEP_ID": "0",
+    "SLURM_NTASKS": "10",
+    "SLURM_STEP_TASKS_PER_NODE": "4(x2),2",
+    "SLURM_STEP_NODELIST": "gpu[09,11],other",
+    "SLURM_PROCID": "9",
+    "SLURM_NODEID": "2",
+    "SLURM_LOCALID": "1",
+}
+
+
+def config(text=""):
+    return parse_train(["--policy.type=act", "--dataset.root=x", *text.split()])
+
+
+def layout(text="", env=None):
+    return str(resolve_layout(config(text), launcher_settings(4, env or {}), ranks=8))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", (8, 1)),
+        ("--batch_size=3 --gradient_accumulation_steps=2", (3, 2)),
+        ("--global_batch_size=64", (16, 1)),
+        ("--global_batch_size=64 --batch_size=4", (4, 4)),
+        ("--global_batch_size=64 --policy.gradient_accumulation_steps=8", (2, 8)),
+    ],
+)
+def test_batching_on_four_ranks(text, expected):
+    batching = resolve_batching(config(text), 4, None)
+    assert (batching.size, batching.accumulation) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["=6", "=64 --batch_size=5", "=64 --batch_size=32", "=8 --gradient_accumulation_steps=4"]
+)
+def test_a_global_batch_that_cannot_be_met(text):
+    with pytest.raises(UserError, match="--global_batch_size"):
+        resolve_batching(config(f"--global_batch_size{text}"), 4, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "env", "expected"),
+    [
+        ("--parallelism.dp_shard=1 --parallelism.dp_replicate=1", {}, "DDP on 8 ranks"),
+        ("--parallelism.dp_shard=-1", {}, "FSDP on 8 ranks"),
+        ("--parallelism.dp_shard=-1 --parallelism.dp_replicate=2", {}, "HSDP, 2 replicas × 4 shards"),
+        ("--accelerator.fsdp.cpu_offload=true", {}, "FSDP on 8 ranks, CPU offload"),
+        ("--accelerator.fsdp.reshard_after_forward=false", {}, "FSDP on 8 ranks, no resharding"),
+        ("", FSDP, "FSDP on 8 ranks"),
+        ("--parallelism.dp_shard=1", FSDP, "DDP on 8 ranks"),
+        ("--parallelism.dp_replicate=8", FSDP, "DDP on 8 ranks"),
+        ("", FSDP | {"FSDP_RESHARD_AFTER_FORWARD": "false"}, "FSDP on 8 ranks, no resharding"),
+        ("", FSDP | {"FSDP_SHARDING_STRATEGY": "2"}, "FSDP on 8 ranks, no resharding"),
+        ("", FSDP | {"FSDP_SHARDING_STRATEGY": "NO_SHARD"}, "DDP on 8 ranks"),
+        ("", FSDP | {"FSDP_RESHARD_AFTER_FORWARD": "hybrid_shard"}, "HSDP, 2 replicas × 4 shards"),
+        ("", FSDP | {"FSDP_ACTIVATION_CHECKPOINTING": "true"}, "FSDP on 8 ranks, activation checkpointing"),
+        ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "0"}, "DDP on 8 ranks"),
+        ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "1"}, "FSDP on 8 ranks, no resharding"),
+        ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "2"}, "FSDP on 8 ranks, no resharding"),
+        ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}, "FSDP on 8 ranks"),
+        ("", {"ACCELERATE_DYNAMO_BACKEND": "NO"}, "DDP on 8 ranks"),
+        ("", {"ACCELERATE_DYNAMO_BACKEND": "EAGER"}, "DDP on 8 ranks, compiled by eager"),
+        ("--accelerator.compile.enable=false", {"ACCELERATE_DYNAMO_BACKEND": "EAGER"}, "DDP on 8 ranks"),
+    ],
+)
+def test_layout(text, env, expected):
+    assert layout(text, env) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "env", "message"),
+    [
+        ("--parallelism.dp_shard=3", {}, "doesn't fit 8 ranks"),
+        ("--parallelism.dp_shard=16", {}, "doesn't fit 8 ranks"),
+        ("--accelerator.compile.mode=max-autotune", {}, "needs --accelerator.compile.enable"),
+        ("", {"ACCELERATE_MIXED_PRECISION": "fp8"}, "mixed_precision: fp8"),
+        ("", {"ACCELERATE_USE_MEGATRON_LM": "true"}, "Megatron"),
+        ("", DEEPSPEED | {"ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "nvme"}, "NVMe"),
+        ("", {"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_TP_SIZE": "2"}, "tp_size: 2"),
+    ],
+)
+def test_refused_layout(text, env, message):
+    with pytest.raises(UserError, match=message):
+        layout(text, env)
+
+
+def test_compilation_never_asks_for_cuda_graphs():
+    parsed = parse_train(["--policy.type=diffusion", "--dataset.root=x", "--policy.compile_model=true"])
+    assert resolve_layout(parsed, launcher_settings(1, {}), 1).compile.mode == "default"
+
+
+def test_deepspeeds_own_file(tmp_path):
+    env = DEEPSPEED | {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(tmp_path / "zero.json")}
+    content = {
+        "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}},
+        "bf16": {"enabled": True},
+        "gradient_accumulation_steps": 4,
+        "gradient_clipping": 0.5,
+        "train_batch_size": "auto",
+    }
+    (tmp_path / "zero.json").write_text(json.dumps(content))
+    settings = launcher_settings(1, env)
+    assert (settings.precision, settings.accumulation, settings.grad_clip_norm) == ("bf16", 4, 0.5)
+    assert layout("", env) == "FSDP on 8 ranks, CPU offload"
+    (tmp_path / "zero.json").write_text(json.dumps(content | {"optimizer": {}}))
+    with pytest.raises(UserError, match=r"--optimizer\.\*"):
+        launcher_settings(1, env)
+
+
+@pytest.mark.parametrize(
+    ("text", "launcher", "expected"),
+    [
+        ("", None, "fp32 (the default)"),
+        ("", "fp16", "fp16 (from the launcher)"),
+        ("--policy.use_amp=true", "fp16", "bf16 (from --policy.use_amp)"),
+        (
+            "--policy.use_amp=true --accelerator.mixed_precision=no",
+            "fp16",
+            "fp32 (from --accelerator.mixed_precision)",
+        ),
+    ],
+)
+def test_precision(text, launcher, expected):
+    parsed = config(text)
+    precision = resolve_precision(
+        parsed.accelerator.mixed_precision, parsed.policy, launcher, torch.device("cpu")
+    )
+    assert str(precision) == expected
+
+
+def test_srun_alone_places_a_rank():
+    placement = find_placement(SRUN)
+    assert (placement.rank, placement.size, placement.local_rank, placement.local_size) == (9, 10, 1, 2)
+    assert placement.address == "gpu09"
+    assert find_placement(SRUN | {"RANK": "0", "WORLD_SIZE": "1"}).size == 1
+
+
+@pytest.mark.parametrize("step", [{}, {"SLURM_STEP_ID": "4294967290"}])
+def test_a_batch_script_or_allocation_shell_is_one_process(step):
+    env = {name: value for name, value in SRUN.items() if name != "SLURM_STEP_ID"} | step
+    assert find_placement(env).size == 1
+    assert "Put srun before" in lone_process_warning(env)
+    assert lone_process_warning({}) is None
