@@ -17,7 +17,7 @@ def open_simulator(config: EnvConfig) -> Simulator:
     if ":" in (config.task or "") and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides no library
     try:
-        module = importlib.import_module(f"paceline.eval.simulators.{config.type}")
+        module = importlib.import_module(f"paceline.envs.{config.type}")
         return getattr(module, _CLASSES[config.type])(config)
     except ModuleNotFoundError as error:
         raise UserError(
