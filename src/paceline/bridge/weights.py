@@ -10,8 +10,8 @@ from torch import Tensor
 from paceline.bridge.config import refusals
 from paceline.bridge.policy import BridgedPolicy
 from paceline.compat.pretrained import Pretrained
-from paceline.data.findings import abridge
 from paceline.errors import UserError
+from paceline.formatting import abridge
 from paceline.policies.interface import Policy
 
 logger = logging.getLogger(__name__)

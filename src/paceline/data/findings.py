@@ -11,6 +11,7 @@ from typing import Literal
 from paceline.config.dataset import MixedSourceConfig, SourceConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
+from paceline.formatting import abridge
 
 log = logging.getLogger(__name__)
 
@@ -141,8 +142,3 @@ def _compact(value: object) -> str:
 
 def name_episodes(episodes: list[int]) -> str:
     return f"episode{'s' * (len(episodes) > 1)} {abridge(episodes)}"
-
-
-def abridge(items: Iterable[object], limit: int = 6) -> str:
-    texts = [str(item) for item in items]
-    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")

@@ -13,7 +13,6 @@ from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
 from paceline.data.cache.folder import Cache
 from paceline.data.cache.frames import Frames
-from paceline.data.findings import abridge
 from paceline.data.lerobot.joints import match_joints
 from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
@@ -24,6 +23,7 @@ from paceline.data.media.clips import media_file
 from paceline.data.storage.files import content_mark
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
+from paceline.formatting import abridge
 from paceline.robot import Robot
 
 if TYPE_CHECKING:

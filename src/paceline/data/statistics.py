@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data.findings import Findings, Unreadable, abridge
+from paceline.data.findings import Findings, Unreadable
 from paceline.data.lerobot.source import Source
 from paceline.data.media.camera import Camera
 from paceline.data.moments import MOMENTS, QUANTILES, pixel_histogram, pixel_stats, vector_stats
 from paceline.data.storage.files import parse_line, read_json, read_lines
+from paceline.formatting import abridge
 
 FeatureStats = dict[str, np.ndarray]
 

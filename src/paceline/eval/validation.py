@@ -12,7 +12,6 @@ import numpy as np
 from paceline.checkpoint.run_folder import validation_file, write_json
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.data.findings import abridge
 from paceline.data.map_style.dataset import ItemDataset
 from paceline.data.prefetch import prefetch
 from paceline.distributed.shared_work import Stopping, on_all_ranks
@@ -20,6 +19,7 @@ from paceline.distributed.world import World
 from paceline.eval.action_error import HeldOutBatch, Tally, evenly_spaced, tally_batches
 from paceline.eval.standing_still import Yardstick, around_now, fit_yardstick, frames_of
 from paceline.features import ACTION, STATE, Windows
+from paceline.formatting import abridge
 from paceline.inference.agent import Predictor
 from paceline.training.plan import DEFAULT_BATCH_SIZE
 

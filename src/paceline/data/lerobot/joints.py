@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import count, islice
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data.findings import abridge
 from paceline.data.lerobot.selection import Recipe
 from paceline.data.lerobot.source import Source
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
+from paceline.formatting import abridge
 from paceline.robot import Origin, Robot
 
 

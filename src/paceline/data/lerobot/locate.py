@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from paceline.data.findings import Findings, Unreadable, abridge, name_episodes
+from paceline.data.findings import Findings, Unreadable, name_episodes
 from paceline.data.lerobot.catalog import Catalog, Entry, Span, files_of
 from paceline.data.lerobot.info import Column, Info
 from paceline.data.lerobot.rows import count_rows
 from paceline.data.prefetch import on_all_cores
 from paceline.data.storage.files import Folder
+from paceline.formatting import abridge
 
 Counts = dict[str, dict[int, int] | None]
 """Data file -> episode -> rows. None for a file that can't tell, whose fault shows when it is read."""

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Mapping
 
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
-from paceline.data.findings import abridge
 from paceline.data.lerobot.selection import matching
 from paceline.data.lerobot.source import Source
 from paceline.errors import UserError
 from paceline.features import Feature
+from paceline.formatting import abridge
 
 log = logging.getLogger(__name__)
 

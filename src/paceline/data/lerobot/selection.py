@@ -10,10 +10,11 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from paceline.config.dataset import MixedSourceConfig
-from paceline.data.findings import Findings, abridge
+from paceline.data.findings import Findings
 from paceline.data.lerobot.info import Column
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, vector_type
+from paceline.formatting import abridge
 from paceline.robot import Origin, Robot
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data.findings import abridge
 from paceline.data.lerobot.source import Source
 from paceline.data.lerobot.table import Episode, Table
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
+from paceline.formatting import abridge
 
 Mark = tuple[int, int, str]
 """An episode's dataset by its place in the mixture, its index, and a digest by which it is known if renumbered."""

@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset
 from paceline.config.dataset import DatasetConfig, SourceConfig
 from paceline.config.train import TrainConfig
 from paceline.data import statistics
-from paceline.data.findings import Findings, abridge
+from paceline.data.findings import Findings
 from paceline.data.lerobot_dataset import Precedent
 from paceline.data.map_style.form import robot_of, translate
 from paceline.data.map_style.reader import ItemReader
@@ -37,6 +37,7 @@ from paceline.features import (
     pad_key,
     vector_type,
 )
+from paceline.formatting import abridge
 from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.data.findings import abridge
 from paceline.errors import UserError
 from paceline.features import ACTION, Batch, pad_key
+from paceline.formatting import abridge
 from paceline.robot import Origin, Robot
 
 

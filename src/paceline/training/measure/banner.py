@@ -6,9 +6,8 @@ from torch import nn
 from paceline.bridge.limits import CAVEATS
 from paceline.config.codec import encode
 from paceline.config.module import ModuleConfig
-from paceline.data.findings import abridge
 from paceline.data.map_style.dataset import ItemDataset
-from paceline.formatting import counted
+from paceline.formatting import abridge, counted
 from paceline.policies.interface import Policy
 from paceline.training.context import RunContext
 from paceline.training.step import TrainStep
