@@ -6,6 +6,8 @@ ARGS ?=
 
 BIN := .venv/bin
 ORACLE := .venv-oracle/bin
+OLDEST := .venv-oldest/bin
+LOCK := requirements-dev.txt
 # The GPU targets install nothing, so that they also run on a borrowed machine with no network.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PYTEST := -m pytest -q -n 2 --dist loadfile
@@ -14,7 +16,7 @@ BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %
 # Without cached bytecode, every process spends seconds compiling torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
+.PHONY: demo test lint lock test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
 	test-old-libraries test-install test-gpu benchmark benchmark-gpu $(BENCHMARKS)
 
 demo: .venv/installed
@@ -26,7 +28,13 @@ test: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# Keeps the pins that still fit. ARGS='--upgrade-package torch' moves one.
+lock:
+	$(BIN)/uv pip compile -q pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command 'make lock' -o $(LOCK) $(ARGS)
 
 test-slow test-hosts test-kills test-install: test-%: .venv/installed-dev
 	$(BIN)/python -m pytest -q -rP --show-capture=stdout -m '$* and not oracle' $(ARGS)
@@ -40,8 +48,8 @@ test-oracle: .venv-oracle/installed
 test-full-size: .venv-oracle/installed
 	$(ORACLE)/python -m pytest -q -m 'full_size or (oracle and slow)' tests/oracle $(ARGS)
 
-test-old-libraries: .venv-oracle/installed
-	$(ORACLE)/python $(PYTEST) $(ARGS)
+test-old-libraries: .venv-oldest/installed
+	$(OLDEST)/python $(PYTEST) $(ARGS)
 
 test-gpu:
 	PYTHONPATH=src $(GPU_PYTHON) -m pytest -q -rs -m gpu tests/gpu $(ARGS)
@@ -61,13 +69,23 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-.venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[dev]'
+.venv/installed-dev: pyproject.toml $(LOCK) | $(BIN)/python
+	$(BIN)/python -m pip install -q -c $(LOCK) -e '.[dev]'
 	touch $@ .venv/installed
 
-# Paceline sits beside LeRobot here, on the oldest libraries that it supports.
+# Paceline sits beside LeRobot here, on the newest libraries that both admit.
 .venv-oracle/installed: pyproject.toml | .venv/installed-dev
 	$(BIN)/uv venv -q --allow-existing --python $(ORACLE_PYTHON) .venv-oracle
-	$(BIN)/uv pip install -q --python $(ORACLE)/python -e '.[tensorboard]' hypothesis pytest pytest-xdist \
+	$(BIN)/uv pip install -q --python $(ORACLE)/python -e '.[tensorboard,trackio]' \
+		hypothesis pytest pytest-timeout pytest-xdist \
 		'lerobot[training,diffusion,smolvla,pusht,aloha,pi,peft]==0.7.1'
+	touch $@
+
+# The lowest version of each library that pyproject.toml admits, and then the tests' tools around those.
+.venv-oldest/installed: pyproject.toml | .venv/installed-dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip compile -q pyproject.toml --python $(OLDEST)/python --resolution lowest-direct \
+		--extra vla --extra peft --extra gym -o .venv-oldest/pins.txt
+	$(BIN)/uv pip install -q --python $(OLDEST)/python -c .venv-oldest/pins.txt -e '.[vla,peft,pusht,aloha]' \
+		hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
