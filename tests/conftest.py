@@ -12,6 +12,22 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
+# Seconds for a test with its fixtures, by marker. They are there to end a hang, and leave room for a busy machine.
+TIMEOUT = 600
+LONGER_TIMEOUTS = dict.fromkeys(["slow", "oracle", "hosts", "slurm", "gpu", "install"], 1800)
+LONGER_TIMEOUTS |= dict.fromkeys(["kills", "full_size"], 3600)
+
+
+def pytest_collection_modifyitems(config, items):
+    # A borrowed GPU machine may lack the plugin, and a marker would override the user's --timeout.
+    if not config.pluginmanager.hasplugin("timeout") or config.getoption("timeout") is not None:
+        return
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        if "timeout" not in markers:
+            seconds = max((LONGER_TIMEOUTS.get(name, TIMEOUT) for name in markers), default=TIMEOUT)
+            item.add_marker(pytest.mark.timeout(seconds))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_frame_cache(tmp_path_factory):
