@@ -20,7 +20,7 @@ from paceline.data.samples import Samples
 from paceline.device.precision import resolve_precision
 from paceline.distributed.layout import resolve_layout
 from paceline.distributed.world import World
-from paceline.inference.agent import Predictor
+from paceline.inference.predictor import PolicyPredictor
 from paceline.launch.accelerate import LauncherSettings
 from paceline.optim.presets import resolve_optimization
 from paceline.policies.processor import Processor
@@ -44,10 +44,10 @@ class Rig:
     def step(self) -> None:
         self.train_step.run(self.loader)
 
-    def predictor(self) -> Predictor:
+    def predictor(self) -> PolicyPredictor:
         train_step = self.train_step
         device, autocast = train_step.world.device, train_step.precision.autocast
-        return Predictor(train_step.policy, self.processor, device, autocast, train_step.layout.graphs)
+        return PolicyPredictor(train_step.policy, self.processor, device, autocast, train_step.layout.graphs)
 
     def observations(self, seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """A batch to predict from, on the host, and its draws."""

@@ -21,6 +21,9 @@ Batch: TypeAlias = dict[str, Any]
 A raw batch holds vectors as float32 in the robot's units and images as uint8 (..., C, H, W), with any strides.
 """
 
+Observation: TypeAlias = "dict[str, np.ndarray]"
+"""By feature key: vectors in the robot's units, and images as uint8 (H, W, C)."""
+
 Stats: TypeAlias = "dict[str, dict[str, np.ndarray]]"
 """Feature key -> statistic (`mean`, `std`, `q01`…) -> values. An image's are (C, 1, 1), in [0, 1]."""
 

@@ -11,7 +11,7 @@ from benchmarks.gpu.tape import TapeRecorder, graphs_on
 from paceline.cli.flags import parse_train
 from paceline.distributed.layout import resolve_layout
 from paceline.errors import UserError
-from paceline.inference.agent import Predictor
+from paceline.inference.predictor import PolicyPredictor
 from paceline.launch.accelerate import LauncherSettings
 from tests.training.support import AUGMENT, assert_identical, flags, metrics, run, series
 
@@ -68,7 +68,7 @@ def test_graphs_are_refused_for_a_policy_that_is_not_built_in():
     with pytest.raises(UserError, match="is for the built-in policies"):
         resolve_layout(config, LauncherSettings(), 1)
     with pytest.raises(UserError, match="is for the built-in policies"):
-        Predictor(mock.Mock(config=config.policy), None, torch.device("cpu"), graphs=True)
+        PolicyPredictor(mock.Mock(config=config.policy), None, torch.device("cpu"), graphs=True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 
 from paceline.config.evaluation import EnvConfig
 from paceline.features import ENV_STATE
-from paceline.inference.agent import Predictor
+from paceline.inference.predictor import PolicyPredictor
 from tests.policies.tiny import make_config, make_features, make_stats
 
 # Its reward is a function of every action so far, so that any difference in them shows.
@@ -30,7 +30,7 @@ def make_predictor(kind, features=DRIFT_FEATURES, stats=None, seed=0, **fields):
     config = make_config(kind, features, **fields)
     torch.manual_seed(seed)
     processor = config.build_processor(stats or make_stats(features))
-    return Predictor(config.build(), processor, torch.device("cpu"))
+    return PolicyPredictor(config.build(), processor, torch.device("cpu"))
 
 
 def save(predictor, folder, **options):

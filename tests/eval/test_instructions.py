@@ -15,7 +15,7 @@ from paceline.errors import UserError
 from paceline.eval.run import evaluate
 from paceline.eval.simulation import Simulation
 from paceline.features import STATE
-from paceline.inference.agent import Predictor
+from paceline.inference.predictor import PolicyPredictor
 from tests.eval.support import DRIFT
 from tests.policies.tiny import make_stats
 from tests.policies.vla.tiny import TASKS, features, tiny_config, write_vlm
@@ -48,7 +48,7 @@ def test_the_prompt_reaches_the_policy_and_a_missing_one_is_refused(vlm, tmp_pat
 def test_training_prompts_with_the_datasets_only_task(vlm, tmp_path):
     policy = tiny_config("smolvla", vlm, **features(WRIST, state=2, action=2))
     config = TrainConfig(policy, env=DRIFT, eval=EvalConfig(n_episodes=1, use_async_envs=False))
-    predictor = Predictor(
+    predictor = PolicyPredictor(
         policy.build(), policy.build_processor(make_stats(policy.features)), torch.device("cpu")
     )
     with join_world("cpu") as world:

@@ -19,7 +19,7 @@ from paceline.errors import PacelineError
 from paceline.eval.action_error import evenly_spaced
 from paceline.eval.validation import Validation
 from paceline.features import ACTION, ENV_STATE, STATE
-from paceline.inference.agent import Situation
+from paceline.inference.interface import Situation
 from paceline.launch.signals import ScoringAbandoned
 from paceline.rng import draw
 from paceline.training.run import train

@@ -19,7 +19,7 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.config.parallel import CompileConfig, ProfilerConfig
 from paceline.distributed.parallelize import parallelize
 from paceline.distributed.world import World
-from paceline.inference.agent import Predictor
+from paceline.inference.predictor import PolicyPredictor
 from paceline.launch.placement import Placement
 from paceline.policies.flow.two_streams import TwoStreamLayer
 from paceline.training.meter import Meter
@@ -67,7 +67,9 @@ def run_on_fake_tensors(kind, precision, device, spoil=None):
         )
         rows, _ = train_step._without_collectives(rig.loader, [micro], pace)
         with torch.no_grad():
-            actions = Predictor(policy.eval(), rig.processor, device, dtype.autocast).actions(batch, draws)
+            actions = PolicyPredictor(policy.eval(), rig.processor, device, dtype.autocast).actions(
+                batch, draws
+            )
         return [*rows[0].values(), rows[1]["grad_norm"], actions]
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from paceline.features import TASK, Batch
-from paceline.inference.agent import Predictor, Situation
+from paceline.inference.interface import Situation
+from paceline.inference.predictor import PolicyPredictor
 from paceline.inference.seeding import seed_generators
 
 
-class BridgedPredictor(Predictor):
+class BridgedPredictor(PolicyPredictor):
     def chunks(self, situations: Sequence[Situation], width: int = 1) -> list[np.ndarray]:
         """One action, for the one episode under way. So this is called at every frame, in order."""
         (situation,) = situations

@@ -1,23 +1,18 @@
-"""This rank's share of its machine: a device, cores and threads."""
+"""Choosing a device, and its settings."""
 
-import contextlib
 import ctypes
 import os
 import platform
-from pathlib import Path
-from typing import Any
 
 import torch
 
 from paceline.errors import UserError
 from paceline.formatting import counted
-from paceline.launch.placement import Placement
-from paceline.launch.resources import usable_cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def take_device(requested: str | None, placement: Placement) -> torch.device:
+def take_device(requested: str | None, local_rank: int = 0, local_size: int = 1) -> torch.device:
     kind, _, index = (requested or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
     if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
         raise UserError(f"--policy.device={requested} is not supported. Use cuda, cuda:N or cpu.")
@@ -30,29 +25,15 @@ def take_device(requested: str | None, placement: Placement) -> torch.device:
             f"--policy.device={requested}, but PyTorch sees {counted(count, 'GPU')}. Check the driver and "
             "CUDA_VISIBLE_DEVICES, or use --policy.device=cpu."
         )
-    if index and placement.local_size > 1:
+    if index and local_size > 1:
         raise UserError(
             f"--policy.device={requested} would put all ranks on one GPU. Use --policy.device=cuda, "
             "and choose GPUs with CUDA_VISIBLE_DEVICES."
         )
     # Slurm may show each task its own GPU alone. Ranks that really share one are found once they have met.
-    device = torch.device("cuda", int(index) if index else placement.local_rank % count)
+    device = torch.device("cuda", int(index) if index else local_rank % count)
     torch.cuda.set_device(device)
     return device
-
-
-def share_cores(placement: Placement, device: torch.device, pin: bool) -> None:
-    """Let local ranks take turns on the cores. With `pin`, bind this one to its cores."""
-    cores = usable_cores()
-    share = max(1, len(cores) // placement.local_size)
-    if device.type == "cpu" and placement.size > 1 and hasattr(os, "SCHED_BATCH"):
-        # With every core busy, gloo's poller preempts the thread whose lock it needs, and then spins on it.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if pin and hasattr(os, "sched_setaffinity"):
-        first = placement.local_rank * share % len(cores)
-        near = _cores_near(device).intersection(cores) if device.type == "cuda" else None
-        os.sched_setaffinity(0, near or cores[first : first + share])
 
 
 def tune_kernels(deterministic: bool, tf32: bool = True) -> None:
@@ -65,14 +46,6 @@ def tune_kernels(deterministic: bool, tf32: bool = True) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-
-
-def _cores_near(device: torch.device) -> set[int]:
-    gpu: Any = torch.cuda.get_device_properties(device)
-    address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-    listing = Path("/sys/bus/pci/devices", address, "local_cpus")
-    mask = int(listing.read_text().replace(",", ""), 16) if listing.exists() else 0
-    return {core for core in range(mask.bit_length()) if mask >> core & 1}
 
 
 def _keep_heap() -> None:

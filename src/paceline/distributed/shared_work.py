@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from paceline.distributed.world import World
-from paceline.envs.pool import Check
 from paceline.errors import PacelineError, UserError
 from paceline.launch.signals import ScoringAbandoned
 
@@ -17,7 +16,7 @@ Stopping = Callable[[], bool]
 _SHARED = "_is_on_all_ranks"
 
 
-def on_all_ranks(world: World, work: Callable[[Check], T], stopping: Stopping) -> list[T]:
+def on_all_ranks(world: World, work: Callable[[Callable[[], None]], T], stopping: Stopping) -> list[T]:
     """Each rank's result, however long it takes. `work` calls its argument often, which may abandon it.
 
     If it fails on one rank it does on all, so that they can still save the run together.

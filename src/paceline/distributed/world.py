@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from paceline.device.selection import share_cores, take_device
+from paceline.device.selection import take_device
+from paceline.distributed.cpu_affinity import share_cores
 from paceline.distributed.network import gloo_interface
 from paceline.distributed.rendezvous import meet
 from paceline.distributed.watchdog import Watchdog
@@ -115,7 +116,8 @@ def join_world(device: str | None = None, timeout_s: float = 600.0) -> Iterator[
 
 
 def _settle(placement: Placement, requested: str | None) -> torch.device:
-    device = take_device(requested or ("cpu" if flag_is_on("ACCELERATE_USE_CPU") else None), placement)
+    requested = requested or ("cpu" if flag_is_on("ACCELERATE_USE_CPU") else None)
+    device = take_device(requested, placement.local_rank, placement.local_size)
     share_cores(placement, device, pin=flag_is_on("ACCELERATE_CPU_AFFINITY"))
     return device
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Observation, Outcome, Simulator, camera
+from paceline.envs.interface import Description, Outcome, Simulator, camera
 from paceline.envs.opengl import select_egl_device
 from paceline.envs.packaged import make_unwrapped, offered, task_name
 from paceline.errors import UserError
-from paceline.features import ACTION, STATE, Feature, FeatureType
+from paceline.features import ACTION, STATE, Feature, FeatureType, Observation
 
 TOP = "observation.images.top"
 _TASKS = {

@@ -10,9 +10,9 @@ import numpy as np
 
 from paceline.config.checks import one_of
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Observation, Outcome, Simulator, camera
+from paceline.envs.interface import Description, Outcome, Simulator, camera
 from paceline.errors import UserError
-from paceline.features import ACTION, STATE, Feature, FeatureType
+from paceline.features import ACTION, STATE, Feature, FeatureType, Observation
 
 IMAGE = "observation.image"
 INSTRUCTIONS = ("Move to the red disc.", "Move to the blue disc.")

@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Observation, Outcome, Simulator, camera
+from paceline.envs.interface import Description, Outcome, Simulator, camera
 from paceline.envs.opengl import OwnContext, select_egl_device
 from paceline.errors import UserError
-from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType
+from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
 _Path = tuple[str, ...]  # the keys that lead to an array in nested dictionaries
 

@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.features import Feature, FeatureType
-
-Observation = dict[str, np.ndarray]
-"""By feature key: vectors in the robot's units, and images as uint8 (H, W, C)."""
+from paceline.features import Feature, FeatureType, Observation
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Observation
+from paceline.envs.interface import Description
 from paceline.envs.registry import open_simulator
 from paceline.envs.video import VideoWriter
 from paceline.errors import UserError
+from paceline.features import Observation
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Observation, Outcome, Simulator, camera
+from paceline.envs.interface import Description, Outcome, Simulator, camera
 from paceline.envs.packaged import make_unwrapped, offered, task_name
-from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType
+from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
 IMAGE = "observation.image"
 _OBS_TYPES = {

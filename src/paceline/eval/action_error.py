@@ -12,8 +12,9 @@ from torch import Tensor
 from paceline.envs.pool import Check
 from paceline.eval.standing_still import Yardstick
 from paceline.features import ACTION, TASK, Batch, pad_key
-from paceline.inference.agent import Predictor, observed_keys
+from paceline.inference.interface import Predictor
 from paceline.inference.seeding import seed_generators
+from paceline.inference.translation import observed_keys
 from paceline.policies.interface import LossTerm
 from paceline.rng import draw
 from paceline.tracking.scoreboard import STANDING_STILL

@@ -10,11 +10,13 @@ import torch
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
-from paceline.envs.interface import Description, Observation
+from paceline.envs.interface import Description
 from paceline.envs.player import Episode
 from paceline.envs.pool import Check, LocalPool, ProcessPool
 from paceline.envs.worker import Call
-from paceline.inference.agent import Executor, Predictor, Situation, history_depth
+from paceline.features import Observation
+from paceline.inference.agent import Executor, history_depth
+from paceline.inference.interface import Predictor, Situation
 from paceline.inference.translation import Translator
 
 _MAX_PROCESSES = 16

@@ -23,7 +23,7 @@ from paceline.errors import UserError
 from paceline.eval.matching import compare_frame_rates, match_features, without_unused_inputs
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
-from paceline.inference.agent import Predictor
+from paceline.inference.interface import Predictor
 from paceline.launch.signals import ScoringAbandoned
 from paceline.robot import Robot
 
@@ -90,7 +90,7 @@ class Simulation:
         stopping: Stopping = lambda: False,
     ) -> dict[str, Any]:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
-        predictor = replace(predictor, graphs=self._config.accelerator.cuda_graphs)
+        predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
         started = time.monotonic()
         own = [
             Episode(

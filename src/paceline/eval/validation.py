@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from paceline.eval.action_error import HeldOutBatch, Tally, evenly_spaced, tally
 from paceline.eval.standing_still import Yardstick, around_now, fit_yardstick, frames_of
 from paceline.features import ACTION, STATE, Windows
 from paceline.formatting import abridge
-from paceline.inference.agent import Predictor
+from paceline.inference.interface import Predictor
 from paceline.training.plan import DEFAULT_BATCH_SIZE
 
 if TYPE_CHECKING:
@@ -74,7 +73,7 @@ class Validation:
                 )
             return HeldOutBatch(positions, processor.on_host(batch), still)
 
-        predictor = replace(predictor, graphs=self._config.accelerator.cuda_graphs)
+        predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
         batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
         with contextlib.closing(batches):

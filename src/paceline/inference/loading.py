@@ -20,9 +20,10 @@ from paceline.device.precision import resolve_precision
 from paceline.device.selection import take_device
 from paceline.errors import UserError
 from paceline.formatting import counted
-from paceline.inference.agent import Agent, Autocast, Predictor
+from paceline.inference.agent import Agent
+from paceline.inference.interface import Autocast, Predictor
+from paceline.inference.predictor import PolicyPredictor
 from paceline.inference.seeding import SeededPredictor
-from paceline.launch.placement import Placement
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
 from paceline.training.setup.model import build_policy
@@ -75,7 +76,7 @@ def make_predictor(
     policy: Policy, processor: Processor, device: torch.device, autocast: Autocast
 ) -> Predictor:
     config = policy.config
-    kind = BridgedPredictor if config.bridged else SeededPredictor if config.foreign else Predictor
+    kind = BridgedPredictor if config.bridged else SeededPredictor if config.foreign else PolicyPredictor
     return kind(policy, processor, device, autocast)
 
 
@@ -97,7 +98,7 @@ def load_policy(
     config = load_config(path, revision=revision, trust_remote_code=trust_remote_code, **settings)
     if policy is not None:
         config = with_module(config, policy)
-    device = take_device(config.device, Placement())
+    device = take_device(config.device)
     precision = resolve_precision(None, config, None, device)
     pretrained = choose_weights(str(path), revision)
     robot, count = pretrained.robot, len(pretrained.robot.recordings) or 1

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from paceline.inference.agent import Predictor, Situation
+from paceline.inference.interface import Situation
+from paceline.inference.predictor import PolicyPredictor
 
 
 def seed_generators(key: str) -> None:
-    """Only inside `Predictor.evaluating`, which puts them back."""
+    """Only inside `PolicyPredictor.evaluating`, which puts them back."""
     seed = zlib.crc32(key.encode())
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
 
 
-class SeededPredictor(Predictor):
+class SeededPredictor(PolicyPredictor):
     """`evaluating` puts the generators back, so without a seed such a model would repeat one noise for ever."""
 
     def chunks(self, situations: Sequence[Situation], width: int = 1) -> list[np.ndarray]:

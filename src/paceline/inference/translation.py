@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config.policy import PolicyConfig
-from paceline.envs.interface import Observation
-from paceline.features import ACTION
+from paceline.features import ACTION, Observation
 from paceline.images import resize
 from paceline.robot import Origin, Recording, Robot
 

@@ -28,7 +28,7 @@ from paceline.errors import UserError
 from paceline.eval.simulation import Simulation
 from paceline.eval.validation import Validation
 from paceline.features import ACTION
-from paceline.inference.agent import Autocast
+from paceline.inference.interface import Autocast
 from paceline.inference.loading import CANNOT_ACT, make_predictor
 from paceline.policies.processor import Processor
 from paceline.tracking.scoreboard import SCOREBOARD, Scoreboard
