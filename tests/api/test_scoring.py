@@ -6,9 +6,8 @@ from functools import partial
 import pytest
 
 import paceline
-from paceline.distributed.shared_work import on_all_ranks
+from paceline.distributed.shared_work import ScoringAbandoned, on_all_ranks
 from paceline.distributed.world import join_world
-from paceline.launch.signals import ScoringAbandoned
 from paceline.launch.supervisor import run_on_ranks
 from tests.api.support import settings
 from tests.data.synthetic import make_dataset

@@ -14,13 +14,13 @@ from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
 from paceline.data.lerobot_dataset import open_dataset
+from paceline.distributed.shared_work import ScoringAbandoned
 from paceline.distributed.world import join_world
 from paceline.errors import PacelineError
 from paceline.eval.action_error import evenly_spaced
 from paceline.eval.validation import Validation
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.inference.interface import Situation
-from paceline.launch.signals import ScoringAbandoned
 from paceline.rng import draw
 from paceline.training.run import train
 from tests.data.synthetic import make_dataset, make_episodes

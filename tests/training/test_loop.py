@@ -13,9 +13,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from paceline.checkpoint.scoreboard import Scoreboard
 from paceline.cli.main import main
 from paceline.errors import PacelineError, UserError
-from paceline.tracking.scoreboard import Scoreboard
 from paceline.training.evaluator import Evaluator
 from paceline.training.loader import BatchLoader
 from paceline.training.step import TrainStep

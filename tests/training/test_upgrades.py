@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from paceline.checkpoint.paths import CHECKSUMS, checksum
+from paceline.checkpoint.checksums import CHECKSUMS, checksum
 from paceline.checkpoint.state import read_state
 from paceline.errors import UserError
 from tests.data.support import edit_json

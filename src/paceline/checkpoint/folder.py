@@ -8,7 +8,8 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from paceline.checkpoint.paths import CHECKSUMS, LINKS, checksum, copied_step, step_folders
+from paceline.checkpoint.checksums import CHECKSUMS, checksum
+from paceline.checkpoint.paths import LINKS, copied_step, step_folders
 
 _UNFINISHED = ".unfinished-"
 

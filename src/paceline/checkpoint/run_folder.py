@@ -13,17 +13,11 @@ from filelock import FileLock, Timeout
 
 from paceline.checkpoint.folder import CheckpointFolder, remove, set_aside, spare_name, sync
 from paceline.checkpoint.paths import copied_step, linked
+from paceline.checkpoint.scoreboard import SCOREBOARD, Scoreboard, logged_scoreboard, read_scoreboard
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.launch.output_folder import output_folder
-from paceline.tracking.scoreboard import METRICS as METRICS
-from paceline.tracking.scoreboard import (
-    SCOREBOARD,
-    Scoreboard,
-    logged_scoreboard,
-    read_metrics,
-    read_scoreboard,
-)
+from paceline.metrics import METRICS, read_metrics
 
 logger = logging.getLogger(__name__)
 

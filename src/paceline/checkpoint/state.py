@@ -11,8 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from paceline.checkpoint.paths import AVERAGED_WEIGHTS as AVERAGED_WEIGHTS
-from paceline.checkpoint.paths import WEIGHTS as WEIGHTS
+from paceline.checkpoint.paths import AVERAGED_WEIGHTS, WEIGHTS
 from paceline.config.optimizer import EmaConfig
 from paceline.config.text import Malformed, load_json
 from paceline.errors import UserError

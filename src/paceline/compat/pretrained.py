@@ -6,15 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.checkpoint.paths import (
-    AVERAGED_WEIGHTS,
-    SCORED,
-    WEIGHTS,
-    locate,
-    through_links,
-    verify_processors,
-    verify_weights,
-)
+from paceline.checkpoint.checksums import verify_processors, verify_weights
+from paceline.checkpoint.paths import AVERAGED_WEIGHTS, SCORED, WEIGHTS, locate, through_links
 from paceline.compat.adapters.base import Json
 from paceline.compat.files import damaged, read_json, write_json
 from paceline.compat.hub import download_parts, download_policy, is_hub_id

@@ -9,11 +9,14 @@ import torch.distributed as dist
 
 from paceline.distributed.world import World
 from paceline.errors import PacelineError, UserError
-from paceline.launch.signals import ScoringAbandoned
 
 T = TypeVar("T")
 Stopping = Callable[[], bool]
 _SHARED = "_is_on_all_ranks"
+
+
+class ScoringAbandoned(Exception):
+    """Raised on all ranks when a stop request has cut an evaluation short."""
 
 
 def on_all_ranks(world: World, work: Callable[[Callable[[], None]], T], stopping: Stopping) -> list[T]:

@@ -15,9 +15,9 @@ from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.inference.interface import Predictor
 from paceline.inference.seeding import seed_generators
 from paceline.inference.translation import observed_keys
+from paceline.metrics import STANDING_STILL
 from paceline.policies.interface import LossTerm
 from paceline.rng import draw
-from paceline.tracking.scoreboard import STANDING_STILL
 
 
 class HeldOutBatch(NamedTuple):

@@ -15,7 +15,7 @@ from paceline.checkpoint.run_folder import rollouts_folder, write_json
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.distributed.shared_work import Stopping, on_all_ranks
+from paceline.distributed.shared_work import ScoringAbandoned, Stopping, on_all_ranks
 from paceline.distributed.world import World
 from paceline.envs.opengl import render_on
 from paceline.envs.player import Episode
@@ -24,7 +24,6 @@ from paceline.eval.matching import compare_frame_rates, match_features, without_
 from paceline.eval.results import eval_info
 from paceline.eval.rollout import Simulators
 from paceline.inference.interface import Predictor
-from paceline.launch.signals import ScoringAbandoned
 from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)

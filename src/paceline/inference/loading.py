@@ -11,7 +11,7 @@ from torch import nn
 from paceline.bridge.predictor import BridgedPredictor
 from paceline.bridge.processor import BridgedProcessor, read_pipelines
 from paceline.bridge.weights import checked_weights
-from paceline.checkpoint.state import AVERAGED_WEIGHTS, WEIGHTS
+from paceline.checkpoint.paths import AVERAGED_WEIGHTS, WEIGHTS
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.pretrained import Pretrained, load_config, read_pretrained
 from paceline.config.module import with_module

@@ -30,10 +30,6 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-class ScoringAbandoned(Exception):
-    """Raised on all ranks when a stop request has cut an evaluation short."""
-
-
 class StopRequest:
     """A signal handler that only takes note, so that the step can finish. A second Ctrl-C stops at once."""
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 
-from paceline.tracking.scoreboard import STANDING_STILL
+from paceline.metrics import STANDING_STILL
 
 _LOGGERS = ("paceline", "py.warnings")
 _SCORES = ("val/loss", "val/action_error", "eval/pc_success", "eval/avg_max_reward")

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from paceline.checkpoint import state as saved_run
 from paceline.checkpoint.folder import CheckpointFolder, sync
-from paceline.checkpoint.run_folder import METRICS
 from paceline.checkpoint.state import SavedRun
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.weights import is_sound
 from paceline.distributed.shards import copy_to_main, fill
 from paceline.errors import PacelineError, UserError
 from paceline.formatting import counted
+from paceline.metrics import METRICS
 from paceline.training.setup.resume import Resume
 from paceline.training.step import TrainStep
 

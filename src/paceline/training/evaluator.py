@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from paceline.checkpoint.checksums import verify_processors, verify_weights
 from paceline.checkpoint.folder import CheckpointFolder
-from paceline.checkpoint.paths import verify_processors, verify_weights
 from paceline.checkpoint.run_folder import CHECKPOINTS, write_json
+from paceline.checkpoint.scoreboard import SCOREBOARD, Scoreboard
 from paceline.checkpoint.state import scored_folder, scored_weights
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import encode
@@ -31,7 +32,6 @@ from paceline.features import ACTION
 from paceline.inference.interface import Autocast
 from paceline.inference.loading import CANNOT_ACT, make_predictor
 from paceline.policies.processor import Processor
-from paceline.tracking.scoreboard import SCOREBOARD, Scoreboard
 from paceline.training.plan import Plan, Progress
 from paceline.training.setup.lora import merged
 from paceline.training.setup.model import build_policy, whole_copy

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
-from paceline.distributed.shared_work import is_shared, shared_fault
+from paceline.distributed.shared_work import ScoringAbandoned, is_shared, shared_fault
 from paceline.errors import Interrupted
-from paceline.launch.signals import ScoringAbandoned, StopRequest
+from paceline.launch.signals import StopRequest
 from paceline.policies.processor import Processor
 from paceline.tracking.console import progress_bar
 from paceline.training.checkpointer import Checkpointer

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from paceline.checkpoint import run_folder
-from paceline.checkpoint.paths import SCORED, verify_processors, verify_weights
+from paceline.checkpoint.checksums import verify_processors, verify_weights
+from paceline.checkpoint.paths import SCORED
+from paceline.checkpoint.scoreboard import Scoreboard, read_scoreboard
 from paceline.checkpoint.state import scored_folder
 from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.hub import upload_policy
@@ -24,8 +26,8 @@ from paceline.distributed.parallelize import is_compiler_failure
 from paceline.distributed.shards import whole
 from paceline.errors import UserError
 from paceline.launch.signals import on_stop_signals
+from paceline.metrics import STANDING_STILL
 from paceline.tracking.console import LogFile
-from paceline.tracking.scoreboard import STANDING_STILL, Scoreboard, read_scoreboard
 from paceline.training.assemble import build_loop
 from paceline.training.checkpointer import is_disk_full, write_failure
 from paceline.training.context import RunContext

@@ -24,7 +24,7 @@ from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
 from paceline.config.text import is_null, read_json, read_yaml
 from paceline.errors import UserError
-from paceline.tracking.scoreboard import METRICS
+from paceline.metrics import METRICS
 
 logger = logging.getLogger(__name__)
 

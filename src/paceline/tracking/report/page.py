@@ -10,9 +10,9 @@ from typing import Any
 
 from paceline.config.dotted import flatten
 from paceline.errors import UserError
+from paceline.metrics import STANDING_STILL
 from paceline.tracking.report.charts import Chart, Curve, short
 from paceline.tracking.report.runs import Run, is_number, read_json, read_runs
-from paceline.tracking.scoreboard import STANDING_STILL
 
 logger = logging.getLogger(__name__)
 

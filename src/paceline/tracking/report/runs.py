@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.config import text
 from paceline.errors import UserError
-from paceline.tracking.scoreboard import METRICS, read_metrics
+from paceline.metrics import METRICS, read_metrics
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import math
 import time
 from pathlib import Path
 
-from paceline.checkpoint.run_folder import METRICS, rollouts_folder
+from paceline.checkpoint.run_folder import rollouts_folder
 from paceline.formatting import counted
+from paceline.metrics import METRICS, append_metrics
 from paceline.tracking.console import step_line
-from paceline.tracking.metrics_file import append_metrics
 from paceline.tracking.trackers import Trackers
 from paceline.training.measure.memory import peak_memory_gb
 from paceline.training.step import TrainStep

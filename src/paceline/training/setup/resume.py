@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from paceline.checkpoint.checksums import find_damage
 from paceline.checkpoint.folder import CheckpointFolder, set_aside
-from paceline.checkpoint.paths import find_damage
 from paceline.checkpoint.state import SavedRun, read_state, refuse_newer_format
 from paceline.config.codec import decode, encode
 from paceline.config.train import TrainConfig

@@ -1,20 +1,17 @@
 """scores.json: the scores that choose a run's best checkpoint, and how they were measured. No torch."""
 
-import codecs
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.config.text import Malformed, load_json, read_json
+from paceline.config.text import Malformed, read_json
+from paceline.metrics import STANDING_STILL, Row, read_metrics
 
-SCOREBOARD, METRICS = "scores.json", "metrics.jsonl"
-STANDING_STILL = "val/action_error_still"
+SCOREBOARD = "scores.json"
 DEFAULT_METRICS = ("eval/pc_success", "val/action_error", "val/loss")
 _BESIDE_A_SCORE = ("step", "eval/avg_max_reward", "eval/avg_sum_reward", STANDING_STILL)
-
-Row = dict[str, Any]
 
 
 @dataclass
@@ -80,22 +77,6 @@ def logged_scoreboard(run: Path) -> Scoreboard | None:
         if board.metric in row and (run / "checkpoints" / f"{row['step']:06d}").is_dir():
             board.add(row)
     return board
-
-
-def read_metrics(run: Path) -> tuple[list[Row], list[int]]:
-    """The logged steps, and the numbers of the lines that are damaged."""
-    rows, damaged = [], []
-    lines = (run / METRICS).read_bytes().removeprefix(codecs.BOM_UTF8).splitlines()
-    for number, line in enumerate(lines, 1):
-        try:
-            row = load_json(line, METRICS)
-        except Malformed:
-            row = None
-        if isinstance(row, dict) and isinstance(row.get("step"), int):
-            rows.append(row)
-        elif line.strip():
-            damaged.append(number)
-    return rows, damaged
 
 
 def _is_finite(value: object) -> bool:
