@@ -4,14 +4,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline.config.checks import at_least
+from paceline.config.properties import Needs, flag, needs_on, needs_other
 from paceline.config.section import Section
 from paceline.errors import UserError
 
 REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
+_CACHE = Needs("dataset.cache_gb", "Raise --dataset.cache_gb", refuse="never")
 
 
 @dataclass
-class ImageTransformConfig(Section):
+class ImageTransformConfig(Section, prefix="dataset.image_transforms.tfs."):
     weight: float = 1.0
     """How likely this transform is to be chosen, against the others; 0 turns it off."""
     type: str = "Identity"
@@ -35,10 +37,10 @@ def _default_transforms() -> dict[str, ImageTransformConfig]:
 
 
 @dataclass
-class ImageTransformsConfig(Section):
+class ImageTransformsConfig(Section, prefix="dataset.image_transforms."):
     enable: bool = False
     """Augment the training images."""
-    max_num_transforms: int = 3
+    max_num_transforms: int = flag(3, min=0)
     """How many of the transforms each image gets."""
     random_order: bool = False
     """Apply them in the order in which they were drawn, not in the order of tfs."""
@@ -46,37 +48,38 @@ class ImageTransformsConfig(Section):
     """The transforms to draw from, by name."""
 
     def __post_init__(self) -> None:
-        at_least(0, self, "dataset.image_transforms.", "max_num_transforms")
+        super().__post_init__()
         for name, transform in self.tfs.items():
             at_least(0, transform, f"dataset.image_transforms.tfs.{name}.", "weight")
 
 
 @dataclass
-class SourceConfig(Section):
+class SourceConfig(Section, prefix="dataset."):
     """One dataset, and what to take from it."""
 
-    repo_id: str | None = None
+    repo_id: str | None = flag(None, may_change=True, locates_data=True)
     """The dataset's name on the Hub. Only the episodes in use are downloaded."""
-    root: str | None = None
+    root: str | None = flag(None, may_change=True, locates_data=True)
     """The dataset's folder. Without it, repo_id is looked for under $HF_LEROBOT_HOME, and on the Hub."""
-    revision: str | None = None
+    revision: str | None = flag(None, may_change=True)
     """The Hub branch, tag or commit; by default the newest of the tags v3.0, v2.1 and v2.0, or else main."""
     episodes: list[int] | None = None
     """Use these episodes alone."""
     exclude_episodes: list[int] | None = None
     """Leave these episodes out."""
-    eval_episodes: list[int] | None = None
+    eval_episodes: list[int] | None = flag(None, instead_of="dataset.eval_split", lerobot_can_omit=True)
     """Hold these episodes out for validation, in place of eval_split's choice."""
-    drop_features: list[str] = field(default_factory=list)
+    drop_features: list[str] = flag(list, lerobot_can_omit=True)
     """Names or patterns of features to leave out, such as ["observation.images.wrist*"]."""
     concat_features: dict[str, list[str]] = field(default_factory=dict)
     """Features to make by joining columns, such as {"action": ["action.arm", "action.gripper"]}."""
-    joint_map: dict[str, str] = field(default_factory=dict)
+    joint_map: dict[str, str] = flag(dict, may_change=True)
     """Names of joints in the data -> their names in the checkpoint or in the first of several datasets."""
-    new_robot: bool = False
+    new_robot: bool = flag(False, may_change=True, lerobot_can_omit=True)
     """The data is from another robot than the checkpoint's or the first dataset's: its joints go by position."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("episodes", "eval_episodes"):
             if getattr(self, name) == []:
                 raise UserError(
@@ -85,7 +88,7 @@ class SourceConfig(Section):
 
 
 @dataclass
-class MixedSourceConfig(SourceConfig):
+class MixedSourceConfig(SourceConfig, prefix="dataset.sources."):
     """One of several datasets."""
 
     rename_map: dict[str, str] = field(default_factory=dict)
@@ -102,26 +105,27 @@ class MixedSourceConfig(SourceConfig):
 
 
 @dataclass
-class DatasetConfig(SourceConfig):
-    sources: list[MixedSourceConfig] = field(default_factory=list)
+class DatasetConfig(SourceConfig, prefix="dataset."):
+    sources: list[MixedSourceConfig] = flag(list, locates_data=True)
     """Several datasets in place of root, such as [{"root": "a", "weight": 3}, {"root": "b", "weight": 1}]."""
     eval_split: float = 0.0
     """The share of each task's episodes to hold out for validation, taken from the end. A resume keeps them."""
     image_size: tuple[int, int] | None = None
     """Resize every camera to this height and width. A fine-tune takes the checkpoint's by default."""
-    use_imagenet_stats: bool = True
+    use_imagenet_stats: bool = flag(True, needs_other("finetune.stats", "checkpoint"), chooses_stats=True)
     """Normalize images with ImageNet's mean and deviation, not the dataset's."""
-    image_transforms: ImageTransformsConfig = field(default_factory=ImageTransformsConfig)
-    cache_dir: str | None = None
+    image_transforms: ImageTransformsConfig = flag(
+        ImageTransformsConfig, needs_on("dataset.image_transforms.enable")
+    )
+    cache_dir: str | None = flag(None, _CACHE, may_change=True, lerobot_can_omit=True)
     """Where decoded frames are kept; by default $XDG_CACHE_HOME/paceline/frames."""
-    cache_gb: float = 50.0
+    cache_gb: float = flag(50.0, min=0, may_change=True, lerobot_can_omit=True)
     """The most that cache_dir may hold. Frames that don't fit are decoded when needed; 0 caches none."""
-    video_backend: str | None = None
+    video_backend: str | None = flag(None, may_change=True)
     """Accepted for LeRobot's sake. PyAV always decodes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(0, self, "dataset.", "cache_gb")
         if not 0 <= self.eval_split < 1:
             raise UserError(f"--dataset.eval_split={self.eval_split} is out of range. It must lie in [0, 1).")
         if self.image_size is not None and min(self.image_size) < 1:

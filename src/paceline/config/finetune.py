@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 
-from paceline.config.checks import one_of
+from paceline.config.properties import flag
 from paceline.config.section import Section
 
 
 @dataclass
-class FinetuneConfig(Section):
-    stats: str = "dataset"
+class FinetuneConfig(Section, prefix="finetune."):
+    stats: str = flag("dataset", choices=("dataset", "checkpoint"), chooses_stats=True)
     """Whose statistics normalize the features: the dataset's, as in LeRobot, or the checkpoint's."""
-    restart_resized: bool = False
+    restart_resized: bool = flag(False, may_change=True)
     """Start afresh the tensors whose shape must change, as for another state or action size."""
-    allow_new_fps: bool = False
+    allow_new_fps: bool = flag(False, may_change=True, lerobot_can_omit=True)
     """Train on data of another frame rate than the checkpoint's, which the policy then takes on."""
-
-    def __post_init__(self) -> None:
-        one_of(("dataset", "checkpoint"), self, "finetune.", "stats")

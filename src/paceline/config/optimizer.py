@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, fields
 
-from paceline.config.checks import at_least, one_of
+from paceline.config.checks import at_least
+from paceline.config.properties import Needs, flag, needs_other
 from paceline.config.section import Section
 from paceline.errors import UserError
 
@@ -32,25 +33,29 @@ EMA_TYPES = {
     "power": ("sigma_rel",),
 }
 """Each with the settings that it alone has."""
+WARMS_UP = (needs_other("scheduler.name", "constant"), needs_other("policy.scheduler_name", "constant"))
+_NO_DECAY = Needs("ema.decay", "Drop --ema.decay", lambda decay: decay is None, "always")
 
 
 @dataclass
-class OptimizerConfig(Section):
-    type: str | None = None
+class OptimizerConfig(Section, prefix="optimizer."):
+    type: str | None = flag(None, choices=OPTIMIZERS)
     """adam, adamw, sgd or muon. Muon leaves what isn't a matrix to AdamW."""
-    lr: float | None = None
+    lr: float | None = flag(None, min=0)
     """Peak learning rate."""
-    weight_decay: float | None = None
+    weight_decay: float | None = flag(None, min=0)
     """Decoupled for adamw and muon, added to the gradient for adam and sgd."""
-    grad_clip_norm: float | None = None
+    grad_clip_norm: float | None = flag(None, min=0)
     """Largest gradient norm; 0 turns clipping off."""
     betas: tuple[float, float] | None = None
     """Adam's decay rates."""
-    eps: float | None = None
+    eps: float | None = flag(None, min=0)
     """Adam's epsilon."""
-    momentum: float | None = None
+    momentum: float | None = flag(None, min=0)
     """For sgd and muon."""
-    dampening: float | None = None
+    dampening: float | None = flag(
+        None, Needs("optimizer.momentum", "Add --optimizer.momentum"), min=0, neutral=0
+    )
     """For sgd."""
     nesterov: bool | None = None
     """For sgd and muon."""
@@ -60,10 +65,7 @@ class OptimizerConfig(Section):
     """Patterns of the names of parameters that don't train, such as ["backbone.*"]."""
 
     def __post_init__(self) -> None:
-        one_of(OPTIMIZERS, self, "optimizer.", "type")
-        at_least(
-            0, self, "optimizer.", "lr", "weight_decay", "grad_clip_norm", "eps", "momentum", "dampening"
-        )
+        super().__post_init__()
         if self.betas is not None and not all(0 <= beta < 1 for beta in self.betas):
             raise UserError(f"--optimizer.betas={list(self.betas)} is out of range. Each must lie in [0, 1).")
         if not all(rate >= 0 for rate in (self.lr_by_name or {}).values()):
@@ -71,78 +73,70 @@ class OptimizerConfig(Section):
 
 
 @dataclass
-class SchedulerConfig(Section):
-    type: str | None = None
+class SchedulerConfig(Section, prefix="scheduler."):
+    type: str | None = flag(None, choices=SCHEDULERS)
     """constant, diffuser, vqbet, warmup_stable_decay, frozen_warmup_constant, or
     {constant,cosine_annealing,cosine_decay}_with_warmup."""
-    num_warmup_steps: int | None = None
+    num_warmup_steps: int | None = flag(None, *WARMS_UP, min=0)
     """Steps over which the rate rises to its peak."""
-    name: str | None = None
+    name: str | None = flag(None, choices=DIFFUSER_SHAPES)
     """For diffuser: cosine, linear, constant, constant_with_warmup, cosine_with_restarts or polynomial."""
     num_decay_steps: int | None = None
     """For cosine_decay_with_warmup: the step at which the rate reaches decay_lr. For warmup_stable_decay: the
     length of the decay."""
-    peak_lr: float | None = None
+    peak_lr: float | None = flag(None, min=0)
     """For cosine_decay_with_warmup: the schedule ends at decay_lr / peak_lr of the optimizer's rate."""
-    decay_lr: float | None = None
+    decay_lr: float | None = flag(None, min=0)
     """For cosine_decay_with_warmup: the final rate."""
-    num_vqvae_training_steps: int | None = None
+    num_vqvae_training_steps: int | None = flag(None, min=0)
     """For vqbet: steps at the full rate before the warm-up."""
-    num_cycles: float | None = None
+    num_cycles: float | None = flag(None, needs_other("scheduler.decay_type", "linear", "1-sqrt"))
     """For vqbet and warmup_stable_decay: periods of the cosine."""
-    num_stable_steps: int | None = None
+    num_stable_steps: int | None = flag(None, min=0)
     """For warmup_stable_decay: steps at the peak; by default all that warm-up and decay leave."""
-    warmup_type: str | None = None
+    warmup_type: str | None = flag(None, choices=RAMPS)
     """For warmup_stable_decay: linear, cosine or 1-sqrt."""
-    decay_type: str | None = None
+    decay_type: str | None = flag(None, choices=RAMPS)
     """For warmup_stable_decay: cosine, linear or 1-sqrt."""
-    min_lr_ratio: float | None = None
+    min_lr_ratio: float | None = flag(None, min=0)
     """For warmup_stable_decay: the first and the final rate, as a share of the peak."""
-    freeze_steps: int | None = None
+    freeze_steps: int | None = flag(None, min=0)
     """For frozen_warmup_constant: steps at a rate of 0 before the warm-up."""
-    decay_steps: int | None = None
+    decay_steps: int | None = flag(None, min=0)
     """For frozen_warmup_constant: steps after those in which the rate falls to 0; 0 for no decay."""
-    cooldown_steps: int | None = None
+    cooldown_steps: int | None = flag(None, min=0)
     """For frozen_warmup_constant: the last steps of the run, in which the rate falls to 0."""
 
     def __post_init__(self) -> None:
-        one_of(SCHEDULERS, self, "scheduler.", "type")
-        one_of(DIFFUSER_SHAPES, self, "scheduler.", "name")
-        at_least(0, self, "scheduler.", "num_warmup_steps", "peak_lr", "decay_lr", "num_vqvae_training_steps")
+        super().__post_init__()
         at_least(0 if self.type == "warmup_stable_decay" else 1, self, "scheduler.", "num_decay_steps")
-        at_least(0, self, "scheduler.", "num_stable_steps", "min_lr_ratio")
-        at_least(0, self, "scheduler.", "freeze_steps", "decay_steps", "cooldown_steps")
-        one_of(RAMPS, self, "scheduler.", "warmup_type")
-        one_of(RAMPS, self, "scheduler.", "decay_type")
 
 
 @dataclass
-class EmaConfig(Section):
+class EmaConfig(Section, prefix="ema."):
     enable: bool | None = None
     """Keep a moving average of the weights, saved as pretrained_model_ema. Any setting of it turns it on."""
-    type: str | None = None
+    type: str | None = flag(None, choices=EMA_TYPES, may_change=True)
     """How the decay grows: warmup, 1 - (1 + step / inv_gamma) ** -power, by default; constant; or power."""
-    decay: float | None = None
+    decay: float | None = flag(None, min=0)
     """For constant, which it implies: the decay, 0.999 by default."""
-    sigma_rel: float | None = None
+    sigma_rel: float | None = flag(None, min=1e-9)
     """For power, which it implies: the width of the averaged window against the run so far, 0.1 by default."""
-    update_after_step: int = 0
+    update_after_step: int = flag(0, min=0)
     """Until this step the average copies the weights."""
-    inv_gamma: float = 1.0
+    inv_gamma: float = flag(1.0, _NO_DECAY, min=1e-9)
     """Time scale of the warm-up."""
-    power: float = 0.75
+    power: float = flag(0.75, _NO_DECAY, min=0)
     """Exponent of the warm-up."""
-    min_decay: float = 0.0
+    min_decay: float = flag(0.0, _NO_DECAY, min=0)
     """Lower bound of the warm-up's decay."""
-    max_decay: float = 0.9999
+    max_decay: float = flag(0.9999, _NO_DECAY, min=0)
     """Upper bound of the warm-up's decay."""
-    use_for_eval: bool = True
+    use_for_eval: bool = flag(True, may_change=True)
     """Evaluate and validate the average during training."""
 
     def __post_init__(self) -> None:
-        one_of(EMA_TYPES, self, "ema.", "type")
-        at_least(0, self, "ema.", "decay", "update_after_step", "power", "min_decay", "max_decay")
-        at_least(1e-9, self, "ema.", "inv_gamma", "sigma_rel")
+        super().__post_init__()
         if max(self.decay or 0, self.min_decay, self.max_decay) > 1:
             raise UserError("--ema.decay, --ema.min_decay and --ema.max_decay must lie in [0, 1].")
         if (self.sigma_rel or 0) > 12**-0.5:  # the width of a plain mean

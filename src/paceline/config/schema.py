@@ -5,15 +5,26 @@ import difflib
 import functools
 import types
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
+
+from paceline.config.properties import Properties, Retired
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class Setting(Properties):
     owner: type
     field: dataclasses.Field[Any]
     annotation: Any
+
+    @property
+    def default(self) -> Any:
+        field = self.field
+        return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+    def under(self, outer: Mapping[str, Any]) -> "Setting":
+        """With the properties that its section gives it."""
+        return dataclasses.replace(self, **{**outer, "rules": (*outer.get("rules", ()), *self.rules)})
 
 
 def hidden(default: Any) -> Any:
@@ -38,19 +49,44 @@ def own_settings(cls: type) -> dict[str, Setting]:
         # A script's classes are copied to the ranks without its globals, which annotations in text would need.
         if base.__module__ == "__main__":
             base.__annotations__ = {name: annotations[name] for name in base.__annotations__}
-    return {f.name: Setting(cls, f, annotations[f.name]) for f in dataclasses.fields(cls) if is_setting(f)}
+    fields = filter(is_setting, dataclasses.fields(cls))
+    return {f.name: Setting(cls, f, annotations[f.name], **declared(cls)[f.name]) for f in fields}
+
+
+@functools.cache
+def declared(cls: type) -> dict[str, dict[str, Any]]:
+    """For each field, the properties that `cls` or one of its bases has given it."""
+    found: dict[str, dict[str, Any]] = {}
+    for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
+        for field in dataclasses.fields(base):
+            found.setdefault(field.name, {}).update(field.metadata.get("flag", {}))
+    return found
 
 
 def settings(cls: type, prefix: str = "") -> dict[str, Setting]:
     """Every setting of `cls` and of the sections inside it, in order."""
     found: dict[str, Setting] = {}
     for name, setting in own_settings(cls).items():
-        section = alternatives(setting.annotation)[0]
-        if isinstance(section, type) and dataclasses.is_dataclass(section):
-            found |= settings(section, f"{prefix}{name}.")
+        if section := _section(setting):
+            inner = settings(section, f"{prefix}{name}.")
+            found |= {key: each.under(declared(cls)[name]) for key, each in inner.items()}
         else:
             found[prefix + name] = setting
     return found
+
+
+def retired(cls: type, prefix: str = "") -> dict[str, Retired]:
+    """The settings that `cls` and the sections inside it once had."""
+    found = {prefix + name: each for name in dir(cls) if isinstance(each := getattr(cls, name), Retired)}
+    for name, setting in own_settings(cls).items():
+        if section := _section(setting):
+            found |= retired(section, f"{prefix}{name}.")
+    return found
+
+
+def _section(setting: Setting) -> type | None:
+    kind = alternatives(setting.annotation)[0]
+    return kind if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
 
 
 def suggest(name: str, known: Collection[str], *, loose: bool = True) -> list[str]:

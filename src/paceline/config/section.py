@@ -4,13 +4,12 @@ import numbers
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, get_origin
+from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
-from paceline.config.schema import alternatives, own_settings, settings, suggest
+from paceline.config.checks import at_least, one_of
+from paceline.config.schema import alternatives, declared, own_settings, retired, settings, suggest
 from paceline.errors import UserError
 
-# A user's subclass may keep attributes of its own, and LeRobot's defaults don't all fit their annotations.
-_CHECKED = ("paceline.config.", "paceline.policies.")
 _ARGUMENTS = {
     "policy": " A model is an argument of its own: paceline.train(config, policy=model).",
     "dataset": " A Dataset is an argument of its own: paceline.train(config, dataset=data).",
@@ -18,11 +17,28 @@ _ARGUMENTS = {
 
 
 class Section:
+    _flag_prefix: ClassVar[str] = ""
+
+    def __init_subclass__(cls, prefix: str | None = None) -> None:
+        """`prefix` starts the names of the class's flags. A class that gives one has its assignments checked.
+
+        Others don't: a user's may keep attributes of its own, and LeRobot's defaults don't all fit their types.
+        """
+        if prefix is not None:
+            cls._flag_prefix = prefix
+
+    def __post_init__(self) -> None:
+        for name, properties in declared(type(self)).items():
+            if "min" in properties:
+                at_least(properties["min"], self, self._flag_prefix, name)
+            if "choices" in properties:
+                one_of(properties["choices"], self, self._flag_prefix, name)
+
     if not TYPE_CHECKING:  # a type checker would take this as leave to assign anything
 
         def __setattr__(self, name: str, value: Any) -> None:
-            is_ours = type(self).__module__.startswith(_CHECKED)
-            super().__setattr__(name, _fitted(type(self), name, value) if is_ours else value)
+            is_checked = "_flag_prefix" in vars(type(self))
+            super().__setattr__(name, _fitted(type(self), name, value) if is_checked else value)
 
 
 def check_sections(config: Any) -> None:
@@ -30,7 +46,7 @@ def check_sections(config: Any) -> None:
     for name, section in vars(config).items():
         # The policy's are repeated when it is given the data's features.
         if isinstance(section, Section) and name != "policy":
-            getattr(section, "__post_init__", lambda: None)()
+            section.__post_init__()
             check_sections(section)
 
 
@@ -40,7 +56,7 @@ def _fitted(cls: type, name: str, value: Any) -> Any:
             raise UserError(
                 f"{cls.__name__}.type can't be assigned. Its class decides: use another config class."
             )
-        if hasattr(cls, name):  # such as a hidden field
+        if hasattr(cls, name) and name not in retired(cls):  # such as a hidden field
             return value
         hint = "".join(f" Did you mean {other}?" for other in suggest(name, settings(cls))[:1])
         # No error, since a program may keep notes of its own on a config.

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from paceline.config.checks import at_least
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.finetune import FinetuneConfig
@@ -10,116 +9,117 @@ from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfi
 from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, ProfilerConfig
 from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.properties import Needs, flag, needs_on, switch_for
 from paceline.config.section import Section, check_sections
 from paceline.config.tracking import TensorBoardConfig, TrackioConfig, WandbConfig
 from paceline.errors import UserError
 
+DEFAULT_BATCH_SIZE = 8
+_SIMULATOR = Needs("env.type", "Add --env.type", refuse="never")
+_ROLLOUTS = Needs("env_eval_freq", "Raise --env_eval_freq", refuse="never")
+_THREADS = Needs("num_workers", "Raise --num_workers", refuse="never")
+
 
 @dataclass
-class ValidationConfig(Section):
+class ValidationConfig(Section, prefix="validation."):
     at_start: bool | None = None
     """Also validate and evaluate before the first step. A fine-tune does by default: its start may be the best."""
     best_metric: str | None = None
     """What checkpoints/best follows: by default eval/pc_success or, with no simulator, val/action_error."""
-    patience: int = 0
+    patience: int = flag(0, min=0)
     """Stop after this many scores in a row that don't improve best_metric; 0 never stops."""
-
-    def __post_init__(self) -> None:
-        at_least(0, self, "validation.", "patience")
 
 
 @dataclass
-class TrainConfig(Section):
-    policy: PolicyConfig = field(default_factory=PolicyConfig)
-    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+class TrainConfig(Section, prefix=""):
+    policy: PolicyConfig = flag(PolicyConfig, group="Policy")
+    dataset: DatasetConfig = flag(DatasetConfig, group="Data")
     rename_map: dict[str, str] = field(default_factory=dict)
     """Names in the dataset and simulator -> names that the policy uses."""
-    finetune: FinetuneConfig = field(default_factory=FinetuneConfig)
-    output_dir: str | None = None
+    finetune: FinetuneConfig = flag(FinetuneConfig, group="Run")
+    output_dir: str | None = flag(None, may_change=True, aliases=["out_dir"])
     """The run's folder. A run that is already there resumes. By default a new one under outputs/train."""
-    job_name: str | None = None
+    job_name: str | None = flag(None, may_change=True)
     """The run's name in trackers and in the default output_dir."""
-    dry_run: bool = False
+    dry_run: bool = flag(False, may_change=True)
     """Check the run, fetch what it needs and estimate the memory of each of nproc ranks, without training."""
-    seed: int = 1000
+    seed: int = flag(1000, min=0)
     """With the settings and the data, this decides the whole run."""
 
-    steps: int | None = None
+    steps: int | None = flag(None, min=1, may_change=True, aliases=["offline.steps"])
     """Optimizer updates in all; 100,000 unless epochs is given."""
-    epochs: float | None = None
+    epochs: float | None = flag(None, min=1e-6, may_change=True, instead_of="steps")
     """The length in passes over the data, in place of steps."""
-    batch_size: int | None = None
+    batch_size: int | None = flag(None, min=1, may_change=True)
     """Samples in each forward pass of each rank; 8 unless global_batch_size is given."""
-    global_batch_size: int | None = None
+    global_batch_size: int | None = flag(None, min=1, instead_of="batch_size")
     """Samples in each update, on any number of ranks. With batch_size, accumulation makes up the rest."""
 
-    use_policy_training_preset: bool = True
+    use_policy_training_preset: bool = flag(True, group="Optimization", may_change=True)
     """Take what --optimizer.* and --scheduler.* leave out from the policy's preset."""
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
     peft: PeftConfig | None = None
-    max_skipped_steps: int = 10
+    max_skipped_steps: int = flag(10, min=1, may_change=True)
     """Stop after this many non-finite gradients in a row."""
 
-    nproc: int = 1
+    nproc: int = flag(1, min=1, group="Ranks and precision", may_change=True)
     """Ranks to start on this machine."""
-    max_restarts: int = 0
+    max_restarts: int = flag(0, min=0, may_change=True)
     """How often --nproc starts the ranks again after one has failed."""
-    parallelism: ParallelismConfig = field(default_factory=ParallelismConfig)
+    parallelism: ParallelismConfig = flag(ParallelismConfig, may_change=True)
     accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
-    cudnn_deterministic: bool = False
+    cudnn_deterministic: bool = flag(False, may_change=True)
     """Use deterministic GPU kernels only, so that a resume is bit for bit there too."""
     tf32: bool = True
     """Let a GPU round fp32's matrix products and convolutions to TF32, which is faster."""
-    num_workers: int = 4
+    num_workers: int = flag(4, min=0, group="Data", may_change=True)
     """Threads that load batches ahead of each rank; 0 loads them in the loop."""
-    prefetch_factor: int = 4
+    prefetch_factor: int = flag(4, _THREADS, min=1, may_change=True)
     """Batches that each of those threads may have ready."""
-    tolerance_s: float = 1e-4
+    tolerance_s: float = flag(1e-4, min=0, may_change=True)
     """How far a video frame's time may lie from its row's."""
 
-    save_checkpoint: bool = True
+    save_checkpoint: bool = flag(True, group="Checkpoints", may_change=True)
     """False writes no checkpoint at all, not even on a signal."""
-    save_freq: int = 20_000
+    save_freq: int = flag(20_000, switch_for("save_epochs"), min=0, may_change=True, negative_is_off=True)
     """Steps between checkpoints; 0 for none but the last step's."""
-    save_epochs: float | None = None
+    save_epochs: float | None = flag(None, min=1e-6, may_change=True, instead_of="save_freq")
     """Epochs between checkpoints, in place of save_freq."""
-    save_minutes: float | None = None
+    save_minutes: float | None = flag(None, needs_on("save_checkpoint", "never"), min=1e-6, may_change=True)
     """Also save whenever this long has passed since the last checkpoint."""
-    keep_last: int = 0
+    keep_last: int = flag(0, needs_on("save_checkpoint", "never"), min=0, may_change=True)
     """Delete all but this many of the newest checkpoints, and the best; 0 keeps all."""
-    resume: bool = False
+    resume: bool = flag(False, may_change=True)
     """Insist on resuming: refuse to start afresh if output_dir has no checkpoint."""
-    allow_changes: bool = False
+    allow_changes: bool = flag(False, may_change=True)
     """Let a resume go on with settings that differ from the run's. They take effect."""
 
-    log_freq: int = 200
+    log_freq: int = flag(200, min=0, group="Tracking", may_change=True, negative_is_off=True)
     """Steps between logged lines; 0 for none but the last step's."""
-    trackio: TrackioConfig = field(default_factory=TrackioConfig)
-    wandb: WandbConfig = field(default_factory=WandbConfig)
-    tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)
-    profiler: ProfilerConfig = field(default_factory=ProfilerConfig)
+    trackio: TrackioConfig = flag(TrackioConfig, needs_on("trackio.enable", "never"), may_change=True)
+    wandb: WandbConfig = flag(WandbConfig, needs_on("wandb.enable", "never"), may_change=True)
+    tensorboard: TensorBoardConfig = flag(TensorBoardConfig, may_change=True)
+    profiler: ProfilerConfig = flag(ProfilerConfig, may_change=True)
 
-    env: EnvConfig | None = None
-    eval: EvalConfig = field(default_factory=EvalConfig)
-    env_eval_freq: int = 20_000
+    env: EnvConfig | None = flag(None, group="Evaluation", may_change=True)
+    eval: EvalConfig = flag(EvalConfig, _SIMULATOR, _ROLLOUTS, may_change=True)
+    env_eval_freq: int = flag(
+        20_000, _SIMULATOR, min=0, may_change=True, negative_is_off=True, neutral=0, aliases=["eval_freq"]
+    )
     """Steps between evaluations in the simulator; 0 for none."""
-    eval_steps: int = 0
+    eval_steps: int = flag(0, switch_for("eval_epochs"), min=0, may_change=True, negative_is_off=True)
     """Steps between validations on the held-out episodes; 0 validates whenever save_freq saves."""
-    eval_epochs: float | None = None
+    eval_epochs: float | None = flag(None, min=1e-6, may_change=True, instead_of="eval_steps")
     """Epochs between validations, in place of eval_steps."""
-    max_eval_samples: int = 0
+    max_eval_samples: int = flag(0, min=0, may_change=True)
     """Validate on this many evenly spaced samples; 0 for all."""
-    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    validation: ValidationConfig = flag(ValidationConfig, may_change=True)
 
     def __post_init__(self) -> None:
         check_sections(self)
-        at_least(1, self, "", "steps", "batch_size", "global_batch_size", "nproc", "prefetch_factor")
-        at_least(1, self, "", "max_skipped_steps")
-        at_least(0, self, "", "seed", "max_restarts", "num_workers", "tolerance_s", "save_freq", "keep_last")
-        at_least(0, self, "", "log_freq", "env_eval_freq", "eval_steps", "max_eval_samples")
-        at_least(1e-6, self, "", "epochs", "save_epochs", "eval_epochs", "save_minutes")
+        super().__post_init__()
         if self.finetune != FinetuneConfig() and self.policy.pretrained_path is None:
             raise UserError("--finetune.* needs a policy to start from. Add --policy.path, or leave it out.")
         if self.peft is not None and self.policy.pretrained_path is None:

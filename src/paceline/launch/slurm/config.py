@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from paceline.config.checks import at_least
+from paceline.config.properties import flag
+from paceline.config.section import Section
 from paceline.errors import UserError
 
 # Slurm may send its warning this much earlier than it was asked to.
@@ -11,18 +12,18 @@ SIGNAL_SLACK_S = 60
 
 
 @dataclass
-class SlurmConfig:
-    nodes: int = 1
+class SlurmConfig(Section, prefix="slurm."):
+    nodes: int = flag(1, min=1)
     """Machines to train on."""
-    gpus_per_node: int = 1
+    gpus_per_node: int = flag(1, min=0)
     """GPUs on each machine; 0 trains on CPUs."""
-    ranks_per_node: int | None = None
+    ranks_per_node: int | None = flag(None, min=1)
     """Processes on each machine when there are no GPUs. With GPUs there is one for each."""
-    cpus_per_rank: int | None = None
+    cpus_per_rank: int | None = flag(None, min=1)
     """Cores for each rank; by default one, and one for each of num_workers."""
     time: str = "04:00:00"
     """The time limit of each attempt, in Slurm's notation: minutes, H:MM:SS or D-H."""
-    save_seconds: int = 180
+    save_seconds: int = flag(180, min=1)
     """How long before that limit the job stops to save, and requeues itself."""
     partition: str | None = None
     """The partition to run in."""
@@ -36,8 +37,7 @@ class SlurmConfig:
     """Also hand the script to sbatch."""
 
     def __post_init__(self) -> None:
-        at_least(1, self, "slurm.", "nodes", "ranks_per_node", "cpus_per_rank", "save_seconds")
-        at_least(0, self, "slurm.", "gpus_per_node")
+        super().__post_init__()
         if self.gpus_per_node and self.ranks_per_node not in (None, self.gpus_per_node):
             raise UserError(
                 "Each GPU gets one rank. Leave out --slurm.ranks_per_node, or add --slurm.gpus_per_node=0."
