@@ -20,6 +20,7 @@ from tests.training.support import saved_steps
 WEIGHTS = "checkpoints/last/pretrained_model"
 OURS, THEIRS = f"{WEIGHTS}/paceline_config.json", f"{WEIGHTS}/train_config.json"
 SIMULATOR = {"env": {"type": "gym", "task": "some_module:A-v0"}}
+TRIMMED = ("dry_run", "allow_changes", "profiler", "finetune", "eval", "num_workers", "log_freq")
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,7 @@ def loose_copies(file, folder):
         "mine.yaml": yaml.safe_dump(tree),
         "tidy.yml": yaml.safe_dump(without_nulls(tree)),
         "settings": json.dumps({k: v for k, v in tree.items() if k not in ("dry_run", "num_workers")}),
+        "short.yaml": yaml.safe_dump({k: v for k, v in tree.items() if k not in TRIMMED}),
     }
     (folder / "checkpoints").mkdir(parents=True)  # as many a project has
     for name, text in contents.items():

@@ -31,14 +31,12 @@ _ALWAYS_SAVED = """
     dataset.use_imagenet_stats dataset.image_transforms.enable dataset.image_transforms.max_num_transforms
     dataset.image_transforms.random_order policy.n_obs_steps policy.push_to_hub policy.use_amp
 """.split()  # noqa: SIM905
-_ONLY_OURS = (
-    "max_skipped_steps",
-    "allow_changes",
-    "dry_run",
-    "max_restarts",
-    "finetune.stats",
-    "profiler.wait",
-)
+_ONLY_OURS = """
+    max_skipped_steps allow_changes dry_run max_restarts finetune.stats profiler.wait parallelism.timeout_s
+    dataset.new_robot validation.patience tensorboard.enable
+""".split()  # noqa: SIM905
+# Settings in one file. A saved one spells out every default, and so has far more.
+_MOST_HANDWRITTEN = 50
 # These matter only if their feature is on, and then it is refused. Trackio is on by default, so it wasn't asked for.
 _IDLE_DETAILS = ("online.", "rabc_", "job.", "trackio.")
 _NOT_IDLE = ("online.steps", "job.target", "trackio.project")
@@ -46,12 +44,13 @@ _IDENTITY = ("wandb.run_id", "trackio.run_name", "trackio.resume")
 
 
 def is_saved(values: Dotted) -> bool:
-    """By content, so under any name, in either format, and after edits that have cost it a few lines."""
-    return is_ours(values) or sum(name not in values for name in _ALWAYS_SAVED) <= 3
+    """By content, so under any name, in either format, and after edits that have cost it whole sections."""
+    lacking = sum(name not in values for name in _ALWAYS_SAVED)
+    return is_ours(values) or lacking <= 3 or len(values) > _MOST_HANDWRITTEN
 
 
 def is_ours(values: Dotted) -> bool:
-    return sum(name not in values for name in _ONLY_OURS) <= 2
+    return sum(name in values for name in _ONLY_OURS) >= len(_ONLY_OURS) / 2
 
 
 def goes_on(run_dir: Path | None, flags: Dotted) -> bool:
