@@ -56,6 +56,7 @@ def test_revisions(hub, v3, tmp_path):
     assert "has no revision v9" in refusal(None, repo_id=REPO, revision="v9")
     load(tmp_path / "copy", repo_id=REPO)
     assert "at revision v3.0, not" in refusal(tmp_path / "copy", repo_id=REPO, revision="v2.1")
+    assert "Nothing says that" in refusal(v3, repo_id=REPO, revision="main")
 
 
 def test_offline_uses_what_is_there_and_names_what_is_not(hub, root, monkeypatch):

@@ -110,6 +110,12 @@ def test_fewer_cameras_are_accepted_but_not_none(caplog):
         bind_features(base, make_features())
 
 
+def test_a_new_policy_gets_every_camera_that_it_names():
+    config = make_config("act", make_features(cameras=["top", "wrist"]))
+    with pytest.raises(UserError, match=f"input_features names {TOP}"):
+        bind_features(config, make_features(cameras=["wrist"]))
+
+
 def test_another_size_needs_asking():
     with pytest.raises(UserError, match=r"action has the shape \(4,\).*\(2,\).*restart_resized"):
         bind_features(pretrained(), make_features(action=4))

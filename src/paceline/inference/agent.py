@@ -1,6 +1,5 @@
 """From observations to actions: the state of a rollout, which a policy doesn't hold."""
 
-import logging
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +12,6 @@ from paceline.features import ACTION, TASK, Feature, Observation
 from paceline.inference.interface import Predictor, Situation
 from paceline.inference.translation import Translator, observed_keys
 from paceline.robot import Robot
-
-logger = logging.getLogger(__name__)
 
 
 def history_depth(config: PolicyConfig) -> int:
@@ -51,7 +48,6 @@ class Agent:
     def __init__(self, predictor: Predictor, robot: Robot | None = None) -> None:
         self.config = predictor.policy.config
         self._predictor, self._robot = predictor, robot or Robot()
-        self._has_warned = False
         self.fps = self._robot.fps
         """The rate at which to call `act`. None if the checkpoint doesn't say."""
         self.features: dict[str, Feature] = {}
@@ -88,11 +84,10 @@ class Agent:
             )
         translator = self._translator or Translator(self.config, self._robot, observation)
         frame = self._frame(observation, translator)
-        if translator.is_ambiguous and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
+        if translator.is_ambiguous:
+            raise UserError(
                 "These names fit several of the datasets that the policy was trained on, whose joints or cameras "
-                "are in different orders. The first's applies. Say which robot this is: load_policy(…, source=N)."
+                "are in different orders. Say which robot this is: load_policy(…, source=N)."
             )
         self._translator = translator
         self._history.extend([frame] * (1 if self._history else history_depth(self.config)))

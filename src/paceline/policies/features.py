@@ -70,6 +70,11 @@ def _named_inputs(
             f"The policy reads {', '.join(needed)}, but the data has only {', '.join(offered)}. "
             "Use data that has it, or name its counterpart with --rename_map."
         )
+    if missing and config.pretrained_path is None:
+        raise UserError(
+            f"--policy.input_features names {', '.join(missing)}, which the data doesn't have. Correct it, or "
+            "take the data's with --policy.input_features=null."
+        )
     if missing:
         logger.warning("The data has no %s: the policy goes on with fewer cameras.", ", ".join(missing))
     return {key: offered[key] for key in config.input_features if key in offered}

@@ -176,6 +176,12 @@ def test_a_prompt_that_is_cut_is_announced(vlm, caplog):
     assert processor.on_host(raw_batch(config))[PROMPT].shape == (3, 4)
 
 
+def test_the_default_length_cuts_no_prompt(vlm):
+    config = tiny_config("pi0", vlm)
+    with pytest.raises(UserError, match=r"cut to 48 tokens.*tokenizer_max_length=\d+"):
+        config.build_processor(make_stats(config)).expect([" ".join(TASKS * 20)])
+
+
 def test_pi05_spells_out_the_state(vlm):
     config = tiny_config("pi05", vlm)
     stats = make_stats(config)

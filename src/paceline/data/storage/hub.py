@@ -47,7 +47,10 @@ def locate_repo(repo_id: str, config: SourceConfig) -> Folder:
     is_download = (root / ".cache/huggingface/download").exists()
     if is_local and (config.root or not (config.revision or is_download)):
         if config.revision:
-            log.warning("%s is read as it is, whether or not it is revision %s.", root, config.revision)
+            raise UserError(
+                f"Nothing says that {root} is revision {config.revision}. Read it as it is with "
+                "--dataset.revision=null, or download that revision to another --dataset.root."
+            )
         return Folder(root)
     if not re.fullmatch(REPO_ID, repo_id):
         raise UserError(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from paceline.errors import UserError
 from paceline.features import TASK, Batch, Stats
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.policy import PROMPT, PROMPT_MASK
@@ -31,11 +32,11 @@ class PromptProcessor(Processor):
         """Pad no further than these tasks need. Every batch of them still has the same shape."""
         longest = max(map(len, self.tokenizer(self.longest_prompts(tasks), verbose=False)["input_ids"]))
         if longest > self._max_length:
-            logger.warning(
-                "Prompts are cut to %d tokens. --policy.tokenizer_max_length=%d would keep them whole.",
-                self._max_length,
-                longest,
-            )
+            cut = f"Prompts would be cut to {self._max_length} tokens. "
+            cut += f"--policy.tokenizer_max_length={longest} keeps them whole."
+            if self._max_length == type(self.config).tokenizer_max_length:  # which nobody has chosen
+                raise UserError(cut)
+            logger.warning(cut)
         self.prompt_length = min(longest, self._max_length)
 
     def describe_prompts(self, tasks: Sequence[str]) -> str:
