@@ -50,9 +50,8 @@ def measure(batches: Iterator, batch_size: int, seconds: float, ahead: int) -> f
 def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> float:
     from paceline.config.dataset import DatasetConfig
     from paceline.config.train import TrainConfig
-    from paceline.data.lerobot_dataset import open_dataset
+    from paceline.data.lerobot.dataset import open_dataset
     from paceline.data.prefetch import prefetch
-    from paceline.data.sampler import SampleStream
     from paceline.features import Windows
 
     size, observed, actions = WORKLOADS[name]
@@ -61,7 +60,7 @@ def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> fl
     samples = dataset.samples(Windows(dict.fromkeys(dataset.features, observed) | {"action": tuple(actions)}))
     samples.prepare()
     assert ("cached" in samples.describe()) == (setting == "cached"), samples.describe()
-    stream, workers = SampleStream(samples, seed=0), TrainConfig.num_workers
+    stream, workers = samples.sampler(seed=0), TrainConfig.num_workers
     batches = prefetch(
         lambda position: samples.gather(stream.take(position, size)),
         itertools.count(0, size),

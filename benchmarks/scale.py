@@ -82,9 +82,8 @@ def measure(root: str) -> None:
     import torch  # noqa: F401 (so that its import isn't timed)
 
     from paceline.config.dataset import DatasetConfig
-    from paceline.data.lerobot_dataset import open_dataset
+    from paceline.data.lerobot.dataset import open_dataset
     from paceline.data.prefetch import prefetch
-    from paceline.data.sampler import SampleStream
     from paceline.features import Windows
 
     process = psutil.Process()
@@ -93,7 +92,7 @@ def measure(root: str) -> None:
     samples = dataset.samples(Windows(dict.fromkeys(dataset.features) | {"action": tuple(range(100))}))
     samples.prepare()
     assert dataset.stats and dataset.fingerprint
-    stream = SampleStream(samples, seed=0)
+    stream = samples.sampler(seed=0)
     positions = itertools.count(0, BATCH_SIZE)
     batches = prefetch(
         lambda p: samples.gather(stream.take(p, BATCH_SIZE)), positions, workers=WORKERS, depth=16

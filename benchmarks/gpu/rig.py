@@ -16,7 +16,7 @@ from paceline.config.dataset import DatasetConfig
 from paceline.config.parallel import AcceleratorConfig
 from paceline.config.train import TrainConfig
 from paceline.data.cache.folder import Cache
-from paceline.data.samples import Samples
+from paceline.data.interface import Samples
 from paceline.device.precision import resolve_precision
 from paceline.distributed.layout import resolve_layout
 from paceline.distributed.world import World

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from paceline.data.samples import Samples
+from paceline.data.lerobot.samples import LeRobotSamples
 from paceline.features import ACTION, STATE, Feature, FeatureType, Stats, Windows
 
 TASKS = ["Lift the cube", "Open the lid now"]
@@ -36,7 +36,7 @@ class _Frames:
 class SyntheticDataset:
     """Two episodes that stand in for a `Dataset`, whose readers need pyarrow and av. Its `Samples` are real."""
 
-    tasks, fingerprint = TASKS, "synthetic"
+    tasks, fingerprint, is_cacheable = TASKS, "synthetic", True
 
     def __init__(self, frames: int, cameras: int, size: tuple[int, int], joints: int) -> None:
         rng = np.random.default_rng(0)
@@ -70,9 +70,9 @@ class SyntheticDataset:
             stats[key] = {name: np.full(shape, value, np.float32) for name, value in values.items()}
         return stats
 
-    def samples(self, windows: Windows) -> Samples:
+    def samples(self, windows: Windows) -> LeRobotSamples:
         frames = {key: each for key, each in self._frames.items() if key in windows.offsets}
-        return Samples(self._table, self._episodes, windows, frames)
+        return LeRobotSamples(self._table, self._episodes, windows, frames)
 
     def frames_identity(self, key: str) -> str:
         return f"{key} {self._frames[key].pixels.shape}"

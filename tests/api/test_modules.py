@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import paceline
 from paceline import UserError
 from paceline.config.parallel import ParallelismConfig
-from paceline.data.sampler import SampleStream
+from paceline.data.sampler import EpochSampler
 from paceline.distributed.world import join_world
 from paceline.launch.supervisor import run_on_ranks
 from tests.api.support import Net, Pairs, restless_net, settings
@@ -26,7 +26,7 @@ def test_training_is_that_of_a_plain_torch_loop_and_the_module_keeps_its_weights
 
     optimizer, losses = torch.optim.SGD(plain.parameters(), lr=0.05, momentum=0.9), []
     for step in range(6):
-        x = data.x[SampleStream(data, 1000).take(8 * step, 8)]
+        x = data.x[EpochSampler(len(data), 1000).take(8 * step, 8)]
         losses.append(plain(x, x[:, :2] * 2))
         optimizer.zero_grad()
         losses[-1].backward()

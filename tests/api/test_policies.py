@@ -19,8 +19,8 @@ from examples.flow_policy import FlowMLP, FlowMLPConfig
 from paceline import UserError
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.writer import write_dataset
-from paceline.data.lerobot_dataset import open_dataset
 from tests.api.support import FLOW, ROOT, Net, Pairs, settings
 from tests.data.synthetic import make_dataset
 from tests.training.support import assert_identical, distance, loss_gap, metrics, series, torchrun, weights

@@ -14,7 +14,7 @@ import pytest
 
 import paceline
 from paceline.checkpoint.paths import locate
-from paceline.data.samples import Samples
+from paceline.data.lerobot.samples import LeRobotSamples
 from paceline.errors import UserError
 from tests.data.synthetic import make_dataset
 from tests.training.support import (
@@ -200,7 +200,7 @@ def test_every_file_has_the_umasks_mode(vectors, tmp_path, mask):
 @contextlib.contextmanager
 def unreadable(row, error):
     """Whoever reads that row fails, and the run must end with that error on every rank."""
-    gather = Samples.gather
+    gather = LeRobotSamples.gather
 
     def failing(samples, indices, *arguments, **keywords):
         batch = gather(samples, indices, *arguments, **keywords)
@@ -208,18 +208,17 @@ def unreadable(row, error):
             raise error("a bad row")
         return batch
 
-    with mock.patch.object(Samples, "gather", failing), pytest.raises(Exception, match="a bad row"):
+    with mock.patch.object(LeRobotSamples, "gather", failing), pytest.raises(Exception, match="a bad row"):
         yield
 
 
 def row_of_step(vectors, step, place):
     from paceline.config.dataset import DatasetConfig
-    from paceline.data.lerobot_dataset import open_dataset
-    from paceline.data.sampler import SampleStream
+    from paceline.data.lerobot.dataset import open_dataset
     from paceline.features import ACTION, Windows
 
     samples = open_dataset(DatasetConfig(root=str(vectors), eval_split=0.3)).samples(Windows({ACTION: None}))
-    return int(SampleStream(samples, 1000).take(4 * (step - 1), 4)[place])
+    return int(samples.sampler(1000).take(4 * (step - 1), 4)[place])
 
 
 @pytest.mark.parametrize(

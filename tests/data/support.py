@@ -15,9 +15,9 @@ import pytest
 import torch
 
 from paceline.config.dataset import DatasetConfig
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.writer import Encoding, write_video
-from paceline.data.lerobot_dataset import open_dataset
-from paceline.data.moments import MOMENTS, vector_stats
+from paceline.data.statistics import MOMENTS, vector_stats
 from paceline.errors import UserError
 from paceline.features import STATE, Windows
 from tests.data.synthetic import CAMERA, make_dataset, make_episodes

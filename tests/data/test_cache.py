@@ -16,10 +16,10 @@ import torch
 from PIL import Image
 
 from paceline.data.cache.folder import Cache, NotCached
-from paceline.data.cache.frames import Frames
+from paceline.data.cache.resident_frames import ResidentFrames
+from paceline.data.lerobot.cameras.frames import Frames
 from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.data.media import pictures
-from paceline.device.resident_frames import ResidentFrames
 from paceline.features import Windows
 from tests.data.support import (
     EPISODES,

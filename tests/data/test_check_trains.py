@@ -11,8 +11,8 @@ import torch
 
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.dataset import DatasetConfig
-from paceline.data import statistics
-from paceline.data.check import check_dataset
+from paceline.data.lerobot import stored_stats
+from paceline.data.lerobot.check import check_dataset
 from paceline.data.lerobot.writer import write_dataset
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.inference.loading import choose_weights, load_predictor
@@ -141,8 +141,8 @@ def test_a_resume_a_loaded_policy_and_a_fine_tune_keep_the_saved_statistics(png,
         '--policy.normalization_mapping={"ACTION": "QUANTILES", "STATE": "MIN_MAX", "VISUAL": "IDENTITY"}'
     )
     with monkeypatch.context() as patch:  # as a release did that took the stored quantiles
-        exact = statistics.vector_stats
-        patch.setattr(statistics, "vector_stats", lambda rows: exact(rows) | {"q99": exact(rows)["q90"]})
+        exact = stored_stats.vector_stats
+        patch.setattr(stored_stats, "vector_stats", lambda rows: exact(rows) | {"q99": exact(rows)["q90"]})
         run(flags(png, tmp_path / "run", mapping, "--steps=1"))
     old, right = np.quantile(rows_of(EPISODES, ACTION), [0.9, 0.99], axis=0)
 

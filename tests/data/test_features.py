@@ -6,7 +6,6 @@ import torch
 
 from paceline.config.dataset import MixedSourceConfig
 from paceline.data.lerobot.writer import write_dataset
-from paceline.data.sampler import SampleStream
 from paceline.features import STATE, Windows
 from tests.data.support import (
     EPISODES,
@@ -107,7 +106,7 @@ def test_datasets_of_three_kinds_equal_one_that_holds_them_all(v2, v3, tmp_path,
 def test_weights_set_the_shares_of_the_stream(v2, v3):
     dataset = load(None, sources=[source(v2, episodes=[1], weight=3), source(v3, episodes=[2], weight=1)])
     samples = dataset.samples(Windows({"action": None}))
-    tasks = samples.gather(SampleStream(samples, 0).take(0, 48))["task"]
+    tasks = samples.gather(samples.sampler(0).take(0, 48))["task"]
     assert tasks.count("pour") == 36 and tasks[:18].count("pour") < 18
     assert_describes(dataset.stats["action"], rows_of(EPISODES[1:], "action"))
 

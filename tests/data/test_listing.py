@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data.check import check_dataset
+from paceline.data.lerobot.check import check_dataset
 from paceline.data.lerobot.writer import write_video
 from paceline.features import STATE
 from tests.data.support import (

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 
 from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
-from paceline.data.check import check_dataset
+from paceline.data.lerobot.check import check_dataset
 from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.features import STATE
 from tests.data.support import (

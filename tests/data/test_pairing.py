@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
+from paceline.data.lerobot.cameras.timing import Timeline
 from paceline.data.lerobot.catalog import Span
 from paceline.data.lerobot.writer import write_video
-from paceline.data.media.timing import Timeline
 from paceline.errors import UserError
 from paceline.features import Windows
 from tests.data.support import (
@@ -35,6 +35,7 @@ from tests.data.videos import MATRICES, set_edits, set_matrix
 
 WRIST = "observation.images.wrist"
 CONTENT = {"lengths": (7, 9, 8, 11, 6, 10), "cameras": (CAMERA, WRIST), "size": (16, 24)}
+TURNED = f"the video of {CAMERA} is now turned as its metadata says"
 TRUTH = make_episodes(**CONTENT)
 TAKES = [episode[CAMERA] for episode in TRUTH[:4]]
 JUNK = make_frames(np.random.default_rng(9), 30, CONTENT["size"])
@@ -143,7 +144,9 @@ def test_key_frames_show_that_unlisted_episodes_come_last(root):
 @pytest.mark.parametrize("offsets", [[0, 50, 50, 50], [50] * 4, [0, 3, 3, 3], [0, 0, -16, -16], [0, 0, 0, 1]])
 def test_a_merge_with_wrong_offsets_is_paired_by_counting(root, offsets, notices):
     set_spans(root, COUNTED[:-1] + offsets, COUNTED[1:] + offsets)
-    assert list(assert_shows(root, range(6))) == [CAMERA]
+    assert assert_shows(root, range(6)) == [
+        f"the video of {CAMERA} is now paired with the rows in order, and not by the listed spans"
+    ]
     assert len(notices("in order despite the spans")) == 1
     assert_shows(root, [2, 3], episodes=[2, 3])
     assert not assert_shows(root, [4], episodes=[4])
@@ -209,7 +212,7 @@ def test_a_turned_camera_has_the_shape_in_which_it_is_shown(root, name):
         with edit_info(root) as info:
             info["features"][CAMERA]["shape"] = [24, 16, 3]
     turned = [episode | {CAMERA: turn(episode[CAMERA])} for episode in TRUTH]
-    assert assert_shows(root, range(6), turned) == {CAMERA: ["turned as its metadata says"]}
+    assert assert_shows(root, range(6), turned) == [TURNED]
 
 
 def test_images_are_turned_as_their_exif_says(png):
@@ -220,7 +223,7 @@ def test_images_are_turned_as_their_exif_says(png):
         return cell | {"bytes": content.getvalue()}
 
     set_column(png, CAMERA, lambda table: list(map(upside_down, table[CAMERA].to_pylist())))
-    assert list(assert_shows(png, range(3), EPISODES)) == [CAMERA]
+    assert assert_shows(png, range(3), EPISODES) == [TURNED]
 
 
 def test_a_take_as_long_as_another_episode_is_still_a_take(root):

@@ -8,8 +8,8 @@ import shutil
 import pytest
 
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
-from paceline.data.check import check_dataset
 from paceline.data.lerobot import source
+from paceline.data.lerobot.check import check_dataset
 from paceline.features import ENV_STATE, STATE
 from tests.data.support import (
     DAMAGES,

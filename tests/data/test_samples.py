@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from paceline.data.lerobot.writer import write_dataset
 from paceline.data.prefetch import prefetch
-from paceline.data.sampler import SampleStream
+from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
 from paceline.features import STATE, Feature, FeatureType, Windows, pad_key
 from tests.data.support import EPISODES, all_samples, assert_batches_equal, load
@@ -71,7 +71,7 @@ def test_unusable_windows_are_refused(clean):
 
 def test_threads_gather_what_one_does_and_kept_batches_stay_intact(clean):
     samples = clean.samples(Windows({CAMERA: (-1, 0), "action": (0, 1)}))
-    stream = SampleStream(samples, seed=3)
+    stream = samples.sampler(seed=3)
     jobs = [stream.take(5 * step, 5) for step in range(30)]
     # Only a view of each is kept, which must be enough to stop its memory from being used again.
     kept = [batch[CAMERA][1:] for batch in prefetch(samples.gather, jobs, workers=4, depth=8)]
@@ -92,31 +92,23 @@ def test_the_memory_of_a_dropped_batch_is_used_again(clean):
     size=st.integers(1, 70), seed=st.integers(0, 2**65), start=st.integers(0, 10**12), cut=st.integers(0, 210)
 )
 def test_each_epoch_is_a_permutation_however_it_is_taken(size, seed, start, cut):
-    whole = SampleStream(range(size), seed).take(start * size, 3 * size)
+    whole = EpochSampler(size, seed).take(start * size, 3 * size)
     assert (np.sort(whole.reshape(3, size)) == np.arange(size)).all()
-    cut, other = cut % (3 * size + 1), SampleStream(range(size), seed)
+    cut, other = cut % (3 * size + 1), EpochSampler(size, seed)
     tail = other.take(start * size + cut, 3 * size - cut)
     assert [*other.take(start * size, cut), *tail] == whole.tolist()
 
 
 def test_orders_are_uniform_and_differ_by_epoch_and_seed():
-    epochs = SampleStream(range(4), 0).take(0, 4 * 2400).reshape(-1, 4)
+    epochs = EpochSampler(4, 0).take(0, 4 * 2400).reshape(-1, 4)
     counts = np.unique(epochs, axis=0, return_counts=True)[1]
     assert len(counts) == 24 and counts.min() > 65 and counts.max() < 135
-    assert (SampleStream(range(50), 0).take(0, 50) != SampleStream(range(50), 2**32).take(0, 50)).any()
+    assert (EpochSampler(50, 0).take(0, 50) != EpochSampler(50, 2**32).take(0, 50)).any()
 
 
 def test_the_order_never_changes_between_releases():
     """A resumed run relies on it."""
-    assert SampleStream(range(6), 1000).take(0, 12).tolist() == [3, 4, 2, 5, 0, 1, 0, 5, 3, 4, 2, 1]
-
-
-class Mixed:
-    def __init__(self, mixture):
-        self.mixture = mixture
-
-    def __len__(self):
-        return sum(count for count, _ in self.mixture)
+    assert EpochSampler(6, 1000).take(0, 12).tolist() == [3, 4, 2, 5, 0, 1, 0, 5, 3, 4, 2, 1]
 
 
 @seeded
@@ -124,10 +116,12 @@ class Mixed:
     st.lists(st.tuples(st.integers(1, 40), st.floats(0.01, 10)), min_size=1, max_size=4), st.integers(0, 99)
 )
 def test_weighted_datasets_get_their_shares_and_show_every_sample(mixture, position):
-    samples = Mixed(mixture)
-    size, total = len(samples), sum(weight for _, weight in mixture)
-    taken = SampleStream(samples, 7).take(0, 100 * size + 5)
-    assert SampleStream(samples, 7).take(position * size, 5).tolist() == taken[position * size :][:5].tolist()
+    size, total = sum(count for count, _ in mixture), sum(weight for _, weight in mixture)
+    taken = EpochSampler(size, 7, mixture).take(0, 100 * size + 5)
+    assert (
+        EpochSampler(size, 7, mixture).take(position * size, 5).tolist()
+        == taken[position * size :][:5].tolist()
+    )
     seen = np.split(np.bincount(taken[:-5], minlength=size), np.cumsum([count for count, _ in mixture])[:-1])
     for counts, (_, weight) in zip(seen, mixture, strict=True):
         assert abs(counts.sum() / 100 - size * weight / total) < len(mixture)

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from paceline.data.lerobot.writer import write_dataset, write_video
-from paceline.data.moments import QUANTILES, vector_stats
-from paceline.data.statistics import BOUND
+from paceline.data.statistics import BOUND, QUANTILES, vector_stats
 from paceline.features import STATE
 from tests.data.support import (
     EPISODES,

@@ -12,7 +12,7 @@ from filelock import FileLock
 from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig
-from paceline.data.lerobot_dataset import open_dataset
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.demo import run
 from paceline.demo.record import record_demonstrations
 from paceline.envs.demo import IMAGE, INSTRUCTIONS, Discs

@@ -7,8 +7,8 @@ import pytest
 
 from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.writer import write_dataset
-from paceline.data.lerobot_dataset import open_dataset
 from paceline.distributed.world import join_world
 from paceline.eval.validation import Validation
 from paceline.features import ACTION, ENV_STATE, STATE

@@ -13,7 +13,7 @@ from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
-from paceline.data.lerobot_dataset import open_dataset
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.distributed.shared_work import ScoringAbandoned
 from paceline.distributed.world import join_world
 from paceline.errors import PacelineError

@@ -13,7 +13,7 @@ import torch
 
 import paceline
 from paceline.cli.flags import parse_eval, parse_train
-from paceline.data.lerobot_dataset import open_dataset
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.inference.loading import choose_weights, load_predictor

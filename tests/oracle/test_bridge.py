@@ -27,7 +27,7 @@ from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode, encode
 from paceline.data.lerobot.writer import write_dataset
-from paceline.data.sampler import SampleStream
+from paceline.data.sampler import EpochSampler
 from paceline.eval.simulation import CHOOSING_SEED
 from paceline.policies.registry import POLICY_TYPES, config_class
 from paceline.training.run import train
@@ -166,7 +166,7 @@ def test_training_is_lerobots_own_on_the_same_batches(data, trained):
     meters = {name: AverageMeter(name) for name in ("loss", "grad_norm", "lr", "update_s")}
     tracker, losses = MetricsTracker(4, len(dataset), 3, meters), []
     for step, seed in enumerate(seeds):
-        items = [dataset[int(index)] for index in SampleStream(dataset, 1000).take(4 * step, 4)]
+        items = [dataset[int(index)] for index in EpochSampler(len(dataset), 1000).take(4 * step, 4)]
         batch = preprocess(torch.utils.data.default_collate(items))
         torch.manual_seed(seed)
         update_policy(

@@ -6,7 +6,7 @@ import torch
 
 from paceline.compat.settings.flags import NO_EFFECT
 from paceline.data.lerobot.writer import Encoding
-from paceline.data.moments import MOMENTS
+from paceline.data.statistics import MOMENTS
 from paceline.data.transforms.augment import BATCHED
 from paceline.features import FeatureType, Windows, pad_key
 from tests.data.support import load, shared

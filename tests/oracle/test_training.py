@@ -260,7 +260,7 @@ def test_lerobot_runs_what_sharded_ranks_trained_on_video(tmp_path):
 
     from paceline.compat.pretrained import read_pretrained
     from paceline.config.dataset import DatasetConfig
-    from paceline.data.lerobot_dataset import open_dataset
+    from paceline.data.lerobot.dataset import open_dataset
     from tests.oracle.lerobot_policies import lerobot_actions, load_with_lerobot
 
     data = make_dataset(tmp_path / "data", env_state=True)

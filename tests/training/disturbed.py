@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from paceline.cli.main import main
-from paceline.data.samples import Samples
+from paceline.data.lerobot.samples import LeRobotSamples
 from tests.training.support import around_steps
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -40,7 +40,7 @@ def hang(train_step):
         time.sleep(600)
 
 
-def prepare_slowly(samples, prepare=Samples.prepare):
+def prepare_slowly(samples, prepare=LeRobotSamples.prepare):
     time.sleep(7 if RANK == 1 else 0)
     prepare(samples)
 
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     with contextlib.ExitStack() as stack:
         for name in os.environ["DISTURB"].split():
             if name == "slow_cache":
-                Samples.prepare = prepare_slowly
+                LeRobotSamples.prepare = prepare_slowly
             else:
                 stack.enter_context(around_steps(globals()[name]))
         main(sys.argv[1:])

@@ -10,15 +10,15 @@ import paceline
 from paceline.cli.flags import parse_train
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.config.evaluation import EnvConfig
+from paceline.data.interface import Inherited
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.writer import write_dataset
-from paceline.data.lerobot_dataset import Precedent, open_dataset
-from paceline.data.map_style.dataset import open_items
+from paceline.data.map_style.dataset import open_map_style
 from paceline.errors import UserError
 from paceline.eval.matching import compare_frame_rates
 from paceline.features import ACTION, STATE, Windows
 from paceline.images import resize
 from paceline.robot import Origin, Robot
-from paceline.training.setup.upgrades import corrections
 from tests.training.robots import (
     EPISODES,
     JOINTS,
@@ -42,8 +42,8 @@ PARTS = {STATE: ["state.arm", "state.grip"], ACTION: ["action.arm", "action.grip
 
 
 def opened(root, base=None, rename_map=None, **settings):
-    precedent = base and Precedent(base)
-    return open_dataset(DatasetConfig(root=str(root), **settings), rename_map=rename_map, precedent=precedent)
+    inherited = base and Inherited(base)
+    return open_dataset(DatasetConfig(root=str(root), **settings), rename_map=rename_map, inherited=inherited)
 
 
 def actions(dataset):
@@ -104,7 +104,7 @@ def test_a_map_that_swaps_joints_holds_for_its_own_dataset_alone(tmp_path):
     config = DatasetConfig(sources=[mapped, MixedSourceConfig(root=str(plain))])
     mixture = open_dataset(config)
     assert actions(mixture) == 2 * actions(opened(plain))
-    assert actions(open_dataset(config, precedent=Precedent(mixture.robot, is_own=True))) == actions(mixture)
+    assert actions(open_dataset(config, inherited=Inherited(mixture.robot, is_own=True))) == actions(mixture)
 
 
 def test_a_camera_of_the_first_data_does_not_displace_that_of_the_second(tmp_path):
@@ -172,7 +172,7 @@ def test_items_are_renamed_joined_and_resized_as_the_checkpoints_data_was(tmp_pa
     assert agent.fps == 10
 
     robot = opened(tmp_path / "data", None, swap, concat_features=PARTS, image_size=(24, 32)).robot
-    batch = open_items(config, items, None, opaque=False, precedent=Precedent(robot)).read([0], [0])
+    batch = open_map_style(config, items, None, opaque=False, inherited=Inherited(robot)).read([0], [0])
     np.testing.assert_array_equal(batch[TOP][0].permute(1, 2, 0), resize(frame[WRIST], (24, 32)))
     np.testing.assert_allclose(batch[STATE][0], EPISODES[0][STATE][0])
 
@@ -186,9 +186,9 @@ def test_items_are_reordered_and_keep_their_padding(tmp_path):
         "command": torch.arange(4.0)[SHUFFLE].expand(2, -1),
         "command_is_pad": torch.tensor([False, True]),
     }
-    dataset = open_items(config, [item], None, opaque=False, precedent=Precedent(robot))
+    dataset = open_map_style(config, [item], None, opaque=False, inherited=Inherited(robot))
     batch = dataset.read([0], [0])
-    assert "command_is_pad now follows" in corrections(config, dataset, None)[0]
+    assert "command_is_pad now follows" in dataset.samples(Windows({})).corrections()[0]
     assert batch[ACTION][0, 0].tolist() == [0, 1, 2, 3]
     assert batch["action_is_pad"].tolist() == [[False, True]]
 

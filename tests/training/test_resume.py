@@ -142,9 +142,11 @@ def test_a_finished_run_says_so(stopped, tmp_path, capsys):
 def test_resume_loads_no_earlier_batch(stopped):
     from unittest import mock
 
-    from paceline.data.samples import Samples
+    from paceline.data.lerobot.samples import LeRobotSamples
 
-    with mock.patch.object(Samples, "gather", autospec=True, side_effect=Samples.gather) as gather:
+    with mock.patch.object(
+        LeRobotSamples, "gather", autospec=True, side_effect=LeRobotSamples.gather
+    ) as gather:
         run(stopped("--steps=8"))
     assert gather.call_count == 2
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+from paceline.data.interface import Dataset
 from paceline.features import FeatureType
 
 
@@ -14,7 +15,7 @@ class DataFacts:
     features: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, dataset: Any) -> Self:
+    def of(cls, dataset: Dataset) -> Self:
         features: dict[str, dict[str, Any]] = {}
         for key, feature in dataset.features.items():
             if feature.type is FeatureType.VISUAL:

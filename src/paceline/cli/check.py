@@ -13,7 +13,7 @@ from paceline.errors import UserError
 from paceline.formatting import counted
 
 if TYPE_CHECKING:
-    from paceline.data.check import Report
+    from paceline.data.lerobot.check import Report
 
 _USAGE = (
     "Usage: paceline check DATASET [--json] [--flag=value …]\n\nDATASET is a folder or a name on the Hub.\n"
@@ -43,7 +43,7 @@ def run(argv: list[str]) -> None:
             "No dataset is given. Use `paceline check DATASET`, with a folder or a name on the Hub."
         )
 
-    from paceline.data.check import check_dataset
+    from paceline.data.lerobot.check import check_dataset
     from paceline.tracking.console import progress_bar
 
     report = check_dataset(

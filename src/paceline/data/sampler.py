@@ -1,7 +1,7 @@
 """The order of the samples: one endless stream, which is a function of the seed."""
 
 import threading
-from collections.abc import Sized
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,23 +9,21 @@ _EPOCHS_KEPT = 2
 _ORDER_KEY = 2**32  # above the key of any named draw
 
 
-class SampleStream:
+class EpochSampler:
     """Each epoch holds every sample once, in an order of its own.
 
-    If `samples.mixture` weights several datasets, each fills its share of an epoch from its own endless
-    stream instead. So none repeats a sample before it has shown all the others, give or take an epoch.
+    A `mixture` lists several datasets' sizes and weights. Each then fills its share of an epoch from its own
+    endless stream, so none repeats a sample before it has shown all the others, give or take an epoch.
     """
 
-    def __init__(self, samples: Sized, seed: int) -> None:
-        self._size, self._seed = len(samples), seed
-        mixture = getattr(samples, "mixture", None) or []
+    def __init__(self, size: int, seed: int, mixture: Sequence[tuple[int, float]] = ()) -> None:
+        self._size, self._seed = size, seed
         self._counts = [count for count, _ in mixture]
         self._quotas = _apportion(self._size, [weight for _, weight in mixture]) if mixture else []
         self._epochs: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
 
     def take(self, position: int, count: int) -> np.ndarray:
-        """The int64 indices of the samples from this position of the stream on."""
         parts = [np.empty(0, np.int64)]
         while count > 0:
             epoch, offset = divmod(position, self._size)

@@ -4,14 +4,14 @@ import contextlib
 import logging
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from paceline.checkpoint.run_folder import validation_file, write_json
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.data.map_style.dataset import ItemDataset
+from paceline.data.interface import Dataset, Samples
 from paceline.data.prefetch import prefetch
 from paceline.distributed.shared_work import Stopping, on_all_ranks
 from paceline.distributed.world import World
@@ -22,10 +22,6 @@ from paceline.formatting import abridge
 from paceline.inference.interface import Predictor
 from paceline.training.plan import DEFAULT_BATCH_SIZE
 
-if TYPE_CHECKING:
-    from paceline.data.lerobot_dataset import Dataset
-    from paceline.data.samples import Samples
-
 logger = logging.getLogger(__name__)
 
 _EXAMPLES = 4
@@ -34,11 +30,7 @@ _SURVEYED_ROWS, _SURVEYED_ITEMS, _SURVEY_BATCHES = 100_000, 1024, 32
 
 class Validation:
     def __init__(
-        self,
-        config: TrainConfig,
-        world: World,
-        policy_config: PolicyConfig,
-        dataset: "Dataset | ItemDataset",
+        self, config: TrainConfig, world: World, policy_config: PolicyConfig, dataset: Dataset
     ) -> None:
         """Scores `dataset.held_out`."""
         held_out = dataset.held_out
@@ -97,9 +89,9 @@ class Validation:
     def close(self) -> None:
         self._samples.close()
 
-    def _around(self, dataset: "Dataset | ItemDataset") -> tuple["Samples | None", Windows]:
-        """A reader of the frames around each sample's anchor. None for items, which hold what they hold."""
-        if isinstance(dataset, ItemDataset):
+    def _around(self, dataset: Dataset) -> tuple[Samples | None, Windows]:
+        """A reader of the frames around each sample's anchor. None if samples come with their own frames."""
+        if not dataset.cuts_windows:
             return None, self._windows
         return dataset.samples(windows := around_now(self._windows)), windows
 

@@ -8,7 +8,6 @@ from paceline.bridge.policy import BridgedPolicy
 from paceline.checkpoint import run_folder
 from paceline.checkpoint.state import SavedRun
 from paceline.config.codec import encode
-from paceline.data.map_style.dataset import ItemDataset, ItemSamples
 from paceline.device.selection import tune_kernels
 from paceline.policies.processor import Processor
 from paceline.tracking.trackers import Trackers, open_trackers
@@ -95,11 +94,8 @@ def _build_train_step(
 def _open_loader(context: RunContext, train_step: TrainStep, processor: Processor) -> tuple[BatchLoader, str]:
     """With the banner's words about its cache."""
     config, dataset, samples, policy = context.config, context.dataset, context.samples, train_step.policy
-    if isinstance(dataset, ItemDataset) or isinstance(samples, ItemSamples):
-        frozen, cache = None, samples.describe()
-    else:
-        with context.world.patient():
-            frozen, cache = open_frozen_cache(config, dataset, samples, policy, processor, context.precision)
+    with context.world.patient():
+        frozen, cache = open_frozen_cache(config, dataset, samples, policy, processor, context.precision)
     if frozen is not None:
         context.stack.callback(frozen.close)
     loader = BatchLoader(
@@ -123,5 +119,5 @@ def _describe(context: RunContext, train_step: TrainStep, reporter: Reporter) ->
         config=encode(context.config),
         data_fingerprint=context.dataset.fingerprint,
         unlogged=dict(train_step.meter.totals),
-        held_out=context.dataset.held_out_episodes,
+        held_out=list(context.dataset.held_out_episodes),
     )

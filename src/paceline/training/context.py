@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from paceline.bridge.config import REWARD, BridgedConfig
 from paceline.bridge.limits import bridged_layout
@@ -17,10 +16,10 @@ from paceline.compat.robot import why_lerobot_refuses
 from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.data.interface import Dataset, Inherited, Samples
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.mixing import warn_of_unmatched
-from paceline.data.lerobot_dataset import Dataset, Precedent, open_dataset
-from paceline.data.map_style.dataset import ItemDataset, ItemSamples, open_items
-from paceline.data.samples import Samples
+from paceline.data.map_style.dataset import open_map_style
 from paceline.device.precision import Precision, resolve_precision
 from paceline.distributed.layout import Layout, resolve_layout
 from paceline.distributed.world import World
@@ -33,7 +32,7 @@ from paceline.policies.module import check_module
 from paceline.tracking.trackers import check_trackers
 from paceline.training.evaluator import Evaluator
 from paceline.training.plan import Batching, resolve_batching
-from paceline.training.setup.inheritance import check_frame_rate, find_precedent
+from paceline.training.setup.inheritance import check_frame_rate, find_inherited
 from paceline.training.setup.relative_actions import with_joint_names
 from paceline.training.setup.upgrades import corrections
 from paceline.training.setup.user_inputs import UserInputs
@@ -55,8 +54,8 @@ class RunContext:
     layout: Layout
     batching: Batching
     precision: Precision
-    dataset: Dataset | ItemDataset
-    samples: Samples | ItemSamples
+    dataset: Dataset
+    samples: Samples
     evaluator: Evaluator
 
     @property
@@ -65,7 +64,7 @@ class RunContext:
 
     @property
     def corrections(self) -> list[str]:
-        return corrections(self.config, self.dataset, self.samples)
+        return corrections(self.config) + self.samples.corrections()
 
     @property
     def export_notes(self) -> list[str]:
@@ -98,10 +97,10 @@ def set_up(
     batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
     flag = asked.accelerator.mixed_precision
     precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
-    precedent = world.from_main(partial(find_precedent, asked, folder / CHECKPOINTS))
+    inherited = world.from_main(partial(find_inherited, asked, folder / CHECKPOINTS))
     with world.patient():
-        dataset = _open_data(asked, inputs, precedent, world, stack)
-        policy = _fit_to_data(asked, dataset, precedent, world)
+        dataset = _open_data(asked, inputs, inherited, world, stack)
+        policy = _fit_to_data(asked, dataset, inherited, world)
         # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
         optimizer, scheduler = resolve_optimization(replace(asked, policy=policy), launcher.grad_clip_norm)
         samples = dataset.samples(policy.windows())
@@ -134,8 +133,8 @@ def set_up(
 
 
 def _open_data(
-    asked: TrainConfig, inputs: UserInputs, precedent: Precedent, world: World, stack: contextlib.ExitStack
-) -> Dataset | ItemDataset:
+    asked: TrainConfig, inputs: UserInputs, inherited: Inherited, world: World, stack: contextlib.ExitStack
+) -> Dataset:
     if inputs.dataset is None:
         renames = asked.policy.data_renames() if isinstance(asked.policy, BridgedConfig) else {}
         data = open_dataset(
@@ -143,12 +142,12 @@ def _open_data(
             rename_map=asked.rename_map | renames,
             tolerance_s=asked.tolerance_s,
             checks_renames=False,
-            precedent=precedent,
+            inherited=inherited,
         )
-        check_frame_rate(asked, precedent, data.fps)
+        check_frame_rate(asked, inherited, data.fps)
         return data
     opaque = isinstance(asked.policy, ModuleConfig)
-    dataset = open_items(asked, inputs.dataset, inputs.held_out, opaque=opaque, precedent=precedent)
+    dataset = open_map_style(asked, inputs.dataset, inputs.held_out, opaque=opaque, inherited=inherited)
     stack.callback(dataset.close)
     if len(set(world.gather(dataset.fingerprint))) > 1:
         raise UserError(
@@ -157,7 +156,7 @@ def _open_data(
     return dataset
 
 
-def _fit_to_data(asked: TrainConfig, dataset: Any, precedent: Precedent, world: World) -> PolicyConfig:
+def _fit_to_data(asked: TrainConfig, dataset: Dataset, inherited: Inherited, world: World) -> PolicyConfig:
     policy = asked.policy
     if isinstance(policy, BridgedConfig) and {*policy.data_renames().values()} - dataset.features.keys():
         raise UserError(
@@ -179,7 +178,7 @@ def _fit_to_data(asked: TrainConfig, dataset: Any, precedent: Precedent, world: 
         return replace(policy, module=None if policy.module is None else copy.deepcopy(policy.module).cpu())
     if isinstance(policy, BridgedConfig):
         return policy.for_run(dataset.names(ACTION), world.device.type, asked.use_policy_training_preset)
-    return with_joint_names(policy, dataset, resumes=precedent.is_own)
+    return with_joint_names(policy, dataset, resumes=inherited.is_own)
 
 
 def _warn_of_idle_settings(config: TrainConfig) -> None:

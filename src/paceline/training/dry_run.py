@@ -14,7 +14,7 @@ from paceline.features import Batch
 from paceline.formatting import counted
 from paceline.policies.flow.processor import PromptProcessor
 from paceline.training.context import RunContext, set_up
-from paceline.training.measure.banner import describe_data, describe_policy, table
+from paceline.training.measure.banner import describe_policy, table
 from paceline.training.measure.footprint import estimate_footprint
 from paceline.training.measure.profiler import check_profiler
 from paceline.training.plan import Plan
@@ -57,7 +57,7 @@ def _examine(context: RunContext) -> str:
     batch = processor(processor.on_host(context.samples.gather(np.zeros(1, np.int64))))
     rows = {
         "policy": describe_policy(context, policy),
-        "data": describe_data(context),
+        "data": dataset.describe(),
         "layout": str(context.layout),
         "precision": f"{context.precision}, judged on this machine's {context.world.device.type.upper()}",
         "batch": str(context.batching),

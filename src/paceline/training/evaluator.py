@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from paceline.config.codec import encode
 from paceline.config.optimizer import EmaConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.data.interface import Dataset
 from paceline.distributed.shards import fill
 from paceline.distributed.shared_work import Stopping
 from paceline.distributed.world import World
@@ -37,10 +38,6 @@ from paceline.training.setup.lora import merged
 from paceline.training.setup.model import build_policy, whole_copy
 from paceline.training.step import TrainStep
 
-if TYPE_CHECKING:
-    from paceline.data.lerobot_dataset import Dataset
-    from paceline.data.map_style.dataset import ItemDataset
-
 logger = logging.getLogger(__name__)
 
 _ONLY_FOR_VIDEOS = ("visualization_width", "visualization_height")
@@ -49,7 +46,7 @@ _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_r
 
 class Evaluator:
     def __init__(
-        self, config: TrainConfig, dataset: "Dataset | ItemDataset", world: World, stack: contextlib.ExitStack
+        self, config: TrainConfig, dataset: Dataset, world: World, stack: contextlib.ExitStack
     ) -> None:
         self._config, self._world = config, world
         self._simulation: Simulation | None = None

@@ -50,7 +50,7 @@ class Exporter:
         write_robot(folder, config.policy, context.dataset.robot)
         if folder.name == scored_weights(config.ema):
             folder.with_name(SCORED).symlink_to(folder.name)
-        has_moved = getattr(context.dataset, "split_has_moved", False)
+        has_moved = context.dataset.split_has_moved
         write_train_config(
             folder,
             replace(context.asked, policy=config.policy, output_dir=str(context.folder)),

@@ -9,7 +9,7 @@ import logging
 import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from paceline.config.train import TrainConfig
 from paceline.data.cache.entries import FeatureCache, entry_size
 from paceline.data.cache.folder import Cache, NotCached
+from paceline.data.interface import Dataset, Samples
 from paceline.device.precision import Precision
 from paceline.distributed.shards import whole
 from paceline.features import Batch, Windows
@@ -25,10 +26,6 @@ from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, WANTED,
 from paceline.policies.flow.processor import PromptProcessor
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
-
-if TYPE_CHECKING:
-    from paceline.data.lerobot_dataset import Dataset
-    from paceline.data.samples import Samples
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +43,7 @@ class FrozenCache:
     """Stands in for `Samples.gather`, and keeps what the policy computes for the batches that it gave out."""
 
     def __init__(
-        self, rows: FeatureCache, stage: FrozenStage, dtype: torch.dtype, samples: "Samples", blind: "Samples"
+        self, rows: FeatureCache, stage: FrozenStage, dtype: torch.dtype, samples: Samples, blind: Samples
     ) -> None:
         """`blind` are the same samples without their cameras."""
         self._rows, self._stage, self._dtype = rows, stage, dtype
@@ -118,15 +115,15 @@ class FrozenCache:
 
 def open_frozen_cache(
     config: TrainConfig,
-    dataset: "Dataset",
-    samples: "Samples",
+    dataset: Dataset,
+    samples: Samples,
     policy: Policy,
     processor: Processor,
     precision: Precision,
 ) -> tuple[FrozenCache | None, str]:
     """The cache, or else the frames'; and the banner's words about either. All ranks must call this."""
     refusal = ""
-    if isinstance(policy, FlowPolicy) and isinstance(processor, PromptProcessor):
+    if dataset.is_cacheable and isinstance(policy, FlowPolicy) and isinstance(processor, PromptProcessor):
         processor.expect(dataset.tasks)
         try:
             frozen = _open(config, dataset, samples, policy, processor, precision)
@@ -141,8 +138,8 @@ def open_frozen_cache(
 
 def _open(
     config: TrainConfig,
-    dataset: "Dataset",
-    samples: "Samples",
+    dataset: Dataset,
+    samples: Samples,
     policy: FlowPolicy,
     processor: PromptProcessor,
     precision: Precision,

@@ -10,12 +10,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from paceline.config.train import TrainConfig
+from paceline.data.cache.resident_frames import ResidentFrames, spare_bytes
+from paceline.data.interface import Samples
 from paceline.data.prefetch import prefetch
-from paceline.data.sampler import SampleStream
-from paceline.data.samples import Samples
 from paceline.data.transforms.augment import Augmenter
 from paceline.device.cuda_graphs import WARM_UP_CALLS, refusal
-from paceline.device.resident_frames import ResidentFrames, spare_bytes
 from paceline.device.transfer import on_gpu, pinned
 from paceline.distributed.world import World
 from paceline.features import Batch
@@ -25,7 +24,6 @@ from paceline.rng import draw
 from paceline.training.plan import Plan, Progress
 
 if TYPE_CHECKING:
-    from paceline.data.map_style.dataset import ItemSamples
     from paceline.training.frozen_cache import FrozenCache
 
 _SETTLING_STEPS = WARM_UP_CALLS + 3
@@ -47,7 +45,7 @@ class BatchLoader:
     def __init__(
         self,
         config: TrainConfig,
-        samples: "Samples | ItemSamples",
+        samples: Samples,
         policy: Policy,
         processor: Processor,
         plan: Plan,
@@ -58,7 +56,7 @@ class BatchLoader:
         self._samples, self._frozen, self._world = samples, frozen, world
         self._processor = processor.to(world.device)
         self._seed, self._batching, self._start = config.seed, plan.batching, replace(start)
-        self._stream = SampleStream(samples, config.seed)
+        self._sampler = samples.sampler(config.seed)
         self._augmenter = Augmenter(config.dataset.image_transforms, config.policy.cameras)
         if config.accelerator.cuda_graphs and self._augmenter.on_host:
             raise refusal(
@@ -127,9 +125,8 @@ class BatchLoader:
     def _upload_frames(self) -> None:
         asked = self._resident_gb
         budget = asked * 1e9 if asked else spare_bytes(self._world.device, self._weights)
-        if isinstance(self._samples, Samples):
-            with self._world.patient():
-                self._resident.upload(self._samples.cached_frames(), budget)
+        with self._world.patient():
+            self._resident.upload(self._samples.cached_frames(), budget)
 
     def _jobs(self, plan: Plan) -> Iterator[tuple[int, int]]:
         for step in range(self._start.step + 1, plan.steps + 1):
@@ -140,7 +137,7 @@ class BatchLoader:
         step, part = job
         size, total = self._batching.size, self._batching.total
         position = self._start.samples + (step - self._start.step - 1) * total
-        indices = self._stream.take(position, total)
+        indices = self._sampler.take(position, total)
         first = (part * self._world.size + self._world.rank) * size
         loaded = MicroBatch(
             self._processor.on_host(
@@ -154,9 +151,7 @@ class BatchLoader:
     def _gather(self, indices: np.ndarray, position: int, as_example: bool) -> Batch:
         if self._frozen is not None:
             return (self._frozen.blank if as_example else self._frozen.gather)(indices)
-        if isinstance(self._samples, Samples):
-            return self._samples.gather(indices, as_slots=self._resident.cameras)
-        return self._samples.gather(indices, position)
+        return self._samples.gather(indices, position, as_slots=self._resident.cameras)
 
     def _count(self, term: LossTerm, indices: np.ndarray) -> int:
         entries = len(indices) if term.unpadded is None else self._samples.unpadded(term.unpadded, indices)

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paceline.data.findings import Findings, Unreadable
-from paceline.data.storage.files import read_json
+from paceline.data.storage.files import INFO, read_json
 from paceline.errors import UserError
 
-INFO = "meta/info.json"
 _CHANNEL_COUNTS = (1, 3, 4)
 _MOST_AXES = 8
 _CAMERA_DTYPES: dict[str, Literal["video", "image"]] = {"video": "video", "image": "image"}

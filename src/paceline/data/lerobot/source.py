@@ -8,11 +8,11 @@ from pathlib import Path
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig, SourceConfig
 from paceline.data.findings import Findings
 from paceline.data.lerobot.catalog import Catalog, Entry, read_catalog
-from paceline.data.lerobot.info import INFO, Column, Info, read_info
+from paceline.data.lerobot.info import Column, Info, read_info
 from paceline.data.lerobot.locate import locate
 from paceline.data.lerobot.rows import MAX_FRAMES
 from paceline.data.lerobot.selection import Recipe, select_features
-from paceline.data.storage.files import Folder
+from paceline.data.storage.files import INFO, Folder
 from paceline.errors import UserError
 from paceline.formatting import abridge
 from paceline.launch.resources import usable_memory

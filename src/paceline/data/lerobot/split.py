@@ -6,22 +6,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from paceline.config.dataset import DatasetConfig
+from paceline.data.interface import EpisodeId
 from paceline.data.lerobot.source import Source
 from paceline.data.lerobot.table import Episode, Table
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
 from paceline.formatting import abridge
 
-Mark = tuple[int, int, str]
-"""An episode's dataset by its place in the mixture, its index, and a digest by which it is known if renumbered."""
 
-
-def mark(episode: Episode, table: Table, sources: list[Source]) -> Mark:
+def identify(episode: Episode, table: Table, sources: list[Source]) -> EpisodeId:
     return sources.index(episode.source), episode.entry.index, _digest(episode, table)
 
 
 def split(
-    table: Table, sources: list[Source], config: DatasetConfig, kept: Sequence[Mark]
+    table: Table, sources: list[Source], config: DatasetConfig, kept: Sequence[EpisodeId]
 ) -> tuple[list[Episode], list[Episode]]:
     """The episodes to train on, and the held-out ones. `kept` are those that a resumed run has held out."""
     held = _found_again(kept, table, sources) or _named(table, sources) or _share(table, config.eval_split)
@@ -37,7 +35,7 @@ def split(
     return training, [episode for episode in table.episodes if episode in held]
 
 
-def _found_again(kept: Sequence[Mark], table: Table, sources: list[Source]) -> set[Episode]:
+def _found_again(kept: Sequence[EpisodeId], table: Table, sources: list[Source]) -> set[Episode]:
     """Deleting or merging episodes renumbers the others, so the content decides."""
     by_place = {(sources.index(each.source), each.entry.index): each for each in table.episodes if kept}
     held, moved = set(), set()

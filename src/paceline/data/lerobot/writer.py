@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from paceline.data.moments import pixel_histogram, pixel_stats, vector_stats
+from paceline.data.statistics import pixel_histogram, pixel_stats, vector_stats
 from paceline.errors import UserError
 from paceline.features import TASK
 

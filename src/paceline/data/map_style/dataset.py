@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
@@ -19,10 +19,10 @@ from paceline.config.dataset import DatasetConfig, SourceConfig
 from paceline.config.train import TrainConfig
 from paceline.data import statistics
 from paceline.data.findings import Findings
-from paceline.data.lerobot_dataset import Precedent
+from paceline.data.interface import Dataset, Inherited, Sampler, Samples
 from paceline.data.map_style.form import robot_of, translate
 from paceline.data.map_style.reader import ItemReader
-from paceline.data.moments import vector_stats
+from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
 from paceline.features import (
     ACTION,
@@ -45,9 +45,9 @@ logger = logging.getLogger(__name__)
 _SURVEYED, _SURVEY_BATCH = 2048, 32
 
 
-def open_items(
-    config: TrainConfig, training: Any, held_out: Any, *, opaque: bool, precedent: Precedent
-) -> "ItemDataset":
+def open_map_style(
+    config: TrainConfig, training: Any, held_out: Any, *, opaque: bool, inherited: Inherited
+) -> "MapStyleDataset":
     """`opaque` items go to the model as they are. Others are dicts of LeRobot's features."""
     given = [training] if held_out is None else [training, held_out]
     for dataset in given:
@@ -58,26 +58,27 @@ def open_items(
     if not kept:
         raise UserError(f"dataset.eval_split={config.dataset.eval_split} holds out every item. Lower it.")
     reader = ItemReader(given, config.num_workers)
-    base = precedent.robot if precedent.sets_features and not config.dataset.new_robot else Robot()
+    base = inherited.robot if inherited.sets_features and not config.dataset.new_robot else Robot()
     base = replace(base, fps=None) if config.finetune.allow_new_fps else base
     robot = Robot() if opaque else robot_of(reader.read(0, [0], [0]), base, config.rename_map)
-    data = ItemDataset(config.seed, robot, reader, 0, range(kept), opaque)
+    data = MapStyleDataset(config, robot, reader, 0, range(kept), opaque)
     if held_out is not None:
-        data.held_out = ItemDataset(config.seed, robot, reader, 1, range(len(held_out)), opaque)
+        data.held_out = MapStyleDataset(config, robot, reader, 1, range(len(held_out)), opaque)
     elif kept < size:
-        data.held_out = ItemDataset(config.seed, robot, reader, 0, range(kept, size), opaque)
+        data.held_out = MapStyleDataset(config, robot, reader, 0, range(kept, size), opaque)
     return data
 
 
-class ItemDataset:
+class MapStyleDataset(Dataset):
+    cuts_windows = is_cacheable = False
+    held_out: "MapStyleDataset | None"
+
     def __init__(
-        self, seed: int, robot: Robot, reader: ItemReader, number: int, rows: range, opaque: bool
+        self, config: TrainConfig, robot: Robot, reader: ItemReader, number: int, rows: range, opaque: bool
     ) -> None:
-        self._seed, self.robot = seed, robot
+        self._seed, self.rename_map, self.robot = config.seed, config.rename_map, robot
         self._reader, self._number, self._rows = reader, number, rows
         self.opaque = opaque
-        self.held_out: ItemDataset | None = None
-        self.held_out_episodes: list[tuple[int, int, str]] = []
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -100,14 +101,19 @@ class ItemDataset:
     @cached_property
     def tasks(self) -> list[str]:
         """Those of a few items."""
-        return [] if self.opaque else list(dict.fromkeys(self._read_spread(_SURVEY_BATCH).get(TASK, [])))
+        indices = self._spread(_SURVEY_BATCH)
+        return [] if self.opaque else list(dict.fromkeys(self.read(indices, indices).get(TASK, [])))
 
-    @property
+    @cached_property
     def known_names(self) -> set[str]:
         return {
             *self.features,
             *(name for key in self.features for each in self.robot.origins(key) for name in each.columns),
         }
+
+    def describe(self) -> str:
+        held_out = "" if self.held_out is None else f", and {len(self.held_out):,} held out"
+        return f"{len(self):,} items{held_out}" + "; nothing is normalized" * self.opaque
 
     def names(self, key: str) -> list[str]:
         return [str(joint) for joint in range(self.features[key].shape[0])] if key in self.features else []
@@ -128,7 +134,7 @@ class ItemDataset:
         for key, rows in vectors.items():
             if not (values := torch.cat(rows).double()).isfinite().all():
                 raise UserError(f"{key} has values that aren't finite. Leave those items out.")
-            found = vector_stats(values.numpy())
+            found = statistics.vector_stats(values.numpy())
             stats[key] = statistics.bounded(key, found, self.names(key), key == ACTION, findings)
         findings.report()
         return {key: {name: v.astype(np.float32) for name, v in each.items()} for key, each in stats.items()}
@@ -152,8 +158,8 @@ class ItemDataset:
             )
         return digest.hexdigest()[:32]
 
-    def samples(self, windows: Windows) -> "ItemSamples":
-        return ItemSamples(self, windows)
+    def samples(self, windows: Windows) -> Samples:
+        return MapStyleSamples(self, windows)
 
     def close(self) -> None:
         self._reader.close()
@@ -161,14 +167,11 @@ class ItemDataset:
     def _spread(self, most: int) -> list[int]:
         return np.linspace(0, len(self) - 1, min(most, len(self))).round().astype(int).tolist()
 
-    def _read_spread(self, most: int) -> Any:
-        return self.read(indices := self._spread(most), indices)
 
+class MapStyleSamples(Samples):
+    """An item holds its own windows, which are only checked."""
 
-class ItemSamples:
-    """What `Samples` is to a LeRobot dataset. An item holds its own windows, which are only checked."""
-
-    def __init__(self, dataset: ItemDataset, windows: Windows) -> None:
+    def __init__(self, dataset: MapStyleDataset, windows: Windows) -> None:
         self._dataset, self._offsets = dataset, windows.offsets
         # By feature, each item's entries that aren't padding; -1 until it has been read.
         self._unpadded: dict[str, np.ndarray] = {}
@@ -183,8 +186,12 @@ class ItemSamples:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def gather(self, indices: np.ndarray, position: int | None = None) -> Batch:
-        """`position` is that of the first in the stream of samples. Without one, an item never varies."""
+    def sampler(self, seed: int) -> Sampler:
+        return EpochSampler(len(self), seed)
+
+    def gather(
+        self, indices: np.ndarray, position: int | None = None, as_slots: Container[str] = ()
+    ) -> Batch:
         positions = indices.tolist() if position is None else range(position, position + len(indices))
         items = self._dataset.read(indices.tolist(), positions)
         batch: Batch = {"index": torch.tensor(indices)}
@@ -209,14 +216,13 @@ class ItemSamples:
             self.gather(unread)
         return int(self._unpadded[key][indices].sum())
 
-    def prepare(self) -> None:
-        pass
-
     def describe(self) -> str:
         return "none; each item is read when it is needed"
 
-    def close(self) -> None:
-        pass
+    def corrections(self) -> list[str]:
+        typed, made = self._dataset.rename_map, self._dataset.robot.made
+        lost = [pad_key(old) for old in typed if pad_key(old) in made and pad_key(old) not in typed]
+        return [f"{key} now follows its feature's new name, and so takes effect" for key in lost]
 
     def _window(self, key: str, values: Tensor) -> Tensor:
         offsets, shape = self._offsets[key], self._dataset.features[key].shape
@@ -235,8 +241,7 @@ def _feature(key: str, batch: Any) -> Feature:
     if not isinstance(batch, Tensor) or batch.ndim < 2:
         raise UserError(f"An item's {key} must be a tensor or an array with at least one axis.")
     if not key.startswith("observation.image"):
-        kind = vector_type(key)
-        return Feature(kind, (batch.shape[-1],))
+        return Feature(vector_type(key), (batch.shape[-1],))
     if batch.ndim < 4 or batch.shape[-3] != 3 or (batch.dtype != torch.uint8 and batch.max() > 1.001):
         raise UserError(
             f"An item's {key} is {batch.dtype} {tuple(batch.shape[1:])}, up to {batch.max():g}. "

@@ -14,6 +14,8 @@ import pyarrow.parquet as pq
 from paceline.config import text
 from paceline.data.findings import Unreadable
 
+INFO = "meta/info.json"
+"""The file that makes a folder a dataset."""
 MAX_RECORDS = 2_000_000
 """In a file of episodes, of their statistics or of tasks."""
 MAX_JSONL_BYTES = 256 * 2**20

@@ -12,9 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from paceline.config.dataset import REPO_ID, SourceConfig
-from paceline.data.lerobot.info import INFO
 from paceline.data.prefetch import prefetch
-from paceline.data.storage.files import Folder
+from paceline.data.storage.files import INFO, Folder
 from paceline.errors import UserError
 
 log = logging.getLogger(__name__)

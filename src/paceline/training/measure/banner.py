@@ -6,8 +6,7 @@ from torch import nn
 from paceline.bridge.limits import CAVEATS
 from paceline.config.codec import encode
 from paceline.config.module import ModuleConfig
-from paceline.data.map_style.dataset import ItemDataset
-from paceline.formatting import abridge, counted
+from paceline.formatting import counted
 from paceline.policies.interface import Policy
 from paceline.training.context import RunContext
 from paceline.training.step import TrainStep
@@ -19,7 +18,7 @@ def banner(context: RunContext, train_step: TrainStep, cache: str) -> str:
     epochs = (progress.samples + (plan.steps - progress.step) * plan.batching.total) / len(samples)
     rows = {
         "policy": describe_policy(context, train_step.policy),
-        "data": describe_data(context),
+        "data": context.dataset.describe(),
         "cache": cache,
         "devices": f"{world.size} × {_device(world.device)}"
         + (f", started by {world.placement.launcher}" if world.placement.launcher else ""),
@@ -47,21 +46,6 @@ def describe_policy(context: RunContext, policy: Policy) -> str:
     total = sum(parameter.numel() for parameter in policy.parameters())
     trainable = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
     return f"{name} ({start}), {total:,} parameters, {trainable:,} trainable"
-
-
-def describe_data(context: RunContext) -> str:
-    data = context.dataset
-    if isinstance(data, ItemDataset):
-        held_out = "" if data.held_out is None else f", and {len(data.held_out):,} held out"
-        return f"{len(data):,} items{held_out}" + "; nothing is normalized" * data.opaque
-    mixed = len(data.robot.recordings) > 1
-    names = [
-        f"{index} of dataset {source}" if mixed else index for source, index, _ in data.held_out_episodes
-    ]
-    held_out = f", and {len(names)} held out ({abridge(names, 12)})" if names else ""
-    return (
-        f"{counted(data.num_episodes, 'episode')}{held_out}; {data.num_frames:,} frames at {data.fps:g} fps"
-    )
 
 
 def _device(device: torch.device) -> str:

@@ -9,14 +9,14 @@ from paceline.checkpoint.state import WEIGHTS, read_state
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode
 from paceline.config.train import TrainConfig
-from paceline.data.lerobot_dataset import Precedent
+from paceline.data.interface import Inherited
 from paceline.errors import UserError
 from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)
 
 
-def find_precedent(config: TrainConfig, checkpoints: Path) -> Precedent:
+def find_inherited(config: TrainConfig, checkpoints: Path) -> Inherited:
     """A resume must not need the checkpoint that its run began from, which may have moved on or away."""
     fine_tunes, own = config.policy.pretrained_path is not None, None
     for checkpoint in reversed(step_folders(checkpoints)):
@@ -27,7 +27,7 @@ def find_precedent(config: TrainConfig, checkpoints: Path) -> Precedent:
                 if int(checkpoint.name):
                     return own
     if config.policy.pretrained_path is None:
-        return Precedent()
+        return Inherited()
     # A run that has trained nothing starts again if the command has changed, so its base still decides.
     try:
         base = read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
@@ -35,17 +35,17 @@ def find_precedent(config: TrainConfig, checkpoints: Path) -> Precedent:
         if own is None:
             raise
         return own
-    return Precedent(base.robot, may_resize=config.finetune.restart_resized)
+    return Inherited(base.robot, may_resize=config.finetune.restart_resized)
 
 
-def _of_own(config: TrainConfig, checkpoint: Path, fine_tunes: bool) -> Precedent:
+def _of_own(config: TrainConfig, checkpoint: Path, fine_tunes: bool) -> Inherited:
     saved, robot = read_state(checkpoint), read_pretrained(checkpoint / WEIGHTS).robot
     before = decode(TrainConfig, saved.config).dataset
     choices = [
         (each.eval_split, [source.eval_episodes for source in each.each_source()])
         for each in (before, config.dataset)
     ]
-    return Precedent(
+    return Inherited(
         robot if saved.format_version > 1 else Robot(),
         is_own=True,
         sets_features=fine_tunes,
@@ -53,9 +53,9 @@ def _of_own(config: TrainConfig, checkpoint: Path, fine_tunes: bool) -> Preceden
     )
 
 
-def check_frame_rate(config: TrainConfig, precedent: Precedent, fps: float) -> None:
-    before = precedent.robot.fps
-    if precedent.is_own or before is None or abs(before - fps) <= 1e-3 * before:
+def check_frame_rate(config: TrainConfig, inherited: Inherited, fps: float) -> None:
+    before = inherited.robot.fps
+    if inherited.is_own or before is None or abs(before - fps) <= 1e-3 * before:
         return
     if not (config.finetune.allow_new_fps or config.dataset.new_robot):
         raise UserError(

@@ -9,9 +9,8 @@ from paceline.compat.pretrained import read_pretrained
 from paceline.config.dataset import SourceConfig
 from paceline.config.policy import PolicyConfig
 from paceline.data.findings import Findings
-from paceline.data.lerobot_dataset import Dataset
-from paceline.data.moments import vector_stats
-from paceline.data.statistics import bounded
+from paceline.data.interface import Dataset
+from paceline.data.statistics import bounded, vector_stats
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Stats, Windows, pad_key
 from paceline.policies.pi0.config import Pi0Config

@@ -11,7 +11,7 @@ from paceline.bridge.weights import checked_weights
 from paceline.checkpoint.state import WEIGHTS
 from paceline.compat.pretrained import Pretrained, read_pretrained
 from paceline.config.train import TrainConfig
-from paceline.data.lerobot_dataset import Dataset
+from paceline.data.interface import Dataset
 from paceline.distributed.world import World
 from paceline.errors import UserError
 from paceline.features import Stats
@@ -69,7 +69,7 @@ def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
         ) from error
 
 
-def first_processor(config: TrainConfig, dataset: Any, resume: Resume | None, world: World) -> Processor:
+def first_processor(config: TrainConfig, dataset: Dataset, resume: Resume | None, world: World) -> Processor:
     """Rank 0 alone reads the checkpoint."""
     policy = config.policy
     if isinstance(policy, FlowConfig):

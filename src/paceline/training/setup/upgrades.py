@@ -5,10 +5,6 @@ from dataclasses import replace
 
 from paceline.checkpoint.state import SavedRun
 from paceline.config.train import TrainConfig
-from paceline.data.lerobot_dataset import Dataset
-from paceline.data.map_style.dataset import ItemDataset
-from paceline.data.samples import Samples
-from paceline.features import pad_key
 from paceline.optim.presets import resolve_optimization
 from paceline.policies.act.config import ACTConfig
 from paceline.policies.pi0.config import Pi0Config
@@ -42,21 +38,9 @@ def as_it_ran(saved: SavedRun, config: TrainConfig) -> tuple[TrainConfig, dict[s
     return config, causes
 
 
-def corrections(config: TrainConfig, dataset: object, samples: object) -> list[str]:
+def corrections(config: TrainConfig) -> list[str]:
     """What these settings now compute otherwise than in format 1. No flag brings those faults back."""
     found = []
     if isinstance(config.policy, Pi0Config):
         found.append("actions past an episode's end are now left out of the loss, as in LeRobot")
-    if isinstance(dataset, Dataset) and isinstance(samples, Samples):
-        origins = (entry for recording in dataset.robot.recordings for entry in recording.items())
-        reordered = dict.fromkeys(key for key, origin in origins if origin.order)
-        found += [
-            f"the joints of {key} are now matched by name, and no longer by position" for key in reordered
-        ]
-        videos = samples.corrections().items()
-        found += [f"the video of {key} is now {' and '.join(changes)}" for key, changes in videos if changes]
-    if isinstance(dataset, ItemDataset):
-        typed = config.rename_map
-        lost = [old for old in typed if pad_key(old) in dataset.robot.made and pad_key(old) not in typed]
-        found += [f"{pad_key(old)} now follows its feature's new name, and so takes effect" for old in lost]
     return found

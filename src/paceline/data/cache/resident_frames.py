@@ -1,17 +1,15 @@
 """Cached frames kept on the device, so that a batch brings only their numbers across."""
 
 import logging
+import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.data.interface import CachedFrames
 from paceline.features import Batch
-
-if TYPE_CHECKING:
-    from paceline.data.cache.frames import Frames
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +30,10 @@ class ResidentFrames:
         self.cameras: dict[str, Tensor] = {}
         """uint8 (slots, H, W, 3). Replaced whole, since the loader's threads read it."""
 
-    def upload(self, cached: Mapping[str, "Frames"], budget_bytes: float) -> None:
+    def upload(self, cached: Mapping[str, CachedFrames], budget_bytes: float) -> None:
         """As many whole cameras as fit. The others go on arriving with each batch."""
         for key, pixels in cached.items():
-            if pixels.size > budget_bytes:
+            if (size := math.prod(pixels.shape)) > budget_bytes:
                 continue
             try:
                 frames = torch.empty(pixels.shape, dtype=torch.uint8, device=self._device)
@@ -46,9 +44,9 @@ class ResidentFrames:
             slots = np.arange(len(frames))
             for first in range(0, len(frames), count):
                 frames[first : first + count] = torch.from_numpy(pixels.read(slots[first : first + count]))
-            budget_bytes -= pixels.size
+            budget_bytes -= size
             self.cameras = self.cameras | {key: frames}
-            logger.info("%s now stays on %s: %.2f GB.", key, self._device, pixels.size / 1e9)
+            logger.info("%s now stays on %s: %.2f GB.", key, self._device, size / 1e9)
 
     def fill(self, batch: Batch) -> Batch:
         """Slots become images, laid out as the host's are. Batches loaded before the upload have theirs."""

@@ -11,9 +11,9 @@ import numpy as np
 from paceline.data.cache.buffers import Buffers
 from paceline.data.cache.entries import FeatureCache, Write, entry_size
 from paceline.data.cache.folder import Cache, NotCached
-from paceline.data.cache.packing import Packing
+from paceline.data.lerobot.cameras.camera import Camera
+from paceline.data.lerobot.cameras.packing import Packing
 from paceline.data.media import pictures
-from paceline.data.media.camera import Camera
 from paceline.data.prefetch import on_all_cores
 
 log = logging.getLogger(__name__)

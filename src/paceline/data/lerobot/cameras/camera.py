@@ -8,8 +8,8 @@ from contextlib import suppress
 import numpy as np
 
 from paceline.data.findings import Unreadable
+from paceline.data.lerobot.cameras.clips import Clip, check_size, find_clips
 from paceline.data.lerobot.table import Episode
-from paceline.data.media.clips import Clip, check_size, find_clips
 from paceline.data.media.pictures import Pictures, RowGroups
 from paceline.data.storage.files import content_mark
 from paceline.errors import UserError

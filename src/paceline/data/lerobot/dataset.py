@@ -1,55 +1,36 @@
-"""The data of a run: one dataset or several, read in place."""
+"""One LeRobot dataset or several, read in place."""
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data import statistics
 from paceline.data.cache.folder import Cache
-from paceline.data.cache.frames import Frames
+from paceline.data.interface import Dataset, Inherited, Samples
+from paceline.data.lerobot import stored_stats
+from paceline.data.lerobot.cameras.camera import Camera
+from paceline.data.lerobot.cameras.clips import media_file
+from paceline.data.lerobot.cameras.frames import Frames
 from paceline.data.lerobot.joints import match_joints
 from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
-from paceline.data.lerobot.split import Mark, mark, split
+from paceline.data.lerobot.split import identify, split
 from paceline.data.lerobot.table import Episode, Table, load_table
-from paceline.data.media.camera import Camera
-from paceline.data.media.clips import media_file
+from paceline.data.statistics import FeatureStats, bounded
 from paceline.data.storage.files import content_mark
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
-from paceline.formatting import abridge
+from paceline.formatting import abridge, counted
 from paceline.robot import Robot
-
-if TYPE_CHECKING:
-    from paceline.data.samples import Samples
 
 log = logging.getLogger(__name__)
 
 _MOST_TASKS = 1000
-
-
-@dataclass(frozen=True)
-class Precedent:
-    """What the data must agree with: the checkpoint that is fine-tuned, or the run's own last one."""
-
-    robot: Robot = field(default_factory=Robot)
-    is_own: bool = False
-    sets_features: bool = True
-    """Whether what the flags leave open is joined, renamed and resized as it was for the robot."""
-    held_out: Sequence[Mark] = ()
-    may_resize: bool = False
-    """The user has said that a vector may have another size, and so other joints."""
-
-    def robot_for(self, source: int, sources: int) -> Robot | None:
-        if not self.sets_features:
-            return None
-        return self.robot.of_source(source, sources) if self.is_own else self.robot
 
 
 def open_dataset(
@@ -58,32 +39,32 @@ def open_dataset(
     rename_map: Mapping[str, str] | None = None,
     tolerance_s: float = 1e-4,
     checks_renames: bool = True,
-    precedent: Precedent | None = None,
-) -> "Dataset":
-    """Read the metadata and the rows. Cameras are left alone until `Dataset.samples` asks for them."""
+    inherited: Inherited | None = None,
+) -> "LeRobotDataset":
+    """Read the metadata and the rows. Cameras are left alone until `samples` asks for them."""
     if config.video_backend not in (None, "pyav"):
         log.info("Video is decoded with PyAV, not with %s.", config.video_backend)
-    precedent, each = precedent or Precedent(), config.each_source()
-    if precedent.sets_features and config.image_size is None and (size := precedent.robot.image_size):
+    inherited, each = inherited or Inherited(), config.each_source()
+    if inherited.sets_features and config.image_size is None and (size := inherited.robot.image_size):
         log.info("Cameras are resized to %d×%d, as they were for the checkpoint.", *size)
         config = replace(config, image_size=size)
     sources = [
-        open_source(source, config, rename_map or {}, precedent.robot_for(number, len(each)))
+        open_source(source, config, rename_map or {}, inherited.robot_for(number, len(each)))
         for number, source in enumerate(each)
     ]
     check_flags_matched(config, (rename_map or {}) if checks_renames else {}, sources)
     _report(sources)
     check_limits(sources)  # before anything is made for each joint
     features = shared_features(sources, config.image_size)
-    sizes = {key: feature.shape[0] for key, feature in features.items() if precedent.may_resize}
+    sizes = {key: feature.shape[0] for key, feature in features.items() if inherited.may_resize}
     kept = {
-        key: names for key, names in precedent.robot.joints.items() if sizes.get(key) in (None, len(names))
+        key: names for key, names in inherited.robot.joints.items() if sizes.get(key) in (None, len(names))
     }
-    joints = match_joints(sources, config, replace(precedent.robot, joints=kept), precedent.is_own)
+    joints = match_joints(sources, config, replace(inherited.robot, joints=kept), inherited.is_own)
     recordings = tuple({key: recipe.origin for key, recipe in each.recipes.items()} for each in sources)
-    inherited = precedent.robot if precedent.sets_features and not config.new_robot else Robot()
+    base = inherited.robot if inherited.sets_features and not config.new_robot else Robot()
     known = {name for source in sources for name in source.known_names}
-    renames = inherited.renames_beside(known, rename_map or {})
+    renames = base.renames_beside(known, rename_map or {})
     for source in sources:
         source.fetch()
     table = load_table(sources)
@@ -91,16 +72,20 @@ def open_dataset(
 
     tasks = tuple(table.tasks[:_MOST_TASKS])
     robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames, tasks)
-    training, held_out = split(table, sources, config, precedent.held_out)
-    dataset = Dataset(config, features, robot, table, training, tolerance_s)
+    training, held_out = split(table, sources, config, inherited.held_out)
+    dataset = LeRobotDataset(config, features, robot, table, training, tolerance_s)
     if held_out:
-        dataset.held_out = Dataset(config, features, robot, table, held_out, tolerance_s, training=dataset)
+        dataset.held_out = LeRobotDataset(
+            config, features, robot, table, held_out, tolerance_s, training=dataset
+        )
         dataset.split_has_moved = held_out != split(table, sources, config, ())[1]
-        dataset.held_out_episodes = [mark(episode, table, sources) for episode in held_out]
+        dataset.held_out_episodes = [identify(episode, table, sources) for episode in held_out]
     return dataset
 
 
-class Dataset:
+class LeRobotDataset(Dataset):
+    cuts_windows = is_cacheable = True
+
     def __init__(
         self,
         config: DatasetConfig,
@@ -109,7 +94,7 @@ class Dataset:
         table: Table,
         episodes: list[Episode],
         tolerance_s: float,
-        training: "Dataset | None" = None,
+        training: "LeRobotDataset | None" = None,
     ) -> None:
         self._config, self._table, self._episodes, self._tolerance_s = config, table, episodes, tolerance_s
         self._sources = list(dict.fromkeys(episode.source for episode in episodes))
@@ -117,10 +102,7 @@ class Dataset:
         self._cameras: dict[str, Camera] = {}
         self._stats: Stats = {}
         self.features, self.robot = features, robot
-        self.held_out: Dataset | None = None
-        self.held_out_episodes: list[Mark] = []
-        self.split_has_moved = False
-        """The run holds out other episodes than its settings would choose today."""
+        self.known_names = {name for source in self._sources for name in source.known_names}
         self.num_episodes = len(episodes)
         self.num_frames = sum(episode.length for episode in episodes)
         fps = self._sources[0].info.fps
@@ -132,13 +114,13 @@ class Dataset:
         ids = (i for e in self._episodes for i in np.unique(self._table.task_ids[e.rows]).tolist())
         return [self._table.tasks[i] for i in dict.fromkeys(ids)]
 
-    @property
-    def known_names(self) -> set[str]:
-        """Every name that a feature had along the way."""
-        return {name for source in self._sources for name in source.known_names}
+    def describe(self) -> str:
+        mixed = len(self._sources) > 1
+        names = [f"{index} of dataset {n}" if mixed else index for n, index, _ in self.held_out_episodes]
+        held_out = f", and {len(names)} held out ({abridge(names, 12)})" if names else ""
+        return f"{counted(self.num_episodes, 'episode')}{held_out}; {self.num_frames:,} frames at {self.fps:g} fps"
 
     def names(self, key: str) -> list[str]:
-        """The names of a vector's joints."""
         return self._sources[0].recipes[key].joints
 
     @property
@@ -146,7 +128,7 @@ class Dataset:
         return self.stats_of(self.features)
 
     def stats_of(self, keys: Iterable[str]) -> Stats:
-        """The statistics of these features alone. Held-out episodes have the training episodes'."""
+        """Held-out episodes have the training episodes'."""
         if self._training is not None:
             return self._training.stats_of(keys)
         keys = list(keys)
@@ -158,7 +140,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Identifies the content, wherever it lies. Video and images count by samples of their files."""
+        """Video and images count by samples of their files."""
         table, tasks = self._table, {task: number for number, task in enumerate(sorted(self.tasks))}
         shapes = [(key, feature.shape) for key, feature in self.features.items()]
         digest = hashlib.sha256(repr((self.fps, shapes, list(tasks))).encode())
@@ -178,9 +160,8 @@ class Dataset:
             digest.update(content_mark(source.root / name))
         return digest.hexdigest()[:32]
 
-    def samples(self, windows: Windows) -> "Samples":
-        """Refuses any fault in what these windows read."""
-        from paceline.data.samples import Samples
+    def samples(self, windows: Windows) -> Samples:
+        from paceline.data.lerobot.samples import LeRobotSamples  # a refusal needn't wait for torch to load
 
         if unknown := [key for key in windows.offsets if key not in self.features]:
             raise UserError(
@@ -194,10 +175,10 @@ class Dataset:
         _report(self._sources)
         cache = Cache(self._config.cache_dir, self._config.cache_gb)
         frames = {camera.key: Frames(camera, cache) for camera in cameras}
-        return Samples(self._table, self._episodes, windows, frames)
+        return LeRobotSamples(self._table, self._episodes, windows, frames)
 
     def frames_identity(self, key: str) -> str:
-        """Unlike the fingerprint, it changes whenever a camera's pixels might, even with a copy."""
+        """Unlike the fingerprint, it changes even with a copy."""
         return self._camera(key).identity()
 
     def _camera(self, key: str) -> Camera:
@@ -207,21 +188,21 @@ class Dataset:
 
     @cached_property
     def _stored_stats(self) -> dict[str, Any] | None:
-        return statistics.read_stored(self._sources[0], self._config)
+        return stored_stats.read_stored(self._sources[0], self._config)
 
-    def _find_stats(self, key: str) -> statistics.FeatureStats:
+    def _find_stats(self, key: str) -> FeatureStats:
         first = self._sources[0]
-        stored = statistics.usable(self._stored_stats, first, key)
+        stored = stored_stats.usable(self._stored_stats, first, key)
         if self.features[key].type is not FeatureType.VISUAL:
-            stats = statistics.of_vectors(key, self._table.values(key, self._episodes), stored, first)
-            return statistics.bounded(key, stats, self.names(key), key == ACTION, first.findings)
+            stats = stored_stats.of_vectors(key, self._table.values(key, self._episodes), stored, first)
+            return bounded(key, stats, self.names(key), key == ACTION, first.findings)
 
         def camera() -> Camera:
             found = self._camera(key)
             _report(self._sources)
             return found
 
-        return statistics.of_pictures(key, camera, stored, first, self._config.use_imagenet_stats)
+        return stored_stats.of_pictures(key, camera, stored, first, self._config.use_imagenet_stats)
 
 
 def _report(sources: list[Source]) -> None:

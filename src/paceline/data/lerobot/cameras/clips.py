@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from paceline.data.findings import Unreadable, name_episodes
+from paceline.data.lerobot.cameras.timing import TAIL, Timeline
 from paceline.data.lerobot.catalog import Entry
 from paceline.data.lerobot.info import Column
 from paceline.data.lerobot.source import Source
 from paceline.data.lerobot.table import Episode
 from paceline.data.media.pictures import Pictures, RowGroups, open_pictures
-from paceline.data.media.timing import TAIL, Timeline
 from paceline.data.storage.files import content_mark
 from paceline.features import FeatureType
 

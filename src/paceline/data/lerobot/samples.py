@@ -8,21 +8,24 @@ import numpy as np
 import torch
 
 from paceline.config.dataset import MixedSourceConfig
+from paceline.data.interface import Sampler, Samples
+from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
 from paceline.features import TASK, Batch, Windows, pad_key
+from paceline.formatting import counted
 
 if TYPE_CHECKING:
-    from paceline.data.cache.frames import Frames
+    from paceline.data.lerobot.cameras.frames import Frames
     from paceline.data.lerobot.table import Episode, Table
 
 
-class Samples:
-    """Numbered episode by episode. All methods but `prepare` and `close` are thread-safe."""
+class LeRobotSamples(Samples):
+    """Numbered episode by episode."""
 
     def __init__(
         self, table: "Table", episodes: list["Episode"], windows: Windows, frames: Mapping[str, "Frames"]
     ) -> None:
-        self._table, self._frames = table, frames
+        self._table, self._episodes, self._frames = table, episodes, frames
         self._offsets = {
             key: None if offsets is None else np.array(offsets, dtype=np.int64)
             for key, offsets in windows.offsets.items()
@@ -35,8 +38,7 @@ class Samples:
         self._ends = counts.cumsum()
         self._firsts = self._ends - counts
 
-        self.mixture: list[tuple[int, float]] = []
-        """For weighted datasets, the number of samples and the weight of each in turn."""
+        self._mixture: list[tuple[int, float]] = []
         for source, members in itertools.groupby(zip(episodes, counts, strict=True), lambda p: p[0].source):
             count = int(sum(anchors for _, anchors in members))
             if not count:
@@ -45,13 +47,16 @@ class Samples:
                     "that the policy leaves out at the end of each. Lower --policy.drop_n_last_frames."
                 )
             if isinstance(source.config, MixedSourceConfig) and source.config.weight is not None:
-                self.mixture.append((count, source.config.weight))
+                self._mixture.append((count, source.config.weight))
 
     def __len__(self) -> int:
         return int(self._ends[-1])
 
+    def sampler(self, seed: int) -> Sampler:
+        return EpochSampler(len(self), seed, self._mixture)
+
     def prepare(self) -> None:
-        """Open the frame cache. Of the processes that share its folder, the first to come builds it."""
+        """Of the processes that share the cache's folder, the first to come builds it."""
         for frames in self._frames.values():
             frames.prepare()
 
@@ -64,24 +69,27 @@ class Samples:
             if not frames.is_cached
         ]
         if sizes := [frames.size for frames in self._frames.values() if frames.is_cached]:
-            parts.insert(
-                0, f"{len(sizes)} camera{'s' * (len(sizes) > 1)} cached ({sum(sizes) / 1e6:,.1f} MB)"
-            )
+            parts.insert(0, f"{counted(len(sizes), 'camera')} cached ({sum(sizes) / 1e6:,.1f} MB)")
         return "; ".join(parts)
 
-    def corrections(self) -> dict[str, list[str]]:
-        """`Camera.corrections` of each camera that has any."""
-        return {key: found for key, frames in self._frames.items() if (found := frames.camera.corrections())}
+    def corrections(self) -> list[str]:
+        sources = dict.fromkeys(episode.source for episode in self._episodes)
+        reordered = dict.fromkeys(key for each in sources for key, r in each.recipes.items() if r.order)
+        found = [
+            f"the joints of {key} are now matched by name, and no longer by position" for key in reordered
+        ]
+        for key, frames in self._frames.items():
+            if changes := frames.camera.corrections():
+                found.append(f"the video of {key} is now {' and '.join(changes)}")
+        return found
 
     def cached_frames(self) -> dict[str, "Frames"]:
-        """Each camera that the cache holds."""
         return {key: frames for key, frames in self._frames.items() if frames.is_cached}
 
-    def gather(self, indices: np.ndarray, as_slots: Container[str] = ()) -> Batch:
-        """A raw batch on the CPU. `index` numbers the anchor among all the rows, held-out ones included.
-
-        The cameras in `as_slots` give their frames' places in `cached_frames`, and no pixels.
-        """
+    def gather(
+        self, indices: np.ndarray, position: int | None = None, as_slots: Container[str] = ()
+    ) -> Batch:
+        """`index` numbers the anchor among all the rows, held-out ones included."""
         episodes, anchors = self._locate(indices)
         first_rows, last = self._first_rows[episodes], self._lengths[episodes, None] - 1
         batch: Batch = {}
@@ -104,7 +112,6 @@ class Samples:
         return batch
 
     def unpadded(self, key: str, indices: np.ndarray) -> int:
-        """How many entries of these samples' windows of `key` lie inside their episodes."""
         offsets = self._offsets[key]
         if offsets is None:
             return len(indices)

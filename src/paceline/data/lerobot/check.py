@@ -6,15 +6,16 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data import statistics
 from paceline.data.findings import Findings
+from paceline.data.lerobot import stored_stats
+from paceline.data.lerobot.cameras.camera import Camera
+from paceline.data.lerobot.cameras.clips import Clip
 from paceline.data.lerobot.joints import match_joints
 from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.table import Table, load_table
-from paceline.data.media.camera import Camera
-from paceline.data.media.clips import Clip
 from paceline.data.prefetch import on_all_cores
+from paceline.data.statistics import bounded
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE
 from paceline.robot import Robot
@@ -121,13 +122,13 @@ def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> No
     faulty = {episode for fault in findings.faults for episode in fault.episodes}
     refused = {fault.feature for fault in findings.faults if not fault.episodes}
     sound = [episode for episode in table.episodes if episode.entry.index not in faulty]
-    stored = None if faulty else statistics.read_stored(source, config)
+    stored = None if faulty else stored_stats.read_stored(source, config)
     for key in table.vectors:
         recipe = source.recipes[key]
         if sound and not refused & {column.name for column in recipe.columns}:
-            own = statistics.usable(stored, source, key)
-            stats = statistics.of_vectors(key, table.values(key, sound), own, source)
-            statistics.bounded(key, stats, recipe.joints, key == ACTION, findings)
+            own = stored_stats.usable(stored, source, key)
+            stats = stored_stats.of_vectors(key, table.values(key, sound), own, source)
+            bounded(key, stats, recipe.joints, key == ACTION, findings)
 
 
 def _check_camera(camera: Camera, source: Source, config: DatasetConfig, progress: Progress) -> None:
@@ -140,5 +141,5 @@ def _check_camera(camera: Camera, source: Source, config: DatasetConfig, progres
         for _ in on_all_cores(decode, camera.clips):
             advance()
     if not config.use_imagenet_stats and not source.findings.faults:
-        stored = statistics.usable(statistics.read_stored(source, config), source, camera.key)
-        statistics.of_pictures(camera.key, lambda: camera, stored, source, imagenet=False)
+        stored = stored_stats.usable(stored_stats.read_stored(source, config), source, camera.key)
+        stored_stats.of_pictures(camera.key, lambda: camera, stored, source, imagenet=False)

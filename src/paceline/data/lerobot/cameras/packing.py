@@ -20,8 +20,8 @@ from xxhash import xxh3_64_intdigest
 
 from paceline.data.cache.folder import NotCached, write_at
 from paceline.data.findings import Unreadable
-from paceline.data.media.camera import Camera
-from paceline.data.media.clips import Clip
+from paceline.data.lerobot.cameras.camera import Camera
+from paceline.data.lerobot.cameras.clips import Clip
 from paceline.data.media.pictures import Pictures
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,121 @@
+"""What training and validation ask of a dataset, whatever its format.
+
+A `Dataset` describes the data. Told which frames a policy reads, it gives `Samples`, which load batches and
+supply the `Sampler` that orders them. An implementation subclasses these to inherit the defaults.
+"""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from paceline.features import Batch, Feature, Stats, Windows
+from paceline.robot import Robot
+
+EpisodeId = tuple[int, int, str]
+"""An episode's dataset by its place in the mixture, its index, and a digest by which it is known if renumbered."""
+
+
+class Sampler(Protocol):
+    def take(self, position: int, count: int) -> np.ndarray:
+        """The int64 indices of the samples from this position on, in an endless stream that the seed decides.
+
+        Every rank and thread asks for itself, in any order, and a resume knows nothing but the position.
+        """
+
+
+class CachedFrames(Protocol):
+    shape: tuple[int, ...]
+    """(slots, H, W, 3)."""
+
+    def read(self, slots: np.ndarray) -> np.ndarray:
+        """uint8 (len(slots), H, W, 3)."""
+
+
+class Samples(Protocol):
+    """All methods but `prepare` and `close` are thread-safe."""
+
+    def __len__(self) -> int: ...
+
+    def sampler(self, seed: int) -> Sampler: ...
+
+    def gather(
+        self, indices: np.ndarray, position: int | None = None, as_slots: Container[str] = ()
+    ) -> Batch:
+        """A raw batch on the CPU.
+
+        `position` is that of the first in the sampler's stream. Without one, a sample never varies.
+        The cameras in `as_slots` give their frames' places in `cached_frames`, and no pixels.
+        """
+
+    def unpadded(self, key: str, indices: np.ndarray) -> int:
+        """How many entries of these samples' windows of `key` aren't padding."""
+
+    def describe(self) -> str:
+        """The banner's words about the cache."""
+
+    def corrections(self) -> list[str]:
+        """How these samples differ from those that a run of format 1 was given."""
+
+    def prepare(self) -> None:
+        """Open any cache. `gather` gives the same without."""
+
+    def cached_frames(self) -> Mapping[str, CachedFrames]:
+        """The cameras that are cached whole, and so can be kept on the device."""
+        return {}
+
+    def close(self) -> None:
+        """Let go of what `prepare` opened."""
+
+
+class Dataset(Protocol):
+    features: dict[str, Feature]
+    robot: Robot
+    tasks: list[str]
+    known_names: set[str]
+    """Every name that a feature had along the way."""
+    fingerprint: str
+    """Identifies the content, wherever it lies."""
+    cuts_windows: bool
+    """`samples` can give any frames around an anchor. Otherwise each sample comes with its own."""
+    is_cacheable: bool
+    """A sample never varies and `tasks` is complete, so what is computed from them can be kept."""
+    held_out: "Dataset | None" = None
+    held_out_episodes: Sequence[EpisodeId] = ()
+    split_has_moved: bool = False
+    """The run holds out other episodes than its settings would choose today."""
+
+    def samples(self, windows: Windows) -> Samples:
+        """Refuses any fault in what these windows read."""
+
+    def names(self, key: str) -> list[str]:
+        """The names of a vector's joints."""
+
+    def stats_of(self, keys: Iterable[str]) -> Stats:
+        """The statistics that these features are normalized with."""
+
+    def describe(self) -> str:
+        """The banner's words about the data."""
+
+    def frames_identity(self, key: str) -> str:
+        """Changes whenever a camera's pixels might. Asked only if `is_cacheable`."""
+        return self.fingerprint
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """What the data must agree with: the checkpoint that is fine-tuned, or the run's own last one."""
+
+    robot: Robot = field(default_factory=Robot)
+    is_own: bool = False
+    sets_features: bool = True
+    """Whether what the flags leave open is joined, renamed and resized as it was for the robot."""
+    held_out: Sequence[EpisodeId] = ()
+    may_resize: bool = False
+    """The user has said that a vector may have another size, and so other joints."""
+
+    def robot_for(self, source: int, sources: int) -> Robot | None:
+        if not self.sets_features:
+            return None
+        return self.robot.of_source(source, sources) if self.is_own else self.robot
