@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.checkpoint.run_folder import validation_file, write_json
 from paceline.config.policy import PolicyConfig
-from paceline.config.train import TrainConfig
+from paceline.config.train import DEFAULT_BATCH_SIZE, TrainConfig
 from paceline.data.interface import Dataset, Samples
 from paceline.data.prefetch import prefetch
 from paceline.distributed.shared_work import Stopping, on_all_ranks
@@ -20,7 +20,6 @@ from paceline.eval.standing_still import Yardstick, around_now, fit_yardstick, f
 from paceline.features import ACTION, STATE, Windows
 from paceline.formatting import abridge
 from paceline.inference.interface import Predictor
-from paceline.training.plan import DEFAULT_BATCH_SIZE
 
 logger = logging.getLogger(__name__)
 

@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from paceline.config.train import TrainConfig
+from paceline.config.train import DEFAULT_BATCH_SIZE, TrainConfig
 from paceline.errors import UserError
 from paceline.formatting import counted
 
 DEFAULT_STEPS = 100_000
-DEFAULT_BATCH_SIZE = 8
 
 
 @dataclass
