@@ -59,7 +59,8 @@ def kernels(channels_last):
 @contextlib.contextmanager
 def without_kinks():
     """For runs that round differently. In so small a batch, one ReLU that flips moves an update by 3%."""
-    smooth = SimpleNamespace(relu=F.silu, max_pool2d=lambda x, *_, **__: x[:, :, ::2, ::2])
+    smooth = SimpleNamespace(**vars(F))
+    smooth.relu, smooth.max_pool2d = F.silu, lambda x, *_, **__: x[:, :, ::2, ::2]
     with (
         mock.patch("paceline.policies.resnet.model.F", smooth),
         mock.patch.object(torch.Tensor, "relu_", F.silu),

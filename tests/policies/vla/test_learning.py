@@ -19,6 +19,7 @@ from paceline.features import ACTION, STATE, TASK
 from paceline.policies.flow.blocks import Projection
 from paceline.policies.smolvla.config import SmolVLAConfig
 from paceline.policies.smolvla.model import vlm_name
+from tests.device.support import build_plain
 from tests.policies.vla.runs import load
 from tests.policies.vla.tiny import features, make_stats, write_vlm
 from tests.training.support import run
@@ -56,7 +57,7 @@ def train(root, name, steps, vlm_weights, **settings):
         **settings,
     )
     torch.manual_seed(0)
-    policy = config.build()
+    policy = build_plain(config)
     for part, module in policy.named_modules():
         # The usual start of 0.02 is far too small for so narrow a model.
         if isinstance(module, Projection) and not part.startswith("tower"):

@@ -21,16 +21,13 @@ _MIN_PIXELS = 128  # with fewer, transforming the kernel costs more than it save
 _CHUNK = 2**20  # numbers that are transformed at a time, so that they stay in the cache
 
 
-def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int) -> Tensor:
-    """Padded so that stride 1 keeps the image's size."""
-    if weight.shape[-1] == 1:
-        # On any device: a 1×1 kernel's channels-last gradient has strides that DDP warns about, and with a
-        # stride oneDNN's backward pass can crash.
-        pixels = x[:, :, ::stride, ::stride].permute(0, 2, 3, 1).contiguous()
-        return F.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
-    if dilation == 1 and is_eager_cpu(x) and x.numel() // x.shape[1] >= _MIN_PIXELS:
+def conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
+) -> Tensor:
+    keeps_size = dilation == 1 and padding == weight.shape[-1] // 2
+    if keeps_size and is_eager_cpu(x) and x.numel() // x.shape[1] >= _MIN_PIXELS:
         return _Convolution.apply(x, weight, bias, stride)
-    return F.conv2d(x, weight, bias, stride, dilation * (weight.shape[-1] // 2), dilation)
+    return F.conv2d(x, weight, bias, stride, padding, dilation)
 
 
 class _Convolution(torch.autograd.Function):

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.device.kernels import is_eager_cpu
 
 
-def mish(x: Tensor) -> Tensor:
-    return _Mish.apply(x) if is_eager_cpu(x) else F.mish(x)
+class Mish(nn.Mish):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Mish.apply(x) if is_eager_cpu(x) else super().forward(x)
 
 
 class _Mish(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Convolutions and GroupNorm over time, for features (B, T, C).
+"""Convolutions and GroupNorm over time, for features (B, C, T) that lie in memory as (B, T, C).
 
 On a CPU, a short convolution is three times faster as matrix products than in oneDNN.
 """
@@ -21,37 +21,37 @@ _MAX_LENGTH = 128  # the transforms are dense over time
 _MAX_KEPT_KERNEL = 2**21  # a larger one is transformed again in the backward pass, to save memory
 
 
-class TemporalConv(nn.Conv1d):
+class Conv1d(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
-        (size,), (stride,) = self.kernel_size, self.stride
         if not _pays(x):
-            return super().forward(x.mT).mT
+            return super().forward(x)
+        (size,), (stride,) = self.kernel_size, self.stride
         if size == 1:
-            return F.linear(x[:, ::stride], self.weight[..., 0], self.bias)
-        plan = _conv_plan(x.shape[1], size, stride, self.padding[0], x.dtype)
+            return F.linear(x.mT[:, ::stride], self.weight[..., 0], self.bias).mT
+        plan = _conv_plan(x.shape[2], size, stride, self.padding[0], x.dtype)
         return _Convolution.apply(x, self.weight, self.bias, plan)
 
 
-class TemporalConvTranspose(nn.ConvTranspose1d):
+class ConvTranspose1d(nn.ConvTranspose1d):
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not _pays(x):
-            return super().forward(x.mT).mT
+            return super().forward(x)
         size, stride, padding = self.kernel_size[0], self.stride[0], int(self.padding[0])
-        length = (x.shape[1] - 1) * stride + size - 2 * padding
+        length = (x.shape[2] - 1) * stride + size - 2 * padding
         spread, taps, gather = _conv_plan(length, size, stride, padding, x.dtype)
         return _Convolution.apply(x, self.weight.transpose(0, 1), self.bias, _Plan(gather.T, taps, spread.T))
 
 
-class TemporalGroupNorm(nn.GroupNorm):
+class GroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if not is_eager_cpu(x):
-            return super().forward(x.mT).mT
+        if x.ndim != 3 or not is_eager_cpu(x):
+            return super().forward(x)
         # As a channels-last image, which needs no copy and is vectorized over the channels.
-        return super().forward(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1, 2)
+        return super().forward(x.unsqueeze(2)).squeeze(2)
 
 
 def _pays(x: Tensor) -> bool:
-    return is_eager_cpu(x) and x.shape[0] * x.shape[1] >= _MIN_ROWS and x.shape[1] <= _MAX_LENGTH
+    return is_eager_cpu(x) and x.shape[0] * x.shape[2] >= _MIN_ROWS and x.shape[2] <= _MAX_LENGTH
 
 
 class _Plan(NamedTuple):
@@ -84,7 +84,7 @@ class _Convolution(torch.autograd.Function):
         inputs, kernels = _to_products(plan.spread, x, len(plan.taps)), _kernels(plan, weight)
         ctx.plan = plan
         ctx.save_for_backward(inputs, weight, kernels if weight.numel() <= _MAX_KEPT_KERNEL else None)
-        return _from_products(plan.gather, _multiply(inputs, kernels.mT), len(x)).add_(bias)
+        return _from_products(plan.gather, _multiply(inputs, kernels.mT), len(x)).add_(bias).mT
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,11 +93,11 @@ class _Convolution(torch.autograd.Function):
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
             kernels = _kernels(plan, weight) if kernels is None else kernels
-            grad_x = _from_products(plan.spread.T, _multiply(grads, kernels), len(grad))
+            grad_x = _from_products(plan.spread.T, _multiply(grads, kernels), len(grad)).mT
         if ctx.needs_input_grad[1]:
             by_tap = plan.taps.T @ _multiply(grads.mT, inputs).flatten(1)
             grad_weight = by_tap.view(-1, *weight.shape[:2]).permute(1, 2, 0).contiguous()
-        return grad_x, grad_weight, grad.sum((0, 1)), None
+        return grad_x, grad_weight, grad.mT.sum((0, 1)), None
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -111,8 +111,8 @@ def _kernels(plan: _Plan, weight: Tensor) -> Tensor:
 
 
 def _to_products(matrix: Tensor, x: Tensor, products: int) -> Tensor:
-    """(B, T, C) -> (products, tiles × B, C)"""
-    return (matrix @ x.transpose(0, 1).flatten(1)).view(products, -1, x.shape[2])
+    """(B, C, T) -> (products, tiles × B, C)"""
+    return (matrix @ x.permute(2, 0, 1).flatten(1)).view(products, -1, x.shape[1])
 
 
 def _from_products(matrix: Tensor, products: Tensor, batch: int) -> Tensor:

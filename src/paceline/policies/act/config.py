@@ -139,6 +139,7 @@ class ACTConfig(PolicyConfig):
         )
 
     def build(self) -> "Policy":
+        from paceline.device.kernel_swap import use_cpu_kernels
         from paceline.policies.act.model import ACT
 
-        return ACT(self)
+        return use_cpu_kernels(ACT(self))

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.device.kernels.dropout import Dropout, attention
-from paceline.device.kernels.linear import Linear, linear
 from paceline.policies.act.config import ACTConfig
 
 
@@ -14,33 +13,35 @@ class Attention(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
         self.heads = config.n_heads
+        self.linear, self.scaled_dot_product_attention = F.linear, F.scaled_dot_product_attention
         self.qkv = nn.Linear(config.dim_model, 3 * config.dim_model)
-        self.dropout = Dropout(config.dropout)
-        self.out = Linear(config.dim_model, config.dim_model)
+        self.dropout = nn.Dropout(config.dropout)
+        self.out = nn.Linear(config.dim_model, config.dim_model)
         nn.init.xavier_uniform_(self.qkv.weight)
         nn.init.zeros_(self.qkv.bias)
         nn.init.zeros_(self.out.bias)
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None = None) -> Tensor:
-        """`visible` (B, N) flags the keys that may be attended to."""
+        """Queries (B, N, D) over keys and values (B, S, D), of which `visible` (B, S) -> (B, N, D)."""
         projections = zip(
             (queries, keys, values), self.qkv.weight.chunk(3), self.qkv.bias.chunk(3), strict=True
         )
         q, k, v = (  # (B, heads, N, D / heads)
-            linear(x, weight, bias).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            self.linear(x, weight, bias).unflatten(-1, (self.heads, -1)).transpose(1, 2)
             for x, weight, bias in projections
         )
-        mixed = attention(q, k, v, None if visible is None else visible[:, None, None], self.dropout)
+        mask = None if visible is None else visible[:, None, None]
+        mixed = self.scaled_dot_product_attention(q, k, v, mask, self.dropout.p if self.training else 0.0)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class FeedForward(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
-        self.up = Linear(config.dim_model, config.dim_feedforward)
+        self.up = nn.Linear(config.dim_model, config.dim_feedforward)
         self.activation = nn.ReLU() if config.feedforward_activation == "relu" else nn.GELU()
-        self.dropout = Dropout(config.dropout)
-        self.down = Linear(config.dim_feedforward, config.dim_model)
+        self.dropout = nn.Dropout(config.dropout)
+        self.down = nn.Linear(config.dim_feedforward, config.dim_model)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down(self.dropout(self.activation(self.up(x))))
@@ -50,7 +51,7 @@ class Layer(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
         self.pre_norm = config.pre_norm
-        self.dropout = Dropout(config.dropout)
+        self.dropout = nn.Dropout(config.dropout)
 
     def residual(self, x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
         update = sublayer(norm(x) if self.pre_norm else x)
@@ -93,11 +94,11 @@ class DecoderLayer(Layer):
             placed = x + positions
             return self.attention(placed, placed, x)
 
-        def consult(x: Tensor) -> Tensor:
+        def cross_attend(x: Tensor) -> Tensor:
             return self.cross_attention(x + positions, memory + memory_positions, memory)
 
         tokens = self.residual(tokens, attend, self.attention_norm)
-        tokens = self.residual(tokens, consult, self.cross_attention_norm)
+        tokens = self.residual(tokens, cross_attend, self.cross_attention_norm)
         return self.residual(tokens, self.feedforward, self.feedforward_norm)
 
 

@@ -277,6 +277,7 @@ class DiffusionConfig(PolicyConfig):
         )
 
     def build(self) -> "Policy":
+        from paceline.device.kernel_swap import use_cpu_kernels
         from paceline.policies.diffusion.model import DiffusionPolicy
 
-        return DiffusionPolicy(self)
+        return use_cpu_kernels(DiffusionPolicy(self))

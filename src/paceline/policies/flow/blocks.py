@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.device.kernels.linear import Linear
-
 ROPE_BASE = 10_000  # also for SmolVLA, which ignores the base in its backbone's config
 
 
@@ -66,7 +64,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, span: Span) -> Tensor:
     return attended.unflatten(2, (tokens, -1)).transpose(1, 2).flatten(2)
 
 
-class Projection(Linear):
+class Projection(nn.Linear):
     """A linear layer that starts as those of a transformer usually do."""
 
     def reset_parameters(self) -> None:
@@ -104,7 +102,7 @@ class Block(nn.Module):
         self.shape = shape
         width, query_width = shape.width, shape.heads * shape.head_dim
         key_width = shape.kv_heads * shape.head_dim
-        key_layer, key_source = (Linear, key_width) if crosses else (Projection, width)
+        key_layer, key_source = (nn.Linear, key_width) if crosses else (Projection, width)
         self.input_layernorm = RMSNorm(shape)
         self.self_attn = nn.ModuleDict(
             {

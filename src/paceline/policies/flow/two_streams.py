@@ -5,7 +5,7 @@ expert runs the suffix. No run sees a later one. So each can be computed by itse
 of those before it: a frozen prefix then leaves nothing for the backward pass, and can be remembered.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from paceline.policies.flow.blocks import Block, BlockShape, Span, attend, make_span, rotate
-from paceline.policies.flow.needed_tokens import update_needed
 
 Memory = tuple[Tensor, Tensor]
 """One layer's rotated keys and its values, each (B, S, kv_heads, head_dim)."""
@@ -26,6 +25,7 @@ class TwoStreamLayer(nn.Module):
         self.crosses, self.last = crosses, last
         self.vlm = Block(vlm)
         self.expert = Block(expert, crosses=crosses)
+        self.update_tokens = update_tokens
 
     def forward(
         self,
@@ -59,9 +59,15 @@ class TwoStreamLayer(nn.Module):
             keys, values = _extend(memory, expert, normed, span)
         attended = attend(rotate(expert.project("q_proj", normed), span), keys, values, span)
         finish = partial(expert.finish, gate=gate, condition=condition)
-        if span.needed is None or condition is not None:  # a condition is a sample's, not a token's
-            return finish(x, attended)
-        return update_needed(finish, x, attended, span.needed)
+        # A condition is a sample's, not a token's.
+        return self.update_tokens(finish, x, attended, span.needed if condition is None else None)
+
+
+def update_tokens(
+    update: Callable[..., Tensor], x: Tensor, attended: Tensor, needed: Tensor | None
+) -> Tensor:
+    """Work on each token by itself. Only the `needed` ones (B, T) have to come out right."""
+    return update(x, attended)
 
 
 def _extend(memory: Memory | None, block: Block, normed: Tensor, span: Span) -> Memory:

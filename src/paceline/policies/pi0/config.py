@@ -103,9 +103,10 @@ class Pi0Config(FlowConfig):
             )
 
     def build(self) -> "PaliGemmaFlow":
+        from paceline.device.kernel_swap import use_cpu_kernels
         from paceline.policies.pi0.model import Pi0
 
-        return Pi0(self)
+        return use_cpu_kernels(Pi0(self))
 
     def build_processor(self, stats: "Stats") -> "Pi0Processor":
         from paceline.policies.pi0.processor import Pi0Processor
@@ -125,9 +126,10 @@ class Pi05Config(Pi0Config):
     """Prompts, which include the state, are cut to this many tokens."""
 
     def build(self) -> "PaliGemmaFlow":
+        from paceline.device.kernel_swap import use_cpu_kernels
         from paceline.policies.pi0.model import Pi05
 
-        return Pi05(self)
+        return use_cpu_kernels(Pi05(self))
 
     def build_processor(self, stats: "Stats") -> "Pi0Processor":
         from paceline.policies.pi0.processor import Pi05Processor

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from paceline.device.kernels.conv2d import conv2d
 from paceline.policies.resnet.config import RESNETS
 
 Norm = Callable[[int], nn.Module]
@@ -40,6 +39,7 @@ class ConvNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.stride, self.dilation = stride, dilation
+        self.conv2d = F.conv2d
         self.weight = nn.Parameter(torch.empty(channels, channels_in, size, size))
         self.norm = norm(channels)
         nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
@@ -48,8 +48,18 @@ class ConvNorm(nn.Module):
         if isinstance(self.norm, FrozenBatchNorm):
             # Scaling the kernel spares two passes over the much larger feature map.
             scale, shift = self.norm.scale_and_shift()
-            return conv2d(x, self.weight * scale[:, None, None, None], shift, self.stride, self.dilation)
-        return self.norm(conv2d(x, self.weight, None, self.stride, self.dilation))
+            return self._convolve(x, self.weight * scale[:, None, None, None], shift)
+        return self.norm(self._convolve(x, self.weight, None))
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """(B, C, H, W) -> (B, C', H / stride, W / stride)"""
+        size, stride = weight.shape[-1], self.stride
+        if size > 1:
+            return self.conv2d(x, weight, bias, stride, self.dilation * (size // 2), self.dilation)
+        # As a convolution, a 1×1 kernel's channels-last gradient has strides that DDP warns about, and with
+        # a stride oneDNN's backward pass can crash.
+        pixels = x[:, :, ::stride, ::stride].permute(0, 2, 3, 1).contiguous()
+        return F.linear(pixels, weight.flatten(1), bias).permute(0, 3, 1, 2)
 
 
 class Stem(nn.Module):

@@ -92,9 +92,10 @@ class SmolVLAConfig(FlowConfig):
             )
 
     def build(self) -> "SmolVLA":
+        from paceline.device.kernel_swap import use_cpu_kernels
         from paceline.policies.smolvla.model import SmolVLA
 
-        return SmolVLA(self)
+        return use_cpu_kernels(SmolVLA(self))
 
     def build_processor(self, stats: "Stats") -> "SmolVLAProcessor":
         from paceline.policies.smolvla.processor import SmolVLAProcessor

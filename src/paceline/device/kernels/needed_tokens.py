@@ -10,11 +10,11 @@ from torch import Tensor
 from paceline.device.kernels import is_eager_cpu
 
 
-def update_needed(
-    update: Callable[[Tensor, Tensor], Tensor], x: Tensor, attended: Tensor, needed: Tensor
+def update_tokens(
+    update: Callable[..., Tensor], x: Tensor, attended: Tensor, needed: Tensor | None
 ) -> Tensor:
     """`update(x, attended)`, (B, T, width). Tokens that aren't `needed` (B, T) may keep their values."""
-    if not is_eager_cpu(x) or needed.all():
+    if needed is None or not is_eager_cpu(x) or needed.all():
         return update(x, attended)
     rows, flat = needed.flatten().nonzero()[:, 0], x.flatten(0, 1)
     updated = update(flat.index_select(0, rows), attended.flatten(0, 1).index_select(0, rows))
