@@ -26,10 +26,9 @@ def assign(config, name, value):
         ("policy.chunk_sise", r"Did you mean chunk_size\?"),
     ],
 )
-def test_a_wrong_name_is_warned_of_at_its_line(name, message):
-    with pytest.warns(UserWarning, match=message) as caught:
+def test_a_wrong_name_is_refused(name, message):
+    with pytest.raises(UserError, match=message):
         assign(paceline.TrainConfig(paceline.ACTConfig()), name, 3)
-    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
@@ -75,6 +74,24 @@ def test_an_assigned_value_is_checked_before_training(tmp_path):
     config.optimizer.type = "Adamw"
     with pytest.raises(UserError, match="Use one of: adam"):
         paceline.train(config, policy=Net(), dataset=Pairs())
+
+
+def test_an_assigned_setting_of_the_average_turns_it_on_unless_it_is_turned_off(tmp_path, capsys):
+    for enable in (None, False):
+        config = settings(tmp_path / str(enable), steps=1)
+        config.ema.decay = 0.9
+        if enable is not None:
+            config.ema.enable = enable
+        folder = paceline.train(config, policy=Net(), dataset=Pairs())
+        assert (folder / "checkpoints/last/pretrained_model_ema").exists() == (enable is None)
+        assert ("--ema.decay has no effect" in "".join(capsys.readouterr())) == (enable is False)
+
+
+def test_settings_that_contradict_are_refused_as_flags_are(tmp_path):
+    with pytest.raises(UserError, match=r"optimizer_lr=0\.001 contradicts --optimizer\.lr=0\.05"):
+        paceline.train(settings(tmp_path, policy=paceline.ACTConfig(optimizer_lr=1e-3)))
+    with pytest.raises(UserError, match="save_freq=5 contradicts --save_epochs"):
+        paceline.train(settings(tmp_path, save_freq=5, save_epochs=1), policy=Net(), dataset=Pairs())
 
 
 def test_a_notebook_can_complete_the_public_names():

@@ -6,9 +6,9 @@ from fnmatch import filter as matching
 
 import pytest
 
-from paceline.cli import idle
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
+from paceline.compat.settings import idle
 from paceline.config.schema import settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline.bridge.config import refusals
-from paceline.cli.idle import settle_idle
 from paceline.cli.output import parsing, show_help
 from paceline.compat.settings import flags as lerobot_flags
 from paceline.compat.settings import hydra
 from paceline.compat.settings.config_files import ConfigFile, read_config_file, saved_simulator
+from paceline.compat.settings.idle import settle_idle
 from paceline.compat.settings.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
@@ -54,7 +54,9 @@ class _Bare(Text):
 
 def parse_train(argv: Sequence[str]) -> TrainConfig:
     with parsing():
-        return _parse_run(TrainConfig, "train", argv)
+        config = _parse_run(TrainConfig, "train", argv)
+    config.is_parsed = True
+    return config
 
 
 def parse_eval(argv: Sequence[str]) -> EvalRunConfig:

@@ -142,8 +142,9 @@ class EmaConfig(Section, prefix="ema."):
         if (self.sigma_rel or 0) > 12**-0.5:  # the width of a plain mean
             raise UserError(f"--ema.sigma_rel={self.sigma_rel} is out of range. Use 0.2886 or less.")
         changed = {each.name for each in fields(self) if getattr(self, each.name) != each.default}
-        if self.enable is None:
-            self.enable = bool(changed - {"use_for_eval"})
+        # Otherwise it stays open until training starts, since Python code may yet assign a setting.
+        if self.enable is None and changed - {"use_for_eval"}:
+            self.enable = True
         if self.type or self.sigma_rel:
             self._check_type(changed)
         if self.type == "constant" and self.decay is None:

@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, get_origin
 
@@ -59,9 +58,7 @@ def _fitted(cls: type, name: str, value: Any) -> Any:
         if hasattr(cls, name) and name not in retired(cls):  # such as a hidden field
             return value
         hint = "".join(f" Did you mean {other}?" for other in suggest(name, settings(cls))[:1])
-        # No error, since a program may keep notes of its own on a config.
-        warnings.warn(f"{cls.__name__} has no setting {name}, so that changes nothing.{hint}", stacklevel=3)
-        return value
+        raise UserError(f"{cls.__name__} has no setting {name}.{hint}")
     kinds = [get_origin(option) or option for option in alternatives(setting.annotation)]
     if any(not isinstance(kind, type) or kind is Any or isinstance(value, kind) for kind in kinds):
         return value

@@ -117,6 +117,9 @@ class TrainConfig(Section, prefix=""):
     """Validate on this many evenly spaced samples; 0 for all."""
     validation: ValidationConfig = flag(ValidationConfig, may_change=True)
 
+    # No setting. A command line has had its idle flags settled, which takes knowing what was typed.
+    is_parsed = False
+
     def __post_init__(self) -> None:
         check_sections(self)
         super().__post_init__()

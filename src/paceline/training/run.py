@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.run_folder import choose_folder
+from paceline.compat.settings.idle import settle_assigned
 from paceline.config.train import TrainConfig
 from paceline.launch.output_folder import quiet_torch
 from paceline.launch.placement import find_placement
@@ -34,9 +36,12 @@ def train(
     """
     quiet_torch()
     inputs = UserInputs(policy, dataset, held_out, tuple(callbacks))
-    config = accept(config, inputs)
+    asked, config = config, accept(config, inputs)
+    config.ema = replace(config.ema, enable=bool(config.ema.enable))
     # Named here, so that restarted ranks find the same folder.
     with choose_folder(config) as folder, console(find_placement().rank):
+        if not asked.is_parsed:
+            settle_assigned(config)
         if config.dry_run:
             from paceline.training.dry_run import dry_run
 

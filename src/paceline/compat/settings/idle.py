@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import EvalRunConfig
-from paceline.config.schema import Setting
+from paceline.config.schema import Setting, settings
 from paceline.config.text import is_null
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
@@ -87,6 +87,8 @@ NEEDS = (
         acts=lambda on: on is not False
     ),
     _on(_UPLOAD, "policy.push_to_hub", "never"),
+    _on("ema.*", "ema.enable", "never"),
+    _on("profiler.wait profiler.warmup profiler.active", "profiler.enable", "never"),
     _on("wandb.*", "wandb.enable", "never"),
     _on("trackio.*", "trackio.enable", "never"),
     Needs(
@@ -193,6 +195,16 @@ def settle_idle(
         raise UserError("\n".join(faults))
     for fault in faults:
         logger.warning(fault)
+
+
+def settle_assigned(config: TrainConfig) -> None:
+    """The same for a config that Python code has built, which counts as a file that spells out every setting."""
+    known, policy = settings(TrainConfig), config.policy
+    if policy.pretrained_path is None and not policy.foreign:
+        known |= settings(type(policy), "policy.")
+    else:  # what came from a checkpoint can't be told from what was asked for
+        known = {name: setting for name, setting in known.items() if not name.startswith("policy.")}
+    settle_idle(config, known, {}, known)
 
 
 def _overruled(config: Any, name: str, rank: Mapping[str, int]) -> list[str]:
