@@ -16,9 +16,16 @@ if TYPE_CHECKING:
     from paceline.config.peft import PeftConfig as PeftConfig
     from paceline.config.policy import PolicyConfig as PolicyConfig
     from paceline.config.train import TrainConfig as TrainConfig
+    from paceline.envs.interface import EpisodeStart as EpisodeStart
+    from paceline.envs.interface import Outcome as Outcome
+    from paceline.envs.interface import Simulator as Simulator
+    from paceline.envs.interface import SimulatorSpec as SimulatorSpec
+    from paceline.envs.interface import Task as Task
     from paceline.errors import PacelineError as PacelineError
     from paceline.errors import UserError as UserError
     from paceline.eval.run import evaluate as evaluate
+    from paceline.features import Feature as Feature
+    from paceline.features import FeatureType as FeatureType
     from paceline.features import Windows as Windows
     from paceline.inference.agent import Agent as Agent
     from paceline.inference.loading import load_policy as load_policy
@@ -42,9 +49,13 @@ _HOMES = {
     "DiffusionConfig": "policies.diffusion.config",
     "Draw": "rng",
     "EnvConfig": "config.evaluation",
+    "EpisodeStart": "envs.interface",
     "EvalRunConfig": "config.evaluation",
+    "Feature": "features",
+    "FeatureType": "features",
     "LossTerm": "policies.interface",
     "OptimizerConfig": "config.optimizer",
+    "Outcome": "envs.interface",
     "PacelineError": "errors",
     "PeftConfig": "config.peft",
     "Pi05Config": "policies.pi0.config",
@@ -53,7 +64,10 @@ _HOMES = {
     "PolicyConfig": "config.policy",
     "RunState": "training.callbacks",
     "SchedulerConfig": "config.optimizer",
+    "Simulator": "envs.interface",
+    "SimulatorSpec": "envs.interface",
     "SmolVLAConfig": "policies.smolvla.config",
+    "Task": "envs.interface",
     "TrainConfig": "config.train",
     "UserError": "errors",
     "Windows": "features",

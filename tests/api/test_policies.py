@@ -104,7 +104,7 @@ def test_evaluate_scores_a_plain_module(tmp_path):
     from paceline.envs.registry import open_simulator
 
     env = paceline.EnvConfig(type="demo", episode_length=3)
-    features = open_simulator(env).description.features
+    features = open_simulator(env).spec.features
     (joints,), (actions,) = features[STATE].shape, features["action"].shape
 
     class Linear(torch.nn.Linear):

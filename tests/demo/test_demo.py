@@ -16,6 +16,7 @@ from paceline.data.lerobot.dataset import open_dataset
 from paceline.demo import run
 from paceline.demo.record import record_demonstrations
 from paceline.envs.demo import IMAGE, INSTRUCTIONS, Discs
+from paceline.envs.interface import EpisodeStart
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 
@@ -28,7 +29,7 @@ def test_the_recording_is_a_video_dataset_of_what_the_simulator_showed(tmp_path)
     assert (dataset.num_episodes, set(dataset.tasks)) == (6, set(INSTRUCTIONS))
     sample = dataset.samples(Windows(dict.fromkeys([IMAGE, STATE, ACTION]))).gather(np.array([1]))
     simulator = Discs(env)
-    assert sample["task"] == [simulator.reset(0)]
+    assert sample["task"] == [simulator.reset(EpisodeStart(0))]
     simulator.step(simulator.expert_action())
     np.testing.assert_allclose(sample[ACTION][0], simulator.expert_action(), rtol=1e-6)
     shown = simulator.observe([IMAGE])[IMAGE].astype(float)

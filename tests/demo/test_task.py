@@ -7,13 +7,14 @@ import pytest
 
 from paceline.config.evaluation import EnvConfig
 from paceline.envs.demo import IMAGE, INSTRUCTIONS, Discs
+from paceline.envs.interface import EpisodeStart
 
 
 def success_rate(env, act, seeds=range(100)):
     simulator, successes = Discs(env), 0
     for seed in seeds:
-        prompt = simulator.reset(seed)
-        steps = range(simulator.description.episode_length)
+        prompt = simulator.reset(EpisodeStart(seed))
+        steps = range(simulator.spec.tasks[0].episode_length)
         successes += any(simulator.step(act(simulator, prompt)).success for _ in steps)
     return successes / len(seeds)
 
@@ -39,4 +40,6 @@ def test_pixels_and_instruction_suffice_and_swapping_the_instructions_defeats_th
     assert success_rate(EnvConfig("demo", "choose"), follow_the_named_colour, seeds) == 1
     swapped = EnvConfig("demo", "choose", kwargs={"swap_instructions": True})
     assert success_rate(swapped, follow_the_named_colour, seeds) == 0
-    assert {Discs(EnvConfig("demo", "choose")).reset(seed) for seed in seeds} == set(INSTRUCTIONS)
+    assert {Discs(EnvConfig("demo", "choose")).reset(EpisodeStart(seed)) for seed in seeds} == set(
+        INSTRUCTIONS
+    )

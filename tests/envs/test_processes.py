@@ -15,13 +15,14 @@ import psutil
 import pytest
 
 from paceline.config.evaluation import EnvConfig
+from paceline.envs.interface import EpisodeStart
 from paceline.envs.player import Episode
 from paceline.envs.pool import LocalPool, ProcessPool
 from paceline.envs.worker import Call
 from paceline.errors import PacelineError, UserError
 from paceline.features import STATE
 
-START = Call(0, "start", (Episode(0), [STATE], 1))
+START = Call(0, "start", (Episode(EpisodeStart(0)), [STATE], 1))
 ADVANCE = Call(0, "advance", (np.zeros((1, 2)),))
 
 
@@ -120,4 +121,4 @@ def test_the_working_directory_offers_a_simulator_but_hides_no_library(tmp_path,
     monkeypatch.setattr(sys, "path", [str(Path(entry).resolve()) for entry in sys.path])
     monkeypatch.chdir(tmp_path)
     with contextlib.closing(open_pool(EnvConfig("gym", task="my_envs:Mine-v0"))) as pool:
-        assert pool.run([Call(0, "describe")])[0].episode_length == 5
+        assert pool.run([Call(0, "describe")])[0].tasks[0].episode_length == 5

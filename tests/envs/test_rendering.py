@@ -15,6 +15,7 @@ import pytest
 
 from paceline.config.evaluation import EnvConfig
 from paceline.envs import opengl
+from paceline.envs.interface import EpisodeStart
 from paceline.envs.registry import open_simulator
 
 
@@ -23,20 +24,20 @@ def compare_shared_with_alone(kind, task):
     alone = []
     for seed in range(2):
         simulator = open_simulator(config)
-        simulator.reset(seed)
+        simulator.reset(EpisodeStart(seed))
         alone.append(simulator.film())
         simulator.close()
     assert not np.array_equal(*alone)
 
     first, second = open_simulator(config), open_simulator(config)
-    first.reset(0)
-    second.reset(1)
+    first.reset(EpisodeStart(0))
+    second.reset(EpisodeStart(1))
     np.testing.assert_array_equal([first.film(), second.film()], alone)
     first.close()
     np.testing.assert_array_equal(second.film(), alone[1])
     del first, simulator
     gc.collect()
-    second.reset(1)
+    second.reset(EpisodeStart(1))
     np.testing.assert_array_equal(second.film(), alone[1])
     second.close()
 

@@ -10,6 +10,7 @@ import pytest
 
 from paceline.config.evaluation import EnvConfig
 from paceline.envs.demo import IMAGE, INSTRUCTIONS, Discs
+from paceline.envs.interface import EpisodeStart
 from paceline.envs.player import Episode, Player
 from paceline.envs.registry import open_simulator
 from paceline.errors import UserError
@@ -26,7 +27,7 @@ def test_pusht_equals_the_package_in_pixels_keypoints_and_rewards():
         gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type=kind)
         for kind in ("pixels_agent_pos", "environment_state_agent_pos")
     )
-    ours.reset(3)
+    ours.reset(EpisodeStart(3))
     pixels.reset(seed=3)
     block = keypoints.reset(seed=3)[0]["environment_state"]
     for _ in range(20):
@@ -51,7 +52,7 @@ def compare_aloha(task):
 
     renders, render = [], mujoco.Physics.render
     mujoco.Physics.render = lambda *args, **kwargs: renders.append(kwargs) or render(*args, **kwargs)
-    ours.reset(5)
+    ours.reset(EpisodeStart(5))
     assert ours.step(action).reward == reward
     np.testing.assert_array_equal(ours.observe([STATE])[STATE], seen["agent_pos"])
     assert not renders
@@ -74,14 +75,14 @@ def test_aloha_equals_the_package_and_renders_only_on_demand():
 
 def test_gym_observations_get_lerobots_names_and_survive_later_steps():
     simulator = open_simulator(EnvConfig("gym", task=DRIFT))
-    shapes = {key: feature.shape for key, feature in simulator.description.features.items()}
+    shapes = {key: feature.shape for key, feature in simulator.spec.features.items()}
     assert shapes == {
         STATE: (2,),
         "observation.images.wrist": (3, 8, 12),
         "observation.goal.pose": (6,),
         ACTION: (2,),
     }
-    simulator.reset(0)
+    simulator.reset(EpisodeStart(0))
     before = simulator.observe([STATE, "observation.goal.pose"])
     assert simulator.step(np.float32([5, 0])).success is True
     np.testing.assert_allclose(simulator.observe([STATE])[STATE] - before[STATE], [5, 0])
@@ -90,11 +91,11 @@ def test_gym_observations_get_lerobots_names_and_survive_later_steps():
 
 def test_gym_takes_a_bare_vector_and_discrete_actions():
     simulator = open_simulator(EnvConfig("gym", task="CartPole-v1"))
-    assert simulator.description.can_film
-    assert simulator.description.features[ENV_STATE].shape == (4,)
+    assert simulator.spec.can_film
+    assert simulator.spec.features[ENV_STATE].shape == (4,)
     velocities = []
     for action in (-3.0, 0.4, 0.6):
-        simulator.reset(0)
+        simulator.reset(EpisodeStart(0))
         assert simulator.step(np.float32([action])).success is None
         velocities.append(simulator.observe([STATE])[STATE][1])
     assert velocities[0] == velocities[1] < 0 < velocities[2]
@@ -103,7 +104,7 @@ def test_gym_takes_a_bare_vector_and_discrete_actions():
 @pytest.mark.parametrize(("length", "steps"), [(None, 5), (3, 3), (9, 9)])
 def test_episode_length_replaces_the_registered_limit(length, steps):
     player = Player(EnvConfig("gym", task=DRIFT, episode_length=length))
-    player.start(Episode(0), [STATE], 1)
+    player.start(Episode(EpisodeStart(0)), [STATE], 1)
     assert len(player.advance(np.zeros((20, 2))).rewards) == steps
 
 
@@ -119,7 +120,7 @@ def test_episode_length_replaces_the_registered_limit(length, steps):
         ({"type": "pusht", "task": "PushT-v9"}, "Use one of: PushT-v0"),
         ({"type": "pusht", "obs_type": "keypoints"}, "environment_state_agent_pos"),
         ({"type": "pusht", "kwargs": {"obs_type": "pixels"}}, "--env.obs_type"),
-        ({"type": "demo", "obs_type": "pixels"}, "is for pusht and aloha"),
+        ({"type": "demo", "obs_type": "pixels"}, "doesn't take --env.obs_type"),
         ({"type": "demo", "kwargs": {"size": 3}}, "image_size"),
     ],
 )
@@ -138,7 +139,7 @@ def count_draws(monkeypatch):
 def test_only_frames_that_the_policy_reads_are_rendered(monkeypatch, keys, depth, frames):
     sizes = count_draws(monkeypatch)
     player = Player(EnvConfig("demo"))
-    player.start(Episode(0), keys, depth)
+    player.start(Episode(EpisodeStart(0)), keys, depth)
     for _ in range(3):
         result = player.advance(np.zeros((8, 2)))
     assert len(result.rewards) == 24
@@ -147,7 +148,7 @@ def test_only_frames_that_the_policy_reads_are_rendered(monkeypatch, keys, depth
 
 def test_history_starts_with_repeats_and_spans_short_chunks():
     player = Player(EnvConfig("gym", task=DRIFT))
-    _, history = player.start(Episode(0), [STATE], 3)
+    _, history = player.start(Episode(EpisodeStart(0)), [STATE], 3)
     start = history[0][STATE]
     for expected in ([0, 0, 1], [0, 1, 2], [1, 2, 3]):
         history = player.advance(np.ones((1, 2)))
@@ -159,11 +160,11 @@ def test_a_video_holds_every_frame_of_its_own_episode(tmp_path):
         EnvConfig("pusht", fps=25, visualization_height=97, visualization_width=129, episode_length=6)
     )
     for seed in (0, 1):
-        player.start(Episode(seed, tmp_path / f"{seed}.mp4"), [STATE], 1)
+        player.start(Episode(EpisodeStart(seed), tmp_path / f"{seed}.mp4"), [STATE], 1)
         player.advance(np.full((6, 2), 100.0))
     player.flush()
     reference = open_simulator(EnvConfig("pusht", visualization_height=98, visualization_width=130))
-    reference.reset(1)
+    reference.reset(EpisodeStart(1))
     errors = []
     for seed in (0, 1):
         with av.open(tmp_path / f"{seed}.mp4") as video:
@@ -176,7 +177,7 @@ def test_a_video_holds_every_frame_of_its_own_episode(tmp_path):
 
 def test_a_non_finite_action_fails_the_episode_before_the_simulator_sees_it():
     player = Player(EnvConfig("pusht"))
-    player.start(Episode(0), [STATE], 1)
+    player.start(Episode(EpisodeStart(0)), [STATE], 1)
     episode = player.advance(np.array([[100, 100], [np.nan, 0], [100, 100]]))
     assert (len(episode.rewards), episode.success) == (2, False)
     assert "wasn't finite" in episode.fault
@@ -184,7 +185,7 @@ def test_a_non_finite_action_fails_the_episode_before_the_simulator_sees_it():
 
 def test_the_flags_prompt_beats_the_simulators_which_beats_the_datasets():
     def prompt(env):
-        return Player(env).start(Episode(0, prompt="dataset"), [STATE], 1)[0]
+        return Player(env).start(Episode(EpisodeStart(0), prompt="dataset"), [STATE], 1)[0]
 
     assert prompt(EnvConfig("demo", prompt="flag")) == "flag"
     assert prompt(EnvConfig("demo")) == INSTRUCTIONS[0]

@@ -15,6 +15,7 @@ from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.evaluation import EnvConfig
 from paceline.data.lerobot.writer import write_dataset
+from paceline.envs.interface import EpisodeStart
 from paceline.envs.registry import open_simulator
 from paceline.features import ACTION, ENV_STATE, STATE
 
@@ -65,7 +66,7 @@ def record_aloha(root):
     simulator = open_simulator(EnvConfig("aloha", task="AlohaTransferCube-v0"))
     episodes = []
     for seed in range(2):
-        simulator.reset(seed)
+        simulator.reset(EpisodeStart(seed))
         frames, start = [], simulator.observe([STATE])[STATE]
         for step in range(6):
             action = (start + 0.1 * np.sin(step / 2 + seed + np.arange(14))).astype(np.float32)

@@ -10,6 +10,7 @@ import torch
 from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.module import ModuleConfig
+from paceline.envs.interface import EpisodeStart
 from paceline.envs.player import Episode
 from paceline.envs.registry import open_simulator
 from paceline.errors import UserError
@@ -38,10 +39,8 @@ POLICIES = [("act", {}), ("act", ENSEMBLING), ("diffusion", {}), ("diffusion", {
 def play(predictor, seeds, env=DRIFT, names=DRIFT_NAMES, processes=1, **settings):
     settings = EvalConfig(**{"use_async_envs": False} | settings)
     with contextlib.closing(Simulators(env, settings, processes)) as simulators:
-        translator = match_features(
-            predictor.policy.config, env, simulators.description.features, Robot(), names
-        )
-        episodes = simulators.play(predictor, [Episode(seed) for seed in seeds], translator)
+        translator = match_features(predictor.policy.config, env, simulators.spec, Robot(), names)
+        episodes = simulators.play(predictor, [Episode(EpisodeStart(seed)) for seed in seeds], translator)
         return [each.rewards for each in episodes]
 
 
@@ -81,9 +80,9 @@ def test_an_agent_that_sees_every_frame_acts_as_the_rollouts_do(kind, fields, ca
     predictor = make_predictor(kind, features, **fields)
     env = replace(DRIFT, episode_length=7)
     simulator, agent = open_simulator(env), Agent(predictor, Robot(rename_map=DRIFT_NAMES))
-    keys = simulator.description.features.keys() - {ACTION}
+    keys = simulator.spec.features.keys() - {ACTION}
     for seed, expected in zip((3, 4), play(predictor, (3, 4), env), strict=True):
-        simulator.reset(seed)
+        simulator.reset(EpisodeStart(seed))
         agent.reset(seed)
         rewards = [simulator.step(agent.act(simulator.observe(keys))).reward for _ in expected]
         np.testing.assert_allclose(rewards, expected, rtol=1e-4)
@@ -196,9 +195,7 @@ def test_playing_leaves_modes_and_generators_alone():
 def test_a_mismatch_is_refused_by_name(features, env, message):
     env = EnvConfig("pusht", **env)
     with pytest.raises(UserError, match=message):
-        match_features(
-            make_config("act", features), env, open_simulator(env).description.features, Robot(), {}
-        )
+        match_features(make_config("act", features), env, open_simulator(env).spec, Robot(), {})
 
 
 def test_a_camera_of_another_size_is_refused_with_a_remedy_that_works():
@@ -206,7 +203,7 @@ def test_a_camera_of_another_size_is_refused_with_a_remedy_that_works():
 
     def match(config, **kwargs):
         env = EnvConfig("pusht", kwargs=kwargs)
-        offered = open_simulator(env).description.features
+        offered = open_simulator(env).spec
         return match_features(
             config, env, offered, Robot(), {"observation.image": "observation.images.top"}
         ).names

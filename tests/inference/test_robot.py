@@ -14,6 +14,7 @@ import torch
 import paceline
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.data.lerobot.dataset import open_dataset
+from paceline.envs.interface import EpisodeStart
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.inference.loading import choose_weights, load_predictor
@@ -275,6 +276,6 @@ def test_eval_translates_the_simulator_and_reports_other_episodes_than_those_tha
     from paceline.envs.registry import open_simulator
 
     agent, world = paceline.load_policy(second), open_simulator(DRIFT)
-    world.reset(1000)
+    world.reset(EpisodeStart(1000))
     rewards = [world.step(agent.act(world.observe(agent.features))).reward for _ in range(5)]
     assert sum(rewards) == pytest.approx(reported["sum_rewards"][0], rel=1e-4)

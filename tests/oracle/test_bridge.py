@@ -412,7 +412,7 @@ def test_tdmpc_trains_under_nproc(data, tmp_path, capfd):
 def test_vqbets_first_phase_counts_updates_and_its_simulator_scores_repeat(tmp_path):
     from paceline.envs.registry import open_simulator
 
-    features = open_simulator(paceline.EnvConfig(type="demo", kwargs={"image_size": 40})).description.features
+    features = open_simulator(paceline.EnvConfig(type="demo", kwargs={"image_size": 40})).spec.features
     (camera,) = (key for key in features if "image" in key)
     sizes = {"state_dim": features[STATE].shape[0], "action_dim": features["action"].shape[0]}
     root = write_dataset(tmp_path / "data", make_episodes(size=features[camera].shape[1:], **sizes), fps=10)

@@ -107,4 +107,4 @@ def test_the_usual_prompt_is_lerobots(kind, task):
 
     theirs = Theirs.get_choice_class(kind)(task=task).sim_settings()["kwargs"]["instruction"]
     with closing(Simulators(EnvConfig(kind, task), EvalConfig())) as simulators:
-        assert simulators.description.usual_prompt == theirs
+        assert simulators.spec.usual_prompt == theirs

@@ -17,7 +17,7 @@ class EnvConfig(Section):
     """A field left at None takes the simulator's own value."""
 
     type: str = ""
-    """pusht, aloha, demo, or gym for any Gymnasium id."""
+    """pusht, aloha, demo, gym for any Gymnasium id, or a simulator that an installed package registers."""
     task: str | None = None
     """PushT-v0; AlohaInsertion-v0 or AlohaTransferCube-v0; reach or choose; for gym an id, or module:id."""
     episode_length: int | None = None
@@ -37,30 +37,22 @@ class EnvConfig(Section):
 
     def __post_init__(self) -> None:
         if not self.type:
-            raise UserError(f"No simulator is chosen. Pass --env.type, one of: {', '.join(SIMULATORS)}.")
-        one_of(SIMULATORS, self, "env.", "type")
+            raise UserError("No simulator is chosen. Pass --env.type; --help names the built-in ones.")
         at_least(1, self, "env.", "episode_length", "fps")
         # gym-pusht can't draw its marker on a smaller frame.
         at_least(96, self, "env.", "visualization_width", "visualization_height")
-        if self.type == "gym" and not self.task:
-            raise UserError(
-                "--env.type=gym needs a Gymnasium id. Pass --env.task=ID or --env.task=module:ID."
-            )
-        for name in ("obs_type", "visualization_width", "visualization_height"):
-            if self.type in ("demo", "gym") and getattr(self, name) is not None:
-                raise UserError(f"--env.{name} is for pusht and aloha. Leave it out, or use --env.kwargs.")
 
 
 @dataclass
 class EvalConfig(Section):
     n_episodes: int = 50
-    """Episodes in all. Episode i starts from seed + i, and during training from 1000000000 + i."""
+    """Episodes of each task. Episode i starts from seed + i, and during training from 1000000000 + i."""
     batch_size: int = 0
     """Episodes that each rank plays at once; 0 chooses. This changes the speed, not the scores."""
     use_async_envs: bool | None = None
     """Step the simulators in processes of their own. By default all do but the demo task."""
     n_videos: int | None = None
-    """Episodes to film: by default 10 in `paceline eval` and 4 during training."""
+    """Episodes to film of each task: by default 10 in `paceline eval` and 4 during training."""
     max_episode_steps: int | None = None
     """Cut each episode off after this many steps, unless the simulator's own limit is lower."""
 

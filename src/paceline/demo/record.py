@@ -8,7 +8,8 @@ import numpy as np
 
 from paceline.config.evaluation import EnvConfig
 from paceline.data.lerobot.writer import write_dataset
-from paceline.envs.demo import IMAGE, Discs
+from paceline.envs.demo import FPS, IMAGE, Discs
+from paceline.envs.interface import EpisodeStart
 from paceline.features import ACTION, STATE, TASK
 
 
@@ -18,14 +19,14 @@ def record_demonstrations(root: Path, env: EnvConfig, seeds: Iterable[int]) -> P
     return write_dataset(
         root,
         (_demonstrate(simulator, seed) for seed in seeds),
-        fps=int(simulator.description.fps),
+        fps=FPS,
         names={STATE: ["x", "y"], ACTION: ["x", "y"]},
         episodes_per_file=1000,
     )
 
 
 def _demonstrate(simulator: Discs, seed: int) -> dict[str, Any]:
-    instruction = simulator.reset(seed)
+    instruction = simulator.reset(EpisodeStart(seed))
     frames, done = [], False
     while not done:
         action = simulator.expert_action()

@@ -8,9 +8,17 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Outcome, Simulator, camera
+from paceline.envs.interface import (
+    OPTIONAL_SETTINGS,
+    EpisodeStart,
+    Outcome,
+    Simulator,
+    SimulatorSpec,
+    Task,
+    camera,
+)
 from paceline.envs.opengl import select_egl_device
-from paceline.envs.packaged import make_unwrapped, offered, task_name
+from paceline.envs.packaged import SIZE_KWARGS, make_unwrapped, offered
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Feature, FeatureType, Observation
 
@@ -23,6 +31,8 @@ _OBS_TYPES = {"pixels_agent_pos": (TOP, STATE), "pixels": (TOP,)}
 
 
 class Aloha(Simulator):
+    settings = OPTIONAL_SETTINGS
+
     def __init__(self, config: EnvConfig) -> None:
         if sys.platform == "linux":
             os.environ.setdefault("MUJOCO_GL", "egl")
@@ -47,12 +57,15 @@ class Aloha(Simulator):
             STATE: Feature(FeatureType.STATE, (14,)),
             ACTION: Feature(FeatureType.ACTION, (14,)),
         }
-        name, features = task_name(self.env), offered(features, config, _OBS_TYPES)
-        self.description = Description(name, features, episode_length=400, fps=50, usual_prompt=_TASKS[name])
+        task = Task(config.task or next(iter(_TASKS)), episode_length=400)
+        features = offered(features, config, _OBS_TYPES)
+        self.spec = SimulatorSpec(
+            [task], features, fps=50, usual_prompt=_TASKS[task.name], size_kwargs=SIZE_KWARGS
+        )
 
-    def reset(self, seed: int) -> None:
+    def reset(self, start: EpisodeStart) -> None:
         self._frames.clear()
-        self.env.reset(seed=seed)
+        self.env.reset(seed=start.seed)
 
     def step(self, action: np.ndarray) -> Outcome:
         from dm_control.rl.control import PhysicsError

@@ -10,11 +10,12 @@ import numpy as np
 
 from paceline.config.checks import one_of
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Outcome, Simulator, camera
+from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Feature, FeatureType, Observation
 
 IMAGE = "observation.image"
+FPS = 10
 INSTRUCTIONS = ("Move to the red disc.", "Move to the blue disc.")
 
 _DISC_RADIUS = 0.12
@@ -26,6 +27,9 @@ _TABLE, _RED, _BLUE, _CURSOR = (236, 236, 230), (220, 50, 47), (38, 110, 220), (
 
 
 class Discs(Simulator):
+    settings = ("task", "kwargs")
+    in_process = True
+
     def __init__(self, config: EnvConfig) -> None:
         one_of(("reach", "choose"), config, "env.", "task")
         options = {"image_size": 32, "swap_instructions": False}
@@ -41,12 +45,11 @@ class Discs(Simulator):
             STATE: Feature(FeatureType.STATE, (2,)),
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
-        self.description = Description(
-            config.task or "reach", features, episode_length=24, fps=10, gives_prompts=True
-        )
+        task = Task(config.task or "reach", episode_length=24)
+        self.spec = SimulatorSpec([task], features, fps=FPS, gives_prompts=True, size_kwargs=["image_size"])
 
-    def reset(self, seed: int) -> str:
-        random = np.random.default_rng(seed)
+    def reset(self, start: EpisodeStart) -> str:
+        random = np.random.default_rng(start.seed)
         while True:
             points = random.uniform(_DISC_RADIUS, 1 - _DISC_RADIUS, (3, 2))
             if np.linalg.norm(points - np.roll(points, 1, axis=0), axis=1).min() > 2.5 * _DISC_RADIUS:

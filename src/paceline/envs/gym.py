@@ -1,8 +1,11 @@
 """Any Gymnasium environment, with observations named as LeRobot names them."""
 
+import os
+import sys
 from collections.abc import Collection, Iterator
 from functools import reduce
 from operator import getitem
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -10,12 +13,14 @@ import numpy as np
 from gymnasium import spaces
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Outcome, Simulator, camera
+from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.opengl import OwnContext, select_egl_device
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
 _Path = tuple[str, ...]  # the keys that lead to an array in nested dictionaries
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
 def make(gym_id: str, **kwargs: Any) -> Any:
@@ -30,14 +35,22 @@ def make(gym_id: str, **kwargs: Any) -> Any:
 
 
 class GymSimulator(Simulator):
+    settings = ("task", "kwargs")
+
     def __init__(self, config: EnvConfig) -> None:
+        if not config.task:
+            raise UserError(
+                "--env.type=gym needs a Gymnasium id. Pass --env.task=ID or --env.task=module:ID."
+            )
+        if ":" in config.task and str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides no library
         select_egl_device()
         self._context = OwnContext()
         self._context.restore()
-        self.env = make(str(config.task), **config.kwargs)
+        self.env = make(config.task, **config.kwargs)
         if self.env.render_mode is None and "rgb_array" in self.env.metadata.get("render_modes", ()):
             self.close()
-            self.env = make(str(config.task), **config.kwargs | {"render_mode": "rgb_array"})
+            self.env = make(config.task, **config.kwargs | {"render_mode": "rgb_array"})
         length = config.episode_length or self.env.spec.max_episode_steps
         if length is None:
             raise UserError(f"{config.task} has no step limit. Pass --env.episode_length.")
@@ -52,19 +65,18 @@ class GymSimulator(Simulator):
             for key in _keys(path, space):
                 self._paths[key] = path
                 self._features[key] = _feature(key, space)
-        self.description = Description(
-            task=str(config.task),
+        self.spec = SimulatorSpec(
+            tasks=[Task(config.task, length)],
             features=self._features | {ACTION: _action_feature(self.env.action_space)},
-            episode_length=length,
-            fps=self.env.metadata.get("render_fps") or 30,
+            video_fps=self.env.metadata.get("render_fps"),
             can_film=self.env.render_mode == "rgb_array",
             gives_prompts=hasattr(self.env.unwrapped, "task_description"),
         )
 
-    def reset(self, seed: int) -> str | None:
+    def reset(self, start: EpisodeStart) -> str | None:
         self._context.restore()
-        self._observed, _ = self.env.reset(seed=seed)
-        return self.env.unwrapped.task_description if self.description.gives_prompts else None
+        self._observed, _ = self.env.reset(seed=start.seed)
+        return self.env.unwrapped.task_description if self.spec.gives_prompts else None
 
     def step(self, action: np.ndarray) -> Outcome:
         space = self.env.action_space

@@ -1,25 +1,57 @@
 """What a rollout needs of a simulator. Unlike Gymnasium's, its step neither observes nor renders."""
 
-from collections.abc import Collection
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from paceline.config.evaluation import EnvConfig
 from paceline.features import Feature, FeatureType, Observation
+
+OPTIONAL_SETTINGS = ("task", "obs_type", "visualization_width", "visualization_height", "kwargs")
+
+
+class Task(NamedTuple):
+    name: str
+    episode_length: int
+    instruction: str | None = None
+    group: str | None = None
+    """The suite that eval_info.json counts it under. By default --env.type."""
+    id: int | None = None
+    """Its task_id there. By default its place among the simulator's tasks."""
 
 
 @dataclass(frozen=True)
-class Description:
-    task: str
+class SimulatorSpec:
+    tasks: Sequence[Task]
+    """Each plays --eval.n_episodes episodes."""
     features: dict[str, Feature]
     """The observations on offer, and the action."""
-    episode_length: int
-    fps: float
+    fps: float | None = None
+    """Actions a second, if that is known."""
+    video_fps: float | None = None
+    """By default `fps`, or else 30."""
     can_film: bool = True
     gives_prompts: bool = False
+    """Whether `reset` returns instructions."""
     usual_prompt: str | None = None
     """The task of the public dataset that was recorded here, which is LeRobot's default prompt."""
+    size_kwargs: Sequence[str] = ()
+    """The keys of --env.kwargs that set a camera's height and width."""
+
+
+class EpisodeStart(NamedTuple):
+    """All that may decide an episode. Any slot of any rank may play it, after any other."""
+
+    seed: int
+    task: int = 0
+    """The place in `SimulatorSpec.tasks`."""
+    number: int = 0
+    """From 0 in each task, for a suite that fixes its start states."""
+    in_training: bool = False
+    """Whether the score chooses a checkpoint. Such episodes should start otherwise than the reported ones."""
 
 
 class Outcome(NamedTuple):
@@ -29,23 +61,31 @@ class Outcome(NamedTuple):
     """None if the simulator has no notion of success."""
 
 
-class Simulator:
-    description: Description
+class Simulator(Protocol):
+    """Subclass this, and name the class in an entry point of the group `paceline.envs`."""
 
-    def reset(self, seed: int) -> str | None:
-        """Start the episode that `seed` decides, and return its instruction if it has one."""
-        raise NotImplementedError
+    settings: ClassVar[Collection[str]] = ()
+    """Those of `OPTIONAL_SETTINGS` that it reads from its config. The others are refused."""
+    in_process: ClassVar[bool] = False
+    """True if it needs no OpenGL, and steps so fast that worker processes wouldn't pay."""
+    spec: SimulatorSpec
 
-    def step(self, action: np.ndarray) -> Outcome:
-        raise NotImplementedError
+    def __init__(self, config: EnvConfig) -> None: ...
 
+    @abstractmethod
+    def reset(self, start: EpisodeStart) -> str | None:
+        """Start an episode. An instruction that this returns replaces the task's."""
+
+    @abstractmethod
+    def step(self, action: np.ndarray) -> Outcome: ...
+
+    @abstractmethod
     def observe(self, keys: Collection[str]) -> Observation:
         """The present values of these features, in arrays that later steps leave alone."""
-        raise NotImplementedError
 
     def film(self) -> np.ndarray:
         """The present frame of the episode's video, uint8 (H, W, 3)."""
-        raise NotImplementedError
+        raise NotImplementedError("it has no method film")
 
     def close(self) -> None:
         pass

@@ -10,6 +10,8 @@ from paceline.envs.gym import make
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature
 
+SIZE_KWARGS = ("observation_height", "observation_width")
+
 
 def make_unwrapped(
     config: EnvConfig, tasks: Sequence[str], video_size: tuple[int, int], **kwargs: Any
@@ -25,11 +27,6 @@ def make_unwrapped(
         "visualization_width": config.visualization_width or video_size[1],
     }
     return make(f"{package}/{config.task or tasks[0]}", **size | config.kwargs | kwargs).unwrapped
-
-
-def task_name(env: Any) -> str:
-    """The environment's id as --env.task has it, without the package."""
-    return env.spec.id.partition("/")[2]
 
 
 def offered(

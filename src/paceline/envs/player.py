@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description
+from paceline.envs.interface import EpisodeStart, SimulatorSpec
 from paceline.envs.registry import open_simulator
 from paceline.envs.video import VideoWriter
 from paceline.errors import UserError
@@ -16,7 +16,7 @@ from paceline.features import Observation
 
 @dataclass
 class Episode:
-    seed: int
+    start: EpisodeStart
     video: Path | None = None
     prompt: str = ""
     """The simulator's own instruction replaces this, and --env.prompt replaces both."""
@@ -34,30 +34,37 @@ class Player:
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
         self._simulator = open_simulator(config)
-        self._limit = config.episode_length or self._simulator.description.episode_length
-        self._videos = VideoWriter(config.fps or self._simulator.description.fps)
+        self._spec = self._simulator.spec
+        self._videos = VideoWriter(config.fps or self._spec.video_fps or self._spec.fps or 30)
 
-    def describe(self) -> Description:
-        return self._simulator.description
+    def describe(self) -> SimulatorSpec:
+        return self._spec
 
-    def rehearse(self, seed: int, keys: list[str], film: bool) -> None:
+    def rehearse(self, start: EpisodeStart, keys: list[str], film: bool) -> None:
         """Do once what every episode will, so that a simulator that can't is refused before training."""
         remedy = "Check --env.task and --env.kwargs."
         try:
-            self._simulator.reset(seed)
+            self._simulator.reset(start)
             self._simulator.observe(keys)
             if film:
                 remedy = "Mend that, or do without videos: --eval.n_videos=0."
                 self._simulator.film()
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UserError(f"The simulator {self.describe().task} fails. {cause}\n{remedy}") from error
+            name, cause = self._spec.tasks[start.task].name, f"{type(error).__name__}: {error}"
+            raise UserError(f"The simulator {name} fails. {cause}\n{remedy}") from error
 
     def start(self, episode: Episode, keys: list[str], depth: int) -> tuple[str, list[Observation]]:
         """Return the prompt too. The policy reads the features `keys` of the last `depth` frames."""
-        prompts = (self._config.prompt, self._simulator.reset(episode.seed), episode.prompt)
+        task = self._spec.tasks[episode.start.task]
+        prompts = (
+            self._config.prompt,
+            self._simulator.reset(episode.start),
+            task.instruction,
+            episode.prompt,
+        )
         episode.prompt = next(prompt for prompt in prompts if prompt is not None)
-        self._length = min(self._limit, episode.max_steps or self._limit)
+        limit = self._config.episode_length or task.episode_length
+        self._length = min(limit, episode.max_steps or limit)
         self._episode, self._keys, self._depth = episode, keys, depth
         self._history = deque([self._simulator.observe(keys)] * depth, maxlen=depth)
         self._film()

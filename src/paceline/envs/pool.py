@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paceline.config.evaluation import EnvConfig
+from paceline.envs.registry import simulator_class
 from paceline.envs.worker import Call, Players
 from paceline.errors import PacelineError
 from paceline.launch.processes import STOP_SIGNALS
@@ -29,7 +30,7 @@ Check = Callable[[], None]
 class LocalPool:
     def __init__(self, config: EnvConfig) -> None:
         self._players = Players(config)
-        if config.type in ("aloha", "gym") and importlib.util.find_spec("triton"):
+        if not simulator_class(config).in_process and importlib.util.find_spec("triton"):
             # torch imports it on demand, which crashes once MuJoCo has rendered in the same process.
             importlib.import_module("triton")
 
@@ -46,7 +47,13 @@ class LocalPool:
 
 class ProcessPool:
     def __init__(self, config: EnvConfig, processes: int) -> None:
-        self._workers = [_Worker(config) for _ in range(processes)]
+        self._config = config
+        self._workers: list[_Worker] = []
+        self.grow(processes)
+
+    def grow(self, processes: int) -> None:
+        """Only while no process holds a second slot, since that would move."""
+        self._workers += [_Worker(self._config) for _ in range(processes - len(self._workers))]
 
     def run(self, calls: list[Call], check: Check = lambda: None) -> list[Any]:
         """The calls' results, in order. All the processes work at once."""

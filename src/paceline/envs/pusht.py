@@ -6,11 +6,20 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Description, Outcome, Simulator, camera
-from paceline.envs.packaged import make_unwrapped, offered, task_name
+from paceline.envs.interface import (
+    OPTIONAL_SETTINGS,
+    EpisodeStart,
+    Outcome,
+    Simulator,
+    SimulatorSpec,
+    Task,
+    camera,
+)
+from paceline.envs.packaged import SIZE_KWARGS, make_unwrapped, offered
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
 IMAGE = "observation.image"
+_TASK = "PushT-v0"
 _OBS_TYPES = {
     "pixels_agent_pos": (IMAGE, STATE),
     "environment_state_agent_pos": (ENV_STATE, STATE),
@@ -19,25 +28,27 @@ _OBS_TYPES = {
 
 
 class PushT(Simulator):
+    settings = OPTIONAL_SETTINGS
+
     def __init__(self, config: EnvConfig) -> None:
         # It steps in the mode that costs least, and is switched to another for each observation.
-        self.env = make_unwrapped(config, ["PushT-v0"], (384, 384), obs_type="state")
+        self.env = make_unwrapped(config, [_TASK], (384, 384), obs_type="state")
         features = {
             IMAGE: camera(self.env.observation_height, self.env.observation_width),
             STATE: Feature(FeatureType.STATE, (2,)),
             ENV_STATE: Feature(FeatureType.ENV, (16,)),
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
-        self.description = Description(
-            task_name(self.env),
+        self.spec = SimulatorSpec(
+            [Task(_TASK, episode_length=300)],
             offered(features, config, _OBS_TYPES),
-            episode_length=300,
             fps=10,
             usual_prompt="Push the T-shaped block onto the T-shaped target.",
+            size_kwargs=SIZE_KWARGS,
         )
 
-    def reset(self, seed: int) -> None:
-        self.env.reset(seed=seed)
+    def reset(self, start: EpisodeStart) -> None:
+        self.env.reset(seed=start.seed)
         self.env._last_action = None  # or the first frame would mark the last episode's action
 
     def step(self, action: np.ndarray) -> Outcome:

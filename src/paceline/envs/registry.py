@@ -1,26 +1,73 @@
-"""From --env.* to a simulator."""
+"""The simulators by the name that follows --env.type. Each is imported when it is first asked for."""
 
-import importlib
-import os
-import sys
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import Simulator
+from paceline.envs.interface import OPTIONAL_SETTINGS, Simulator
 from paceline.errors import UserError
 
-_CLASSES = {"pusht": "PushT", "aloha": "Aloha", "demo": "Discs", "gym": "GymSimulator"}
+GROUP = "paceline.envs"
+# Here and not in the package's metadata, so that they are found where Paceline isn't installed.
+_BUILT_IN = (
+    EntryPoint("pusht", "paceline.envs.pusht:PushT [pusht]", GROUP),
+    EntryPoint("aloha", "paceline.envs.aloha:Aloha [aloha]", GROUP),
+    EntryPoint("demo", "paceline.envs.demo:Discs", GROUP),
+    EntryPoint("gym", "paceline.envs.gym:GymSimulator [gym]", GROUP),
+)
+
+
+def simulator_names() -> list[str]:
+    return [entry.name for entry in (*_BUILT_IN, *entry_points(group=GROUP))]
+
+
+def find_simulator(name: str) -> EntryPoint:
+    """Safe for a name out of anyone's file: it finds nothing but what is installed as a simulator."""
+    found = [entry for entry in _BUILT_IN if entry.name == name] or [*entry_points(group=GROUP, name=name)]
+    if not found:
+        raise UserError(
+            f"--env.type={name} is not supported. Use one of: {', '.join(simulator_names())}. "
+            "Or install a package that registers it, or train without a simulator: --env=null."
+        )
+    if len(found) > 1:
+        targets = " and ".join(entry.value for entry in found)
+        raise UserError(f"--env.type={name} is registered as both {targets}. Uninstall all but one.")
+    return found[0]
+
+
+def simulator_class(config: EnvConfig) -> type[Simulator]:
+    """Refuses the settings that it doesn't read."""
+    entry = find_simulator(config.type)
+    with _reporting_missing_packages(entry):
+        try:
+            found = entry.load()
+        except AttributeError as error:
+            raise UserError(f"{entry.value} can't be loaded: {error}. Check its entry point.") from error
+    if Simulator not in getattr(found, "__mro__", ()):
+        raise UserError(f"{entry.value} is no subclass of paceline.Simulator. Check its entry point.")
+    for name in OPTIONAL_SETTINGS:
+        if name not in found.settings and getattr(config, name) not in (None, {}):
+            other = ", or use --env.kwargs" if "kwargs" in found.settings else ""
+            raise UserError(f"--env.type={config.type} doesn't take --env.{name}. Leave it out{other}.")
+    return found
 
 
 def open_simulator(config: EnvConfig) -> Simulator:
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if ":" in (config.task or "") and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides no library
+    with _reporting_missing_packages(find_simulator(config.type)):
+        simulator = simulator_class(config)(config)
+    if not simulator.spec.tasks:
+        raise UserError(f"--env.type={config.type} has no task to play. Check --env.task.")
+    return simulator
+
+
+@contextlib.contextmanager
+def _reporting_missing_packages(entry: EntryPoint) -> Iterator[None]:
     try:
-        module = importlib.import_module(f"paceline.envs.{config.type}")
-        return getattr(module, _CLASSES[config.type])(config)
+        yield
     except ModuleNotFoundError as error:
+        extra = f"{entry.dist.name if entry.dist else 'paceline'}[{','.join(entry.extras)}]"
+        remedy = f"Install it, or the extra: pip install '{extra}'." if entry.extras else "Install it."
         raise UserError(
-            f"--env.type={config.type} needs a package that is missing: {error}\n"
-            f"Install it, or the extra: pip install 'paceline[{config.type}]'."
+            f"--env.type={entry.name} needs a package that is missing: {error}\n{remedy}"
         ) from error

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from paceline.config.evaluation import EnvConfig
 from paceline.config.policy import PolicyConfig
+from paceline.envs.interface import SimulatorSpec
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType
 from paceline.inference.translation import Translator
@@ -17,20 +18,15 @@ from paceline.robot import Robot
 
 logger = logging.getLogger(__name__)
 
-_SIZE_KWARGS = {
-    "pusht": '{{"observation_height": {0}, "observation_width": {1}}}',
-    "aloha": '{{"observation_height": {0}, "observation_width": {1}}}',
-    "demo": '{{"image_size": {0}}}',
-}
-
 
 def match_features(
     policy: PolicyConfig,
     env: EnvConfig,
-    features: Mapping[str, Feature],
+    spec: SimulatorSpec,
     robot: Robot,
     rename_map: Mapping[str, str],
 ) -> Translator:
+    features = spec.features
     if features[ACTION].shape != policy.output_features[ACTION].shape:
         raise UserError(
             f"The policy predicts actions of {policy.action_dim} numbers, and --env.type={env.type} takes "
@@ -47,14 +43,13 @@ def match_features(
     for key in translator.origins:
         if misfit := translator.misfit(key, {name: feature.shape for name, feature in offered.items()}):
             name, shape = misfit
-            raise _wrong_shape(key, Feature(policy.input_features[key].type, shape), env, offered[name])
+            raise _wrong_shape(key, Feature(policy.input_features[key].type, shape), spec, offered[name])
     return translator
 
 
-def compare_frame_rates(robot: Robot, env: EnvConfig, fps: float) -> None:
+def compare_frame_rates(robot: Robot, env: EnvConfig, fps: float | None) -> None:
     """No refusal: datasets that were recorded in a simulator often state another rate, and then all is well."""
-    # Of any other environment we know only the rate of its videos.
-    if env.type != "gym" and robot.fps is not None and not math.isclose(robot.fps, fps, rel_tol=1e-3):
+    if fps and robot.fps and not math.isclose(robot.fps, fps, rel_tol=1e-3):
         logger.warning(
             "The policy was trained at %g fps, and --env.type=%s takes %g actions a second. Unless the data was "
             "recorded there, the policy moves at another speed than it learnt, and is scored so.",
@@ -95,13 +90,12 @@ def _remedy(missing: Mapping[str, Feature], spare: dict[str, Feature], rename_ma
     return f"If these pairs are right, add:\n  --rename_map={shlex.quote(json.dumps(suggestion))}"
 
 
-def _wrong_shape(key: str, wanted: Feature, env: EnvConfig, offered: Feature) -> UserError:
+def _wrong_shape(key: str, wanted: Feature, spec: SimulatorSpec, offered: Feature) -> UserError:
     remedy = "Check --env.type, --env.task and --rename_map."
     if _is_camera(wanted) and _is_camera(offered) and wanted.shape[0] == offered.shape[0]:
+        size = dict(zip(spec.size_kwargs, wanted.shape[1:], strict=False))
         remedy = "Give the simulator's camera that size with --env.kwargs"
-        remedy += (
-            f"='{_SIZE_KWARGS[env.type].format(*wanted.shape[1:])}'" if env.type in _SIZE_KWARGS else "."
-        )
+        remedy += f"={shlex.quote(json.dumps(size))}" if size else "."
     return UserError(
         f"{key} has the shape {offered.shape} in the simulator and {wanted.shape} in the policy. {remedy}"
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean
 from typing import Any
 
+from paceline.envs.interface import Task
 from paceline.envs.player import Episode
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -18,51 +19,67 @@ def success_interval(successes: int, episodes: int) -> tuple[float, float]:
     return (low if successes else 0.0), (high if successes < episodes else 100.0)
 
 
-def eval_info(episodes: Sequence[Episode], group: str, task: str, seconds: float) -> dict[str, Any]:
-    sums = [math.fsum(episode.rewards) for episode in episodes]
-    maxima = [max(episode.rewards) for episode in episodes]
-    successes = [bool(episode.success) for episode in episodes]
-    low, high = success_interval(sum(successes), len(episodes))
-    counts = {
-        "n_episodes": len(episodes),
-        "n_success": sum(successes),
-        "pc_success": 100 * sum(successes) / len(episodes),
-        "pc_success_ci95": [low, high],
+def eval_info(episodes: Sequence[Episode], tasks: Sequence[Task], seconds: float) -> dict[str, Any]:
+    """`tasks` have their groups and ids."""
+    by_task: dict[int, list[Episode]] = {}
+    by_group: dict[str | None, list[Episode]] = {}
+    for episode in episodes:
+        by_task.setdefault(episode.start.task, []).append(episode)
+        by_group.setdefault(tasks[episode.start.task].group, []).append(episode)
+    timing = {"eval_s": seconds, "eval_ep_s": seconds / len(episodes)}
+    return {
+        "per_task": [_task_info(task, by_task[place]) for place, task in enumerate(tasks)],
+        "per_group": {group: _summary(own) | _videos(own) for group, own in by_group.items()},
+        "overall": _summary(episodes) | timing | _videos(episodes),
     }
-    videos = {
-        "video_paths": [str(episode.video) for episode in episodes if episode.video],
-        "predicted_video_paths": [],
-    }
-    per_episode: dict[str, list[Any]] = {
-        "sum_rewards": sums,
-        "max_rewards": maxima,
-        "successes": successes,
-        "seeds": [episode.seed for episode in episodes],
+
+
+def _task_info(task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
+    rows = [
+        {
+            "episode_ix": episode.start.number,
+            "sum_reward": math.fsum(episode.rewards),
+            "max_reward": max(episode.rewards),
+            "success": bool(episode.success),
+            "seed": episode.start.seed,
+        }
+        for episode in episodes
+    ]
+    metrics = {
+        "sum_rewards": [row["sum_reward"] for row in rows],
+        "max_rewards": [row["max_reward"] for row in rows],
+        "successes": [row["success"] for row in rows],
+        "seeds": [row["seed"] for row in rows],
         "lengths": [len(episode.rewards) for episode in episodes],
         "prompts": [episode.prompt for episode in episodes],
-        "per_episode": [
-            {
-                "episode_ix": i,
-                "sum_reward": sums[i],
-                "max_reward": maxima[i],
-                "success": successes[i],
-                "seed": each.seed,
-            }
-            for i, each in enumerate(episodes)
-        ],
+        "per_episode": rows,
     }
-    summary = {
-        "avg_sum_reward": fmean(sums),
-        "avg_max_reward": fmean(maxima),
+    names = {"task_group": task.group, "task_id": task.id, "task": task.name}
+    return names | {"metrics": metrics | _videos(episodes)} | _counts(episodes)
+
+
+def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:
+    counts = _counts(episodes)
+    low, high = counts["pc_success_ci95"]
+    return {
+        "avg_sum_reward": fmean(math.fsum(episode.rewards) for episode in episodes),
+        "avg_max_reward": fmean(max(episode.rewards) for episode in episodes),
         **counts,
         "pc_success_low": low,
         "pc_success_high": high,
         "reports_success": any(episode.success is not None for episode in episodes),
     }
+
+
+def _counts(episodes: Sequence[Episode]) -> dict[str, Any]:
+    successes = sum(bool(episode.success) for episode in episodes)
     return {
-        "per_task": [
-            {"task_group": group, "task_id": 0, "task": task, "metrics": per_episode | videos, **counts}
-        ],
-        "per_group": {group: summary | videos},
-        "overall": summary | {"eval_s": seconds, "eval_ep_s": seconds / len(episodes)} | videos,
+        "n_episodes": len(episodes),
+        "n_success": successes,
+        "pc_success": 100 * successes / len(episodes),
+        "pc_success_ci95": list(success_interval(successes, len(episodes))),
     }
+
+
+def _videos(episodes: Sequence[Episode]) -> dict[str, Any]:
+    return {"video_paths": [str(each.video) for each in episodes if each.video], "predicted_video_paths": []}

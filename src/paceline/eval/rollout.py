@@ -1,4 +1,4 @@
-"""Closed-loop episodes, several at a time. Each depends on its seed alone."""
+"""Closed-loop episodes, several at a time. Each depends on its start alone."""
 
 import math
 from collections import deque
@@ -10,9 +10,10 @@ import torch
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
-from paceline.envs.interface import Description
+from paceline.envs.interface import EpisodeStart, SimulatorSpec
 from paceline.envs.player import Episode
 from paceline.envs.pool import Check, LocalPool, ProcessPool
+from paceline.envs.registry import simulator_class
 from paceline.envs.worker import Call
 from paceline.features import Observation
 from paceline.inference.agent import Executor, history_depth
@@ -44,23 +45,29 @@ class _Running:
 
 
 class Simulators:
-    """The simulators of one rank, in up to `processes` processes."""
+    """The simulators of one of `ranks` ranks, in up to `processes` processes."""
 
-    def __init__(self, env: EnvConfig, settings: EvalConfig, processes: int = 1) -> None:
+    def __init__(self, env: EnvConfig, settings: EvalConfig, processes: int = 1, ranks: int = 1) -> None:
         self._settings = settings
-        in_processes = env.type != "demo" if settings.use_async_envs is None else settings.use_async_envs
-        self._processes = min(processes, settings.batch_size or _MAX_PROCESSES) if in_processes else 1
-        self._pool = ProcessPool(env, self._processes) if in_processes else LocalPool(env)
+        in_process = simulator_class(env).in_process
+        in_workers = not in_process if settings.use_async_envs is None else settings.use_async_envs
+        most = min(processes, settings.batch_size or _MAX_PROCESSES) if in_workers else 1
+        # No more than there are episodes. How many tasks there are is known only once a simulator is open.
+        self._processes = min(most, math.ceil(settings.n_episodes / ranks))
+        self._pool = ProcessPool(env, self._processes) if in_workers else LocalPool(env)
         try:
             calls = [Call(slot, "describe") for slot in range(self._processes)]
-            self.description: Description = self._pool.run(calls)[0]
+            self.spec: SimulatorSpec = self._pool.run(calls)[0]
+            if isinstance(self._pool, ProcessPool):
+                self._processes = min(most, math.ceil(len(self.spec.tasks) * settings.n_episodes / ranks))
+                self._pool.grow(self._processes)
         except BaseException:
             self.close()
             raise
 
-    def rehearse(self, translator: Translator, seed: int, film: bool) -> None:
+    def rehearse(self, translator: Translator, start: EpisodeStart, film: bool) -> None:
         """Refuse a simulator that can't start an episode."""
-        self._pool.run([Call(0, "rehearse", (seed, translator.names, film))])
+        self._pool.run([Call(0, "rehearse", (start, translator.names, film))])
 
     def play(
         self,
@@ -99,7 +106,7 @@ class Simulators:
                         running[call.slot].history = result
                         running[call.slot].step += len(call.arguments[0])
         self._pool.run([Call(slot, "flush") for slot in slots], check)
-        return sorted(finished, key=lambda episode: episode.seed)
+        return sorted(finished, key=lambda episode: episode.start)
 
     def close(self) -> None:
         self._pool.close()
@@ -109,7 +116,7 @@ class Simulators:
     ) -> dict[int, _Running]:
         calls = [Call(slot, "start", (each, keys, history_depth(config))) for slot, each in episodes.items()]
         return {
-            slot: _Running(episode.seed, prompt, history, Executor(config))
+            slot: _Running(episode.start.seed, prompt, history, Executor(config))
             for (slot, episode), (prompt, history) in zip(
                 episodes.items(), self._pool.run(calls, check), strict=True
             )

@@ -78,17 +78,19 @@ def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str,
             )
             predictor = load_predictor(pretrained, simulation.policy_config, world.device, precision.autocast)
         folder = world.from_main(lambda: _make_folder(own_choice))
-        episodes = config.eval.n_episodes
         logger.info("Weights    %s", pretrained.folder)
-        logger.info(
-            "Episodes   %d in %s, from seed %d", episodes, simulation.simulators.description.task, config.seed
-        )
+        tasks = simulation.spec.tasks
+        where = tasks[0].name if len(tasks) == 1 else f"each of {len(tasks)} tasks"
+        logger.info("Episodes   %d in %s, from seed %d", config.eval.n_episodes, where, config.seed)
         logger.info("Ranks      %d on %s, in %s", world.size, world.device.type, precision)
         with progress_bar(
-            0, len(range(0, episodes, world.size)), show=world.is_main, unit="episode"
+            0, len(simulation.starts[:: world.size]), show=world.is_main, unit="episode"
         ) as advance:
             info = simulation.play(predictor, folder, lambda episode: advance())
     logger.info("Results    %s", folder / "eval_info.json")
+    if len(tasks) > 1 and info["overall"]["reports_success"]:
+        for task in info["per_task"]:
+            logger.info("Task       %(n_success)d of %(n_episodes)d in %(task)s", task)
     lines = ["Reward     best {avg_max_reward:.3f} and total {avg_sum_reward:.3f}, on average"]
     if info["overall"]["reports_success"]:
         lines += ["Success    {pc_success:.1f}% (95% interval {pc_success_low:.1f} to {pc_success_high:.1f})"]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.distributed.shared_work import ScoringAbandoned, Stopping, on_all_ranks
 from paceline.distributed.world import World
+from paceline.envs.interface import EpisodeStart
 from paceline.envs.opengl import render_on
 from paceline.envs.player import Episode
 from paceline.errors import UserError
@@ -53,26 +55,33 @@ class Simulation:
         """`tasks` are the instructions in the training data."""
         assert config.env is not None
         self._config, self._env, self._world = config, config.env, world
-        self._own = range(world.rank, config.eval.n_episodes, world.size)
-        processes = max(1, min(world.cores, len(self._own)))
         if world.device.type == "cuda":
             render_on(str(torch.cuda.get_device_properties(world.device).uuid), world.device.index)
         # LeRobot's policies keep the state of one episode in the model.
         settings = replace(config.eval, batch_size=1) if policy_config.bridged else config.eval
-        self.simulators = Simulators(config.env, settings, processes)
+        self._simulators = Simulators(config.env, settings, world.cores, world.size)
+        self.spec = self._simulators.spec
+        self._tasks = [
+            task._replace(group=task.group or config.env.type, id=place if task.id is None else task.id)
+            for place, task in enumerate(self.spec.tasks)
+        ]
         try:
-            offered = self.simulators.description.features
             # A run's own map is part of its robot.
-            self._first_seed, typed = CHOOSING_SEED, {}
+            first_seed, typed = CHOOSING_SEED, {}
             if isinstance(config, EvalRunConfig):
-                self._first_seed, typed = config.seed, config.rename_map
-                policy_config = without_unused_inputs(policy_config, offered, robot, typed)
-            self._translator = match_features(policy_config, config.env, offered, robot, typed)
-            compare_frame_rates(robot, config.env, self.simulators.description.fps)
+                first_seed, typed = config.seed, config.rename_map
+                policy_config = without_unused_inputs(policy_config, self.spec.features, robot, typed)
+            self._translator = match_features(policy_config, config.env, self.spec, robot, typed)
+            compare_frame_rates(robot, config.env, self.spec.fps)
             self.policy_config = policy_config
             self._prompt = self._fallback_prompt(policy_config, tasks)
             self._n_videos = self._count_videos()
-            self.simulators.rehearse(self._translator, self._first_seed, self._n_videos > 0)
+            self.starts = [
+                EpisodeStart(first_seed + number, task, number, isinstance(config, TrainConfig))
+                for task in range(len(self._tasks))
+                for number in range(config.eval.n_episodes)
+            ]
+            self._simulators.rehearse(self._translator, self.starts[0], self._n_videos > 0)
         except BaseException:
             self.close()
             raise
@@ -92,15 +101,10 @@ class Simulation:
         predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
         started = time.monotonic()
         own = [
-            Episode(
-                seed=self._first_seed + i,
-                video=folder / "videos" / f"eval_episode_{i}.mp4" if i < self._n_videos else None,
-                prompt=self._prompt,
-                max_steps=self._config.eval.max_episode_steps,
-            )
-            for i in self._own
+            Episode(start, self._video(folder, start), self._prompt, self._config.eval.max_episode_steps)
+            for start in self.starts[self._world.rank :: self._world.size]
         ]
-        work = partial(self.simulators.play, predictor, own, self._translator, on_finish)
+        work = partial(self._simulators.play, predictor, own, self._translator, on_finish)
         try:
             shares = on_all_ranks(self._world, work, stopping)
         except ScoringAbandoned:
@@ -108,37 +112,39 @@ class Simulation:
             for video in filter(None, (episode.video for episode in own)):
                 video.unlink(missing_ok=True)
             raise
-        episodes = sorted((each for share in shares for each in share), key=lambda episode: episode.seed)
+        episodes = sorted(chain(*shares), key=lambda episode: (episode.start.task, episode.start.number))
         for fault, count in Counter(episode.fault for episode in episodes if episode.fault).items():
             logger.warning("%d of %d episodes count as failures because %s.", count, len(episodes), fault)
         if all(episode.success is None for episode in episodes):
             logger.warning("The simulator never reports is_success, so only its rewards mean anything.")
 
         def write() -> dict[str, Any]:
-            info = eval_info(
-                episodes, self._env.type, self.simulators.description.task, time.monotonic() - started
-            )
+            info = eval_info(episodes, self._tasks, time.monotonic() - started)
             write_json(folder / "eval_info.json", info)
-            for earlier in set(folder.glob("videos/eval_episode_*.mp4")) - {each.video for each in episodes}:
+            for earlier in set(folder.glob("videos/**/eval_episode_*.mp4")) - {
+                each.video for each in episodes
+            }:
                 earlier.unlink()
             return info
 
         return self._world.from_main(write)
 
     def close(self) -> None:
-        self.simulators.close()
+        self._simulators.close()
+
+    def _video(self, folder: Path, start: EpisodeStart) -> Path | None:
+        task = self._tasks[start.task]
+        videos = folder / "videos" / (f"{task.group}_{task.id}" if len(self._tasks) > 1 else "")
+        return videos / f"eval_episode_{start.number}.mp4" if start.number < self._n_videos else None
 
     def _fallback_prompt(self, policy_config: PolicyConfig, tasks: Sequence[str]) -> str:
         if len(tasks) == 1:
             return tasks[0]
-        usual = self.simulators.description.usual_prompt
+        usual = self.spec.usual_prompt
         if usual is not None and (not tasks or usual in tasks):
             return usual
-        if (
-            policy_config.reads_task
-            and self._env.prompt is None
-            and not self.simulators.description.gives_prompts
-        ):
+        has_own = self.spec.gives_prompts or all(task.instruction for task in self._tasks)
+        if policy_config.reads_task and self._env.prompt is None and not has_own:
             example = f", such as {tasks[0]!r}" if tasks else ""
             raise UserError(
                 f"The policy reads an instruction, and --env.type={self._env.type} gives none. Pass "
@@ -148,9 +154,11 @@ class Simulation:
 
     def _count_videos(self) -> int:
         asked = self._config.eval.n_videos
-        if self.simulators.description.can_film:
+        if self.spec.can_film:
             default = _VIDEOS_IN_TRAINING if isinstance(self._config, TrainConfig) else _VIDEOS_IN_EVAL
             return default if asked is None else asked
         if asked:
-            raise UserError(f"{self._env.task} has no render mode rgb_array. Use --eval.n_videos=0.")
+            raise UserError(
+                f"{self._env.task or self._env.type} has no render mode rgb_array. Use --eval.n_videos=0."
+            )
         return 0

@@ -79,7 +79,7 @@ class Evaluator:
     def simulated_names(self) -> set[str]:
         """What --rename_map may name besides the data's features."""
         if self._simulation is not None:
-            return set(self._simulation.simulators.description.features)
+            return set(self._simulation.spec.features)
         return set(self._config.rename_map) if self._config.env else set()  # it is for `paceline eval`
 
     def due(self, plan: Plan, at: Progress) -> list[Simulation | Validation]:

@@ -14,6 +14,7 @@ from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EnvConfig
 from paceline.data.lerobot.writer import write_dataset
 from paceline.envs.demo import IMAGE, Discs
+from paceline.envs.interface import EpisodeStart
 from paceline.eval.run import evaluate
 from paceline.features import ACTION, STATE, TASK
 from paceline.policies.flow.blocks import Projection
@@ -32,7 +33,7 @@ ALL_TRAINS = {"freeze_vision_encoder": False, "train_expert_only": False, "atten
 
 def opening_moves(simulator, seed):
     """Later, the goal is plain from where the cursor has gone, and the instruction teaches nothing."""
-    instruction, frames = simulator.reset(seed), []
+    instruction, frames = simulator.reset(EpisodeStart(seed)), []
     for _ in range(2):
         frames.append(simulator.observe([IMAGE, STATE]) | {ACTION: simulator.expert_action()})
         simulator.step(frames[-1][ACTION])

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted, flatten
-from paceline.config.evaluation import SIMULATORS
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS
 from paceline.config.parallel import ParallelismConfig
 from paceline.config.text import is_null
+from paceline.envs.registry import find_simulator
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ NO_EFFECT = {
     "env.observation_height": "LeRobot doesn't pass it to the simulator either",
     "env.observation_width": "LeRobot doesn't pass it to the simulator either",
     "env.disable_env_checker": "observations are checked against the policy instead",
-    "env.max_parallel_tasks": "these simulators have one task each",
+    "env.max_parallel_tasks": "all tasks' episodes are spread over the ranks and their processes",
     "accelerator.ddp.static_graph": "DDP finds the graph at each step",
     "accelerator.ddp.bucket_cap_mb": "the size of DDP's buckets is not a setting",
     "accelerator.ddp.broadcast_buffers": "BatchNorm's statistics are averaged, and other buffers follow rank 0's",
@@ -190,11 +190,8 @@ def implied_by(flags: Dotted) -> Dotted:
 def settle(values: Dotted, known: Collection[str]) -> Dotted:
     """`values` without LeRobot's flags that ask for nothing. One that asks for what we lack is refused."""
     # Before anything else, since that simulator's own flags would only be unknown.
-    if not is_null(simulator := values.get("env.type")) and simulator not in SIMULATORS:
-        raise UserError(
-            f"--env.type={simulator} is not supported. Use one of {', '.join(SIMULATORS)} "
-            "(gym runs any Gymnasium id), or train without one: --env=null."
-        )
+    if not is_null(simulator := values.get("env.type")):
+        find_simulator(str(simulator))
     for name, ours in _TYPES.items():
         if reason := _REFUSED_TYPES.get(str(values.get(name))):
             raise UserError(

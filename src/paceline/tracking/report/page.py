@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -135,17 +136,21 @@ def _rollouts(run: Run) -> dict[str, Any] | None:
     if (newest := run.newest("eval/step_*/eval_info.json")) is None:
         return None
     step, file = newest
-    episodes = read_json(file)["per_task"][0]["metrics"]
+    tasks = read_json(file)["per_task"]
     videos: list[dict[str, Any]] = []
     room = VIDEO_BYTES_PER_RUN
-    for index, success in enumerate(episodes["successes"]):
-        path = file.parent / "videos" / f"eval_episode_{index}.mp4"
+    # Each task's first video comes before any task's second.
+    for index, task in product(range(len(tasks[0]["metrics"]["successes"])), tasks):
+        episodes = task["metrics"]
+        folder = f"{task['task_group']}_{task['task_id']}" if len(tasks) > 1 else ""
+        path = file.parent / "videos" / folder / f"eval_episode_{index}.mp4"
         if len(videos) == VIDEOS_PER_RUN or not path.is_file():
             continue
         if (room := room - path.stat().st_size) < 0:
             logger.warning("%s and the videos after it are left out, to keep the page small.", path)
             break
         details = {name: episodes[f"{name}s"][index] for name in ("seed", "prompt")}
+        success = episodes["successes"][index]
         videos.append({"data": base64.b64encode(path.read_bytes()).decode(), "success": success, **details})
     return {"step": step, "videos": videos} if videos else None
 
