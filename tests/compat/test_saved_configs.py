@@ -75,6 +75,17 @@ def test_a_copy_trains_in_the_copy(original, copy):
     assert contents(original) == before
 
 
+def test_a_copy_that_shares_its_checkpoints_prunes_none(copy, tmp_path, capsys):
+    (copy / "checkpoints").rename(tmp_path / "scratch")
+    (copy / "checkpoints").symlink_to(tmp_path / "scratch")
+    main(["train", f"--config_path={copy}", "--steps=3"])
+    second = shutil.copytree(copy, tmp_path / "second", symlinks=True)
+    with pytest.raises(SystemExit):
+        main(["train", f"--config_path={second}", "--steps=4", "--keep_last=1"])
+    assert "is the same folder as" in capsys.readouterr().err
+    assert saved_steps(copy) == [1, 2, 3]
+
+
 def test_every_file_of_a_run_names_the_folder_that_it_lies_in(original, copy, tmp_path):
     unlinked = Path(shutil.copytree(copy, tmp_path / "unlinked", symlinks=True))
     (unlinked / "checkpoints/last").unlink()

@@ -1,7 +1,9 @@
 """Whether, and from where, a command resumes the run in its folder."""
 
+import contextlib
 import json
 import logging
+import os
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -76,6 +78,7 @@ def find_resume(
             damaged[checkpoint] = damage
             continue
         saved = read_state(checkpoint)
+        _refuse_shared(checkpoints.root, saved.config.get("output_dir"))
         try:
             changed = _check_changes(
                 checkpoints.root.parent, saved, config, batching, data_fingerprint, corrections
@@ -103,6 +106,17 @@ def find_resume(
     if config.resume:
         raise UserError(f"{checkpoints.root} has no checkpoint. Check --output_dir, or leave out --resume.")
     return None
+
+
+def _refuse_shared(checkpoints: Path, written_in: str | None) -> None:
+    """A copy of a run whose checkpoints are a link to another disk would write and prune the original's."""
+    theirs = Path(os.path.expanduser(written_in or checkpoints.parent), checkpoints.name)  # noqa: PTH111
+    with contextlib.suppress(OSError):  # that folder is gone, or someone else's
+        if theirs.samefile(checkpoints) and not theirs.parent.samefile(checkpoints.parent):
+            raise UserError(
+                f"{checkpoints} is the same folder as {theirs}, whose run would lose checkpoints. "
+                "Resume that run, or copy it with `cp -rL`."
+            )
 
 
 def _check_changes(
