@@ -7,20 +7,17 @@ import typing
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from paceline.bridge.data import DataFacts
+from paceline.config.capabilities import Capabilities, Implementation
 from paceline.config.codec import encode
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, SchedulerConfig
-from paceline.config.policy import PolicyConfig
+from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.schema import alternatives, hidden, own_settings
 from paceline.errors import UserError
-from paceline.features import ACTION, STATE, Stats, Windows
+from paceline.features import ACTION, STATE, Windows
 from paceline.policies.registry import POLICY_TYPES
-
-if TYPE_CHECKING:
-    from paceline.policies.interface import Policy
-    from paceline.policies.processor import Processor
 
 REWARD = "next.reward"
 REWARD_AS_OBSERVED = "observation.next_reward"
@@ -30,11 +27,27 @@ _WITHOUT_LANGUAGE = ("vqbet", "tdmpc", "gaussian_actor")
 # These are their plain kind, with groups of parameters.
 _OPTIMIZER_KINDS = {"xvla-adamw": "adamw"}
 _OWN_PRESET = "Choose your own: --use_policy_training_preset=false, with --optimizer.* and --scheduler.*."
+# Paceline can't see where such a model's blocks are, or what its forward changes.
+_CAPABILITIES = Capabilities(transformable=False, keeps_episode_state=True, loads_in_lerobot=True)
 
 
 @dataclass
 class BridgedConfig(PolicyConfig):
     bridged: ClassVar[bool] = True
+    implementation = Implementation(
+        model="paceline.bridge.policy:BridgedPolicy",
+        processor="paceline.bridge.processor:BridgedProcessor",
+        format="paceline.bridge.format:BridgedFormat",
+        predictor="paceline.bridge.predictor:BridgedPredictor",
+    )
+    caveats: ClassVar[dict[str, str]] = {
+        "topology": "NOT the same run on another number of ranks: "
+        "the policy draws its own noise, and takes its own means",
+        "bridge": "LeRobot's own model and processors, so steps may wait for the device, "
+        "and nothing frozen is cached;\n"
+        f"{'':10} a resume is exact only if the model keeps its state in parameters and buffers",
+    }
+    runs_saved_pipelines = preset_has_groups = True
     lerobot_class: ClassVar[Any]
 
     trusted: bool = hidden(False)
@@ -69,6 +82,11 @@ class BridgedConfig(PolicyConfig):
         """For training on `dataset`, unless that needs more of LeRobot's loop than ours can give."""
         from lerobot.policies import PreTrainedPolicy, get_policy_class
 
+        if {*self.data_renames().values()} - dataset.features.keys():
+            raise UserError(
+                f"{self.type} learns from rewards, and the data has none. Use a LeRobot dataset with {REWARD}."
+            )
+        super().with_data(dataset)
         theirs = self.theirs()
         with refusals(self.type):
             saves = get_policy_class(self.type)._save_pretrained
@@ -88,11 +106,12 @@ class BridgedConfig(PolicyConfig):
                 )
         return replace(self, data_facts=DataFacts.of(dataset))
 
-    def for_run(self, joints: list[str], device: str, uses_groups: bool) -> Self:
-        names: dict[str, Any] = (
-            {"action_feature_names": joints} if hasattr(self, "action_feature_names") else {}
-        )
-        return replace(self, device=device, uses_groups=uses_groups, **names)
+    def for_run(self, run: RunFacts) -> Self:
+        names: Any = {"action_feature_names": run.joints} if hasattr(self, "action_feature_names") else {}
+        return replace(self, device=run.device, uses_groups=run.uses_preset, **names)
+
+    def allow_remote_code(self, allowed: bool) -> None:
+        self.trusted = allowed
 
     def data_renames(self) -> dict[str, str]:
         return {REWARD: REWARD_AS_OBSERVED} if REWARD_AS_OBSERVED in self.windows().offsets else {}
@@ -136,16 +155,6 @@ class BridgedConfig(PolicyConfig):
             )
         return SchedulerConfig(type=preset.type, **_shared_fields(preset, SchedulerConfig))
 
-    def build(self) -> "Policy":
-        from paceline.bridge.policy import BridgedPolicy
-
-        return BridgedPolicy(self)
-
-    def build_processor(self, stats: Stats) -> "Processor":
-        from paceline.bridge.processor import BridgedProcessor
-
-        return BridgedProcessor(self, stats)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """Each rank makes the class again."""
         return _blank, (self.type,), vars(self)
@@ -180,6 +189,7 @@ def bridged_class(name: str) -> type[BridgedConfig]:
         [(field, annotation, default) for field, (annotation, default) in fields.items()],
         bases=(BridgedConfig,),
         namespace={"type": name, "lerobot_class": theirs, "reads_task": is_vla, "pads_vectors": is_vla}
+        | {"capabilities": _CAPABILITIES}
         | {"resizes_images": name == "fastwam"},  # whose saved features have the size after its own resizing
         kw_only=True,
     )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from paceline.bridge.config import refusals
+from paceline.bridge.config import BridgedConfig, refusals
 from paceline.cli.output import parsing, show_help
 from paceline.compat.settings import flags as lerobot_flags
 from paceline.compat.settings import hydra
@@ -136,13 +136,13 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     _check_names(values, names, f" (in {config_path})")
     _check_given(values, known)
     # A bridged policy's nested sections are LeRobot's own classes, with their own checks.
-    with refusals(policy_class.type) if policy_class.bridged else contextlib.nullcontext():
+    with refusals(policy_class.type) if issubclass(policy_class, BridgedConfig) else contextlib.nullcontext():
         config: Any = decode(cls, dotted.nest(values))
     settle_idle(config, known, flags, written)
     if "policy.use_amp" in flags and not config.policy.use_amp and not _has_precision(config):
         config.accelerator.mixed_precision = "no"
-    if config.policy.bridged:
-        config.policy.trusted = "policy" in trusted
+    if isinstance(config.policy, BridgedConfig):
+        config.policy.allow_remote_code("policy" in trusted)
     elif trusted and is_null(config_path) and is_null(policy_path):
         logger.info("--%s has no effect: it is for --policy.path and --config_path.", consent[0])
     return config

@@ -120,7 +120,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def _how_to_load(policy: PolicyConfig) -> list[str]:
-    if policy.foreign and not policy.bridged:
+    if not policy.capabilities.loads_in_lerobot:
         return ["Trained with Paceline. `paceline.load_policy` needs its model's code, which is not in here."]
     commands = [
         f"{command} --policy.path={policy.repo_id} …" for command in ("paceline eval", "lerobot-eval")

@@ -177,9 +177,8 @@ def load_config(
         refuse_code({f"policy.{name}": value for name, value in saved.items()}, str(path))
     if "device" in settings:
         settings["device"] = settings["device"] and str(settings["device"])
-    config: Any = decode(PolicyConfig, saved | encode(settings))
-    if config.bridged:
-        config.trusted = trust_remote_code
+    config = decode(PolicyConfig, saved | encode(settings))
+    config.allow_remote_code(trust_remote_code)
     return config
 
 

@@ -97,7 +97,8 @@ def read_processors(folder: Path, config: PolicyConfig) -> Processing:
             path = folder / f"{pipeline}.json"
             known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
             for each in saved[pipeline]:
-                if (name := each.get("registry_name") or each["class"]) not in known and not config.bridged:
+                name = each.get("registry_name") or each["class"]
+                if name not in known and not config.runs_saved_pipelines:
                     raise UserError(
                         f"{path} has the step {name}, which Paceline can't apply. Run this policy in LeRobot."
                     )

@@ -59,7 +59,7 @@ def why_lerobot_refuses(config: PolicyConfig, robot: Robot) -> str | None:
     dropped = [
         key for key in inputs if not all(name.startswith("observation.") for name in recording[key].columns)
     ]
-    if dropped and (config.pads_vectors or config.foreign) and {*dropped} < {*config.cameras}:
+    if dropped and (config.pads_vectors or not config.builtin) and {*dropped} < {*config.cameras}:
         return f"LeRobot would go on without the camera {next(iter(recording[dropped[0]].columns))}"
     return None
 
@@ -156,7 +156,7 @@ def _from_steps(config: PolicyConfig, before: list[Json], after: list[Json]) -> 
         if name == RENAMER:
             later = settings.get("rename_map", {})
             renames = later | {old: later.get(new, new) for old, new in renames.items()}
-        elif config.bridged:
+        elif config.runs_saved_pipelines:
             continue
         elif name == _RESIZER and not settings.get("crop_params_dict") and size is None:
             size = settings.get("resize_size")

@@ -2,32 +2,32 @@
 
 import copy
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from paceline.config.policy import PolicyConfig
+from paceline.config.capabilities import Capabilities, Implementation
+from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.schema import hidden
 from paceline.errors import UserError
-
-if TYPE_CHECKING:
-    from paceline.policies.interface import Policy
 
 
 @dataclass
 class ModuleConfig(PolicyConfig):
     type: ClassVar[str] = "module"
+    # It may draw noise of its own, which would depend on the rest of the batch.
+    capabilities = Capabilities(batched_rollouts=False)
+    implementation = Implementation(model="paceline.policies.module:from_config")
+    takes_any_items = True
 
     module: Any = hidden(None)  # noqa: RUF009 (it makes a field)
     """No checkpoint can say how to build it."""
 
-    def build(self) -> "Policy":
-        from paceline.policies.module import ModulePolicy
+    @property
+    def display_name(self) -> str:
+        return type(self.module).__name__
 
-        if self.module is None:
-            raise UserError(
-                "This policy is a plain nn.Module, which only your code can build. "
-                "In Python, pass one as policy= to paceline.train, paceline.evaluate or paceline.load_policy."
-            )
-        return ModulePolicy(copy.deepcopy(self.module), self)
+    def for_run(self, run: RunFacts) -> Self:
+        """Training may shard or compile the module itself, so whole copies are made from this one."""
+        return replace(self, module=None if self.module is None else copy.deepcopy(self.module).cpu())
 
 
 def with_module(config: PolicyConfig, module: Any) -> PolicyConfig:

@@ -1,18 +1,16 @@
 """What the settings of every policy share. Field names are those of LeRobot's config.json."""
 
+import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, ClassVar, Self
 
+from paceline.config.capabilities import Capabilities, Implementation
 from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.section import Section
 from paceline.errors import UserError
-from paceline.features import ACTION, Feature, FeatureType, Windows
-
-if TYPE_CHECKING:
-    from paceline.features import Stats
-    from paceline.policies.interface import Policy
-    from paceline.policies.processor import Processor
+from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
 
 NORMALIZATION_EPSILON = 1e-8
 NORMALIZATION_STATS = {
@@ -23,16 +21,38 @@ NORMALIZATION_STATS = {
     "IDENTITY": (),
 }
 """Each mode of normalization, with the statistics that it needs."""
+_DEFINES_MODEL = {"type", "implementation", "build", "build_processor", "windows"}
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What a policy's settings may take from the run that trains it."""
+
+    joints: list[str]
+    device: str
+    uses_preset: bool
+    resumes: bool
+    base: Callable[[], "PolicyConfig | None"]
+    """Reads the settings of the checkpoint that is fine-tuned."""
 
 
 @dataclass
 class PolicyConfig(Section):
     type: ClassVar[str]
     """The name after --policy.type. A user's class is named module:Class unless it says otherwise."""
-    foreign: ClassVar[bool] = True
-    """Whether the model is anything but one of Paceline's own, of which more may be assumed."""
-    bridged: ClassVar[bool] = False
-    """Whether the model, its processors and its files are LeRobot's."""
+    builtin: ClassVar[bool] = False
+    """Whether the model is one of Paceline's own, which needs no checks for a newcomer's mistakes."""
+    capabilities: ClassVar[Capabilities] = Capabilities()
+    implementation: ClassVar[Implementation] = Implementation()
+    bridged: ClassVar[bool] = False  # TEMP
+    caveats: ClassVar[dict[str, str]] = {}
+    """Rows for the banner."""
+    runs_saved_pipelines: ClassVar[bool] = False
+    """Whether its processor is a checkpoint's own pipelines, whatever steps they have."""
+    preset_has_groups: ClassVar[bool] = False
+    """Whether the model sorts its parameters into groups that its optimizer preset doesn't show."""
+    takes_any_items: ClassVar[bool] = False
+    """Whether a map-style dataset's items reach the model as they are, whatever their form."""
     large: ClassVar[bool] = False
     """Whether to skip allocating and initializing weights that a checkpoint is about to replace."""
     pads_vectors: ClassVar[bool] = False
@@ -73,18 +93,23 @@ class PolicyConfig(Section):
     pretrained_revision: str | None = None
     """The Hub revision of pretrained_path."""
 
-    def __init_subclass__(cls) -> None:
-        adds_fields = cls.__annotations__.keys() - cls.__dataclass_fields__.keys()
-        if cls.__module__.startswith("paceline."):
-            cls.foreign = not cls.__module__.startswith("paceline.policies.")
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        own = vars(cls)
+        if own.get("builtin"):
+            return
+        if cls.__annotations__.keys() - cls.__dataclass_fields__.keys() or own.keys() & _DEFINES_MODEL:
+            # Another model, for which its parent's promises needn't hold.
+            cls.builtin, cls.capabilities = False, own.get("capabilities", Capabilities())
         # A class that only changes the defaults or presets of one of ours still describes that policy.
-        elif cls.foreign or adds_fields or vars(cls).keys() & {"type", "build", "build_processor", "windows"}:
-            cls.foreign = True
-            cls.type = vars(cls).get("type", f"{cls.__module__}:{cls.__qualname__}")
+        if not cls.builtin:
+            cls.type = own.get("type", f"{cls.__module__}:{cls.__qualname__}")
+
+    foreign = property(lambda self: not self.builtin)  # TEMP
 
     def __post_init__(self) -> None:
         at_least(1, self, "policy.", "n_obs_steps", "n_action_steps")
-        if self.bridged or not self.foreign:
+        if self.capabilities.loads_in_lerobot:
             one_of(("float32", "bfloat16", "float16"), self, "policy.", "dtype")
         mapping = self.normalization_mapping
         for kind, mode in mapping.items():
@@ -97,6 +122,10 @@ class PolicyConfig(Section):
         if reads_env_state and "ENV" not in mapping and "STATE" in mapping:
             # LeRobot leaves the environment's state raw, which cripples learning.
             self.normalization_mapping = {**mapping, "ENV": mapping["STATE"]}
+
+    @property
+    def display_name(self) -> str:
+        return self.type
 
     @property
     def features(self) -> dict[str, Feature]:
@@ -135,11 +164,35 @@ class PolicyConfig(Section):
     def scheduler_preset(self) -> SchedulerConfig:
         return SchedulerConfig(type="constant")
 
-    def build(self) -> "Policy":
-        """A randomly initialized policy, with no download of weights. The features must have been set."""
-        raise UserError(f"{type(self).__name__} has no method build. Add one that returns its Policy.")
+    def data_renames(self) -> dict[str, str]:
+        """For the columns that it needs besides observations and actions, the names under which to load them."""
+        return {}
 
-    def build_processor(self, stats: "Stats") -> "Processor":
-        from paceline.policies.processor import Processor
+    def with_data(self, dataset: Any) -> Self:
+        """These settings for training on `dataset`, before they get its features. Refuses unfit data."""
+        if self.reads_task and not dataset.tasks:
+            raise UserError(f'{self.type} reads an instruction. Add it to each item, as "task".')
+        return self
 
-        return Processor(self, stats)
+    def for_run(self, run: RunFacts) -> Self:
+        """The settings that the run trains and saves, once they have their features."""
+        return self
+
+    def derived_actions(self, dataset: Any) -> Any:
+        """Where the processor normalizes other actions than the dataset's: a sample (N, A) for their statistics."""
+        return None
+
+    def check_statistics_of(self, saved: "PolicyConfig") -> None:
+        """Refuse to normalize by the statistics of a checkpoint that has the settings `saved`."""
+
+    def allow_remote_code(self, allowed: bool) -> None:
+        """The user's answer, for a model that would import code that its settings name."""
+
+    def build(self) -> Any:
+        """A randomly initialized `Policy`, with no download of weights. The features must have been set."""
+        if self.implementation.model is None:
+            raise UserError(f"{type(self).__name__} has no method build. Add one that returns its Policy.")
+        return pkgutil.resolve_name(self.implementation.model)(self)
+
+    def build_processor(self, stats: Stats) -> Any:
+        return pkgutil.resolve_name(self.implementation.processor)(self, stats)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from paceline.config.capabilities import Capabilities
 from paceline.errors import UserError
 
 FLAG = "--accelerator.cuda_graphs"
@@ -21,10 +22,12 @@ def refusal(cause: str) -> UserError:
     return UserError(f"{FLAG} {cause}. Leave it out.")
 
 
-def refuse_if_foreign(foreign: bool) -> None:
+def require_static(policy: Capabilities) -> None:
     """A replay skips a policy's Python, and would silently freeze whatever that decides."""
-    if foreign:
-        raise refusal("is for the built-in policies, whose steps are known to run the same kernels each time")
+    if not policy.static_step:
+        raise refusal(
+            "is for policies with the same kernels in each step, as Capabilities(static_step=True) says"
+        )
 
 
 @dataclass

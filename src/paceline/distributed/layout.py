@@ -1,11 +1,11 @@
 """How the model is spread over the ranks: the user's flags, over the launcher's settings."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from paceline.config.parallel import CompileConfig, DdpConfig
 from paceline.config.train import TrainConfig
-from paceline.device.cuda_graphs import FLAG, refusal, refuse_if_foreign
+from paceline.device.cuda_graphs import FLAG, refusal, require_static
 from paceline.errors import UserError
 from paceline.launch.accelerate import LauncherSettings
 
@@ -71,10 +71,26 @@ def resolve_layout(config: TrainConfig, launcher: LauncherSettings, ranks: int) 
         graphs=config.accelerator.cuda_graphs,
     )
     if layout.graphs:
-        refuse_if_foreign(config.policy.foreign)
+        require_static(config.policy.capabilities)
         if layout.uses_fsdp:
             raise refusal("doesn't go with sharding or CPU offload, which move the weights in every step")
-    return layout
+    return layout if config.policy.capabilities.transformable else _untransformed(layout, config, launcher)
+
+
+def _untransformed(layout: Layout, config: TrainConfig, launcher: LauncherSettings) -> Layout:
+    """The policy's own compile_model and gradient_checkpointing are left to it."""
+    recomputes = config.accelerator.activation_checkpointing.mode == "full"
+    asked = {
+        "FSDP and CPU offload": layout.uses_fsdp,
+        "--accelerator.compile": config.accelerator.compile.enable,
+        "activation checkpointing": recomputes or launcher.activation_checkpointing,
+    }
+    for feature in filter(asked.get, asked):
+        raise UserError(
+            f"Paceline can't apply {feature} to {config.policy.type}, whose blocks it can't see. "
+            "Train with plain DDP, and see whether the policy has such a setting of its own."
+        )
+    return replace(layout, recompute=False, compile=CompileConfig())
 
 
 def _mesh(replicas: int | None, shards: int, ranks: int) -> tuple[int, int]:

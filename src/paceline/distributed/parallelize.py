@@ -35,7 +35,7 @@ def parallelize(policy: Policy, layout: Layout, precision: Precision, world: Wor
     materialize(policy, torch.device("cpu") if layout.cpu_offload else world.device, world.device)
     for module in policy.skippable():
         module.to(world.device)  # FSDP offloads only what it shards
-    if world.device.type == "cuda" and not (layout.uses_fsdp or policy.config.foreign):
+    if world.device.type == "cuda" and policy.config.capabilities.channels_last and not layout.uses_fsdp:
         store_channels_last(policy)
     if layout.uses_fsdp or layout.graphs or world.size == 1:
         return policy
@@ -133,8 +133,7 @@ def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -
     for unit in units:
         shard(unit, mp_policy=dtypes, reshard_after_forward=layout.reshard_after_forward)
     # FSDP prefetches in the backward pass by itself, but in the forward pass only as far as the host runs ahead.
-    # Only our own policies are known to run their units in this order.
-    for unit, following in pairwise([] if policy.config.foreign else units):
+    for unit, following in pairwise(units if policy.config.capabilities.ordered_units else []):
         unit.set_modules_to_forward_prefetch([following])
     # The root holds the action heads, which stay in fp32, and is needed again as soon as backward starts.
     ignored = {parameter for module in policy.skippable() for parameter in module.parameters()}

@@ -99,12 +99,12 @@ def _tally(predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Colle
     place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}
     raw_batch = predictor.to_device(batch)
     inputs = predictor.processor(raw_batch)
-    if policy.config.foreign:  # which may draw numbers of its own
+    if not policy.config.capabilities.seeded_by_draws:
         seed_generators(f"{seed}/validation/{positions.start}")
     with predictor.autocast():
         sums = policy(inputs, predictor.to_device(draw(policy.loss_draws(), **place)))
     terms = {name: term for name, term in policy.loss_terms().items() if name in sums}
-    others = [name for name in sums if name not in terms] if policy.config.foreign else []
+    others = [] if policy.config.builtin else [name for name in sums if name not in terms]
     losses = Tally(
         sums={name: float(sums[name]) for name in terms}
         | {name: float(sums[name]) * len(positions) for name in others},

@@ -1,18 +1,16 @@
 """From a checkpoint to a policy that is ready to act."""
 
+import pkgutil
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from paceline.bridge.predictor import BridgedPredictor
-from paceline.bridge.processor import BridgedProcessor, read_pipelines
-from paceline.bridge.weights import checked_weights
 from paceline.checkpoint.paths import AVERAGED_WEIGHTS, WEIGHTS
 from paceline.compat.files import WEIGHTS_FILE
+from paceline.compat.formats import format_of
 from paceline.compat.pretrained import Pretrained, load_config, read_pretrained
 from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
@@ -24,9 +22,9 @@ from paceline.inference.agent import Agent
 from paceline.inference.interface import Autocast, Predictor
 from paceline.inference.predictor import PolicyPredictor
 from paceline.inference.seeding import SeededPredictor
+from paceline.policies.build import build_policy
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
-from paceline.training.setup.model import build_policy
 
 CANNOT_ACT = (
     "This policy can't act: that takes a method predict and, for a plain module, a LeRobot dataset, "
@@ -55,16 +53,12 @@ def load_predictor(
     pretrained: Pretrained, config: PolicyConfig, device: torch.device, autocast: Autocast = nullcontext
 ) -> Predictor:
     """`config` is the checkpoint's, with any overrides."""
-    config = pretrained.with_tokenizer(config)
-    if config.bridged:
-        config = replace(config, device=device.type)
-    pipelines = read_pipelines(pretrained, keep_stats=True) if config.bridged else None
-    stats = pretrained.stats
-    processor = BridgedProcessor(config, stats, pipelines) if pipelines else config.build_processor(stats)
-    policy = build_policy(config, meta=config.large)
-    if not (policy.predicts or config.bridged):
+    format_ = format_of(config)
+    processor = format_.load_processor(pretrained, config, device.type)
+    policy = build_policy(processor.config, meta=config.large)
+    if not (policy.predicts or config.implementation.predictor):
         raise UserError(f"{CANNOT_ACT} Its weights are in {pretrained.folder / WEIGHTS_FILE}.")
-    stored = checked_weights(pretrained, policy)
+    stored = format_.weights(pretrained, policy)
     weights = {
         name: stored[name].to(device, own.dtype, copy=True) for name, own in policy.state_dict().items()
     }
@@ -76,7 +70,9 @@ def make_predictor(
     policy: Policy, processor: Processor, device: torch.device, autocast: Autocast
 ) -> Predictor:
     config = policy.config
-    kind = BridgedPredictor if config.bridged else SeededPredictor if config.foreign else PolicyPredictor
+    kind = PolicyPredictor if config.capabilities.seeded_by_draws else SeededPredictor
+    if config.implementation.predictor:
+        kind = pkgutil.resolve_name(config.implementation.predictor)
     return kind(policy, processor, device, autocast)
 
 

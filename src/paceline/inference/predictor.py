@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.device.cuda_graphs import Graphed, refuse_if_foreign
+from paceline.device.cuda_graphs import Graphed, require_static
 from paceline.features import TASK, Batch
 from paceline.inference.interface import Autocast, Predictor, Situation
 from paceline.inference.translation import observed_keys
@@ -30,7 +30,7 @@ class PolicyPredictor(Predictor):
 
     def __post_init__(self) -> None:
         if self.graphs:
-            refuse_if_foreign(self.policy.config.foreign)
+            require_static(self.policy.config.capabilities)
 
     def with_graphs(self, graphs: bool) -> Predictor:
         return replace(self, graphs=graphs)

@@ -61,7 +61,10 @@ def resolve_optimization(
     if config.optimizer.lr is not None or "peak_lr" not in scheduler_preset:
         scheduler_preset["peak_lr"] = optimizer["lr"]
     scheduler = _fill("scheduler", scheduler, scheduler_preset, _SCHEDULERS)
-    if scheduler["type"] == scheduler_preset["type"] == "frozen_warmup_constant" and config.policy.bridged:
+    if (
+        scheduler["type"] == scheduler_preset["type"] == "frozen_warmup_constant"
+        and config.policy.preset_has_groups
+    ):
         raise UserError(
             f"The preset of {config.policy.type} gives its heads a schedule of their own, which Paceline can't. "
             "Choose one for all parameters with another --scheduler.type."

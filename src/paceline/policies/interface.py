@@ -1,4 +1,4 @@
-"""What the engine and the evaluator need of a policy."""
+"""What training and evaluation need of a policy."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,6 +38,13 @@ class Policy(nn.Module):
 
     units_take_cast_weights: ClassVar[bool] = False
     """Whether FSDP may hand the units their weights in bf16 or fp16, which halves its traffic."""
+    takes_adapters: ClassVar[bool] = False
+    """Whether --peft may put LoRA adapters on its layers."""
+
+    @property
+    def unwrapped(self) -> nn.Module:
+        """The model as its author knows it."""
+        return self
 
     def loss_terms(self) -> dict[str, LossTerm]:
         return {"loss": LossTerm()}
@@ -72,6 +79,16 @@ class Policy(nn.Module):
     def skippable(self) -> list[nn.Module]:
         """Frozen modules that some batches don't run. FSDP leaves them whole, so that ranks may differ."""
         return []
+
+    def unread_modules(self) -> list[nn.Module]:
+        """Modules that are saved, but on which no loss depends. They never train."""
+        return []
+
+    def check_fresh_start(self) -> None:
+        """Refuse a start without a checkpoint. Asked of a `large` policy, before its weights are allocated."""
+
+    def start_at(self, step: int, accumulation: int) -> None:
+        """Runs before the first update of a new or resumed run."""
 
     def load_backbones(self) -> None:
         """Fetch and load the pretrained parts that a new run starts from. Not called for a checkpoint."""

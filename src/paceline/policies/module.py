@@ -1,5 +1,6 @@
 """Someone else's `nn.Module`, as a policy."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from inspect import Parameter
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
+from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import LEAF, STRUCTURE, Batch
@@ -32,6 +34,10 @@ class ModulePolicy(Policy):
         self._signature = inspect.signature(module.forward)
         if isinstance(module, Policy) and isinstance(getattr(module, "config", config), type(config)):
             module.config = config
+
+    @property
+    def unwrapped(self) -> nn.Module:
+        return self.module
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -108,6 +114,15 @@ class ModulePolicy(Policy):
                 "Return it without .detach() or .item()."
             )
         return loss.float().reshape(()), metrics
+
+
+def from_config(config: ModuleConfig) -> ModulePolicy:
+    if config.module is None:
+        raise UserError(
+            "This policy is a plain nn.Module, which only your code can build. "
+            "In Python, pass one as policy= to paceline.train, paceline.evaluate or paceline.load_policy."
+        )
+    return ModulePolicy(copy.deepcopy(config.module), config)
 
 
 def check_result(policy: Policy, _inputs: Any, result: Any) -> None:

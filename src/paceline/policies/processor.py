@@ -1,5 +1,6 @@
 """Between raw batches, in the robot's units, and the normalized ones that a policy reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -39,6 +40,9 @@ class Processor:
                 )
         return self
 
+    def expect(self, tasks: Sequence[str]) -> None:
+        """Told the data's instructions before the first batch."""
+
     def on_host(self, batch: Batch) -> Batch:
         """The work that needs no device. It runs in the loader's threads, before the transfer."""
         return batch
@@ -52,9 +56,7 @@ class Processor:
     def actions(self, chunk: Tensor, raw_batch: Batch) -> Tensor:
         """The actions that a policy predicted for `raw_batch`, in the robot's units."""
         config, scaling = self.config, self._scalings[ACTION]
-        if config.foreign and (
-            chunk.shape[2:] != (config.action_dim,) or chunk.shape[1] < config.n_action_steps
-        ):
+        if chunk.shape[2:] != (config.action_dim,) or chunk.shape[1] < config.n_action_steps:
             raise UserError(
                 f"predict returns the shape {tuple(chunk.shape)}. Return (batch, T, {config.action_dim}), "
                 f"with T at least n_action_steps={config.n_action_steps}."

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from functools import partial
 
-from paceline.bridge.policy import BridgedPolicy
 from paceline.checkpoint import run_folder
 from paceline.checkpoint.state import SavedRun
 from paceline.config.codec import encode
@@ -57,7 +56,7 @@ def build_loop(
         trackers = _open_records(context, progress) if world.is_main else Trackers({})
         flops = arithmetic(train_step, loader)
     reporter = Reporter(train_step, folder, trackers, resume.saved.elapsed_s if resume else 0.0, flops)
-    shares_buffers = config.policy.foreign and world.size > 1
+    shares_buffers = world.size > 1 and not config.policy.capabilities.constant_buffers
     hooks = Hooks([ShareBuffers()] * shares_buffers + [*context.inputs.callbacks], train_step, folder)
     describe, export = (
         partial(_describe, context, train_step, reporter),
@@ -83,8 +82,7 @@ def _build_train_step(
     config, layout, precision, world = context.config, context.layout, context.precision, context.world
     weights = first_weights(config, resume)
     policy, model = build_model(config, weights, layout, precision, world, context.inputs.policy)
-    if isinstance(policy, BridgedPolicy):
-        policy.start_at(progress.step, plan.batching.accumulation)
+    policy.start_at(progress.step, plan.batching.accumulation)
     train_step = TrainStep(config, policy, model, layout, precision, plan, progress, world)
     if resume is not None:
         restore(train_step, resume)

@@ -1,4 +1,4 @@
-"""Buffers that a foreign model changes in its forward pass, such as a codebook or a running mean."""
+"""Buffers that a model changes in its forward pass, such as a codebook or a running mean."""
 
 import torch
 import torch.distributed as dist

@@ -1,20 +1,16 @@
 """Settings and data, resolved and checked on one rank. What can be refused is, before anything costly."""
 
 import contextlib
-import copy
 import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from paceline.bridge.config import REWARD, BridgedConfig
-from paceline.bridge.limits import bridged_layout
 from paceline.checkpoint.folder import CheckpointFolder
 from paceline.checkpoint.run_folder import CHECKPOINTS
 from paceline.compat.hub import check_upload
 from paceline.compat.robot import why_lerobot_refuses
-from paceline.config.module import ModuleConfig
-from paceline.config.policy import PolicyConfig
+from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.train import TrainConfig
 from paceline.data.interface import Dataset, Inherited, Samples
 from paceline.data.lerobot.dataset import open_dataset
@@ -33,7 +29,7 @@ from paceline.tracking.trackers import check_trackers
 from paceline.training.evaluator import Evaluator
 from paceline.training.plan import Batching, resolve_batching
 from paceline.training.setup.inheritance import check_frame_rate, find_inherited
-from paceline.training.setup.relative_actions import with_joint_names
+from paceline.training.setup.starting_point import base_config
 from paceline.training.setup.upgrades import corrections
 from paceline.training.setup.user_inputs import UserInputs
 
@@ -70,9 +66,7 @@ class RunContext:
     def export_notes(self) -> list[str]:
         """Why the policy won't run in LeRobot, if its kind would."""
         policy = self.config.policy
-        reason = (
-            why_lerobot_refuses(policy, self.dataset.robot) if policy.bridged or not policy.foreign else None
-        )
+        reason = policy.capabilities.loads_in_lerobot and why_lerobot_refuses(policy, self.dataset.robot)
         return [f"LeRobot will refuse this policy: {reason}. paceline.load_policy runs it."] if reason else []
 
 
@@ -90,8 +84,6 @@ def set_up(
     _warn_of_idle_settings(asked)
     launcher = launcher_settings(world.placement.local_size)
     layout = resolve_layout(asked, launcher, ranks or world.size)
-    if asked.policy.bridged:
-        layout = replace(layout, **bridged_layout(asked, layout.uses_fsdp, launcher.activation_checkpointing))
     if inputs.policy is not None:
         check_module(inputs.policy, layout.uses_fsdp)  # before it is copied
     batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
@@ -136,17 +128,16 @@ def _open_data(
     asked: TrainConfig, inputs: UserInputs, inherited: Inherited, world: World, stack: contextlib.ExitStack
 ) -> Dataset:
     if inputs.dataset is None:
-        renames = asked.policy.data_renames() if isinstance(asked.policy, BridgedConfig) else {}
         data = open_dataset(
             asked.dataset,
-            rename_map=asked.rename_map | renames,
+            rename_map=asked.rename_map | asked.policy.data_renames(),
             tolerance_s=asked.tolerance_s,
             checks_renames=False,
             inherited=inherited,
         )
         check_frame_rate(asked, inherited, data.fps)
         return data
-    opaque = isinstance(asked.policy, ModuleConfig)
+    opaque = asked.policy.takes_any_items
     dataset = open_map_style(asked, inputs.dataset, inputs.held_out, opaque=opaque, inherited=inherited)
     stack.callback(dataset.close)
     if len(set(world.gather(dataset.fingerprint))) > 1:
@@ -157,15 +148,7 @@ def _open_data(
 
 
 def _fit_to_data(asked: TrainConfig, dataset: Dataset, inherited: Inherited, world: World) -> PolicyConfig:
-    policy = asked.policy
-    if isinstance(policy, BridgedConfig) and {*policy.data_renames().values()} - dataset.features.keys():
-        raise UserError(
-            f"{policy.type} learns from rewards, and the data has none. Use a LeRobot dataset with {REWARD}."
-        )
-    if policy.reads_task and not dataset.tasks:
-        raise UserError(f'{policy.type} reads an instruction. Add it to each item, as "task".')
-    if isinstance(policy, BridgedConfig):
-        policy = policy.with_data(dataset)
+    policy = asked.policy.with_data(dataset)
     if dataset.features:
         policy = bind_features(
             policy,
@@ -173,12 +156,9 @@ def _fit_to_data(asked: TrainConfig, dataset: Dataset, inherited: Inherited, wor
             rename_map=asked.rename_map,
             allow_new_sizes=asked.finetune.restart_resized,
         )
-    if isinstance(policy, ModuleConfig):
-        # Training may shard or compile the module itself, so whole copies are made from this one.
-        return replace(policy, module=None if policy.module is None else copy.deepcopy(policy.module).cpu())
-    if isinstance(policy, BridgedConfig):
-        return policy.for_run(dataset.names(ACTION), world.device.type, asked.use_policy_training_preset)
-    return with_joint_names(policy, dataset, resumes=inherited.is_own)
+    joints = dataset.names(ACTION) if ACTION in dataset.features else []
+    preset, base = asked.use_policy_training_preset, partial(base_config, asked)
+    return policy.for_run(RunFacts(joints, world.device.type, preset, inherited.is_own, base))
 
 
 def _warn_of_idle_settings(config: TrainConfig) -> None:

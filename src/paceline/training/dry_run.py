@@ -12,7 +12,6 @@ from paceline.config.train import TrainConfig
 from paceline.distributed.world import join_world
 from paceline.features import Batch
 from paceline.formatting import counted
-from paceline.policies.flow.processor import PromptProcessor
 from paceline.training.context import RunContext, set_up
 from paceline.training.measure.banner import describe_policy, table
 from paceline.training.measure.footprint import estimate_footprint
@@ -46,8 +45,7 @@ def _examine(context: RunContext) -> str:
     plan = Plan(config, context.batching, len(context.samples), progress)
     check_profiler(config.profiler, plan.steps)
     processor = first_processor(config, dataset, resume, context.world)
-    if isinstance(processor, PromptProcessor):
-        processor.expect(dataset.tasks)
+    processor.expect(dataset.tasks)
     policy = build_trainable(config, context.precision, meta=config.policy.large)
     if (weights := first_weights(config, resume)) is None:
         policy.load_backbones()
@@ -77,7 +75,7 @@ def _memory(context: RunContext, batch: Batch) -> str:
             config, batch, context.batching.size, context.layout, context.precision
         )
     except Exception as error:
-        if not config.policy.foreign:
+        if config.policy.builtin:
             raise
         return f"unknown, since the model doesn't run on tensors without values ({type(error).__name__})"
     lines = [f"about {_gb(sum(footprint.on_device.values()))} on each rank, and what CUDA itself takes"]

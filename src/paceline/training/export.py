@@ -7,11 +7,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from paceline.bridge.processor import BridgedProcessor
-from paceline.bridge.saving import save_bridged
 from paceline.checkpoint.state import WEIGHTS, scored_weights
+from paceline.compat.formats import format_of
 from paceline.compat.lora import Base
-from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained, save_pretrained
+from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained
 from paceline.compat.robot import write_robot
 from paceline.compat.settings.train_config import write_train_config
 from paceline.errors import UserError
@@ -37,16 +36,8 @@ class Exporter:
             trainable = set(self.train_step.optimizer.parameters)
             export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
             write_robot(folder.with_name(ADAPTER), config.policy, context.dataset.robot)
-        if isinstance(processor, BridgedProcessor):
-            save_bridged(folder, self.train_step.policy, weights, processor)
-        else:
-            save_pretrained(
-                folder,
-                config.policy,
-                merged(weights, config.peft),
-                processor.stats,
-                action_names=context.dataset.names(ACTION),
-            )
+        plain, joints = merged(weights, config.peft), context.dataset.names(ACTION)
+        format_of(config.policy).save(folder, self.train_step.policy, plain, processor, joints)
         write_robot(folder, config.policy, context.dataset.robot)
         if folder.name == scored_weights(config.ema):
             folder.with_name(SCORED).symlink_to(folder.name)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from paceline.policies.module import ModulePolicy
 from paceline.training.callbacks import Callback, RunState
 from paceline.training.step import TrainStep
 
@@ -24,13 +23,13 @@ class Hooks:
         self._each(lambda callback, run: callback.on_save(run, checkpoint), step)
 
     def _each(self, call: Callable[[Callback, RunState], None], step: int | None = None) -> None:
-        train_step, policy = self._train_step, self._train_step.policy
+        train_step = self._train_step
         for callback in self._callbacks:
             run = RunState(
                 step=train_step.progress.step if step is None else step,
                 steps=train_step.plan.steps,
                 rank=train_step.world.rank,
-                policy=policy.module if isinstance(policy, ModulePolicy) else policy,
+                policy=train_step.policy.unwrapped,
                 folder=self._folder,
             )
             with train_step.world.patient():

@@ -71,8 +71,7 @@ class BatchLoader:
         # Uploading costs as much as feeding this rank one epoch.
         pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
         wanted = pays if self._resident_gb is None else self._resident_gb > 0
-        # Another policy's processor may read images on the host.
-        self._may_reside = wanted and frozen is None and not config.policy.foreign
+        self._may_reside = wanted and frozen is None and config.policy.capabilities.resident_frames
 
         depth = config.num_workers * config.prefetch_factor
         self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)

@@ -6,7 +6,6 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -156,8 +155,7 @@ def _hand_back(context: RunContext, loop: Loop | None) -> None:
         }
     if loop is not None and (layout.uses_fsdp or layout.recompute or layout.compile.enable):
         # These rewrite a model's classes and methods, and torch has no way back.
-        plain: Any = config.policy.build().to(context.world.device)
-        plain = plain.module if isinstance(config.policy, ModuleConfig) else plain
+        plain = config.policy.build().to(context.world.device).unwrapped
         model.__class__, model.__dict__ = type(plain), vars(plain)
     model.load_state_dict(weights)
 

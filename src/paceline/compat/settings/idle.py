@@ -200,7 +200,7 @@ def settle_idle(
 def settle_assigned(config: TrainConfig) -> None:
     """The same for a config that Python code has built, which counts as a file that spells out every setting."""
     known, policy = settings(TrainConfig), config.policy
-    if policy.pretrained_path is None and not policy.foreign:
+    if policy.pretrained_path is None and policy.builtin:
         known |= settings(type(policy), "policy.")
     else:  # what came from a checkpoint can't be told from what was asked for
         known = {name: setting for name, setting in known.items() if not name.startswith("policy.")}
@@ -240,7 +240,7 @@ def _switched_off(config: Any, name: str, setting: Setting, rank: Mapping[str, i
         and asks_for_something
     ):
         logger.info("--%s has no effect on a result: it adds padding, which is masked.", name)
-    if isinstance(config, EvalRunConfig) and _matches(name, _FOR_TRAINING) and not config.policy.foreign:
+    if isinstance(config, EvalRunConfig) and _matches(name, _FOR_TRAINING) and config.policy.builtin:
         logger.info("--%s has no effect: it is for training.", name)
         return None
     for rule in NEEDS:

@@ -139,7 +139,7 @@ def _with_preset(
     if not config.use_policy_training_preset:
         return None
     candidates = [config.policy]
-    if optimizer.lr_by_name or config.policy.bridged:
+    if optimizer.lr_by_name or config.policy.preset_has_groups:
         fields = {f"optimizer_{name}": value for name, value in vars(optimizer).items()}
         if backbone := (optimizer.lr_by_name or {}).get("backbone.*"):
             fields["optimizer_lr_backbone"] = backbone
@@ -175,7 +175,7 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
         for name, value in vars(default).items()
         if name not in expressed and getattr(getattr(config, section), name) != value
     ]
-    has_groups = config.policy.bridged and config.use_policy_training_preset
+    has_groups = config.policy.preset_has_groups and config.use_policy_training_preset
     others = {
         f"--optimizer.type={optimizer.type}": optimizer.type not in _OPTIMIZERS,
         "--optimizer.freeze": optimizer.freeze,

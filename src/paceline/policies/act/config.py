@@ -1,22 +1,22 @@
 """ACT's settings, with LeRobot's names and defaults."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from paceline.config.capabilities import Implementation
 from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import OptimizerConfig
-from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
+from paceline.policies.builtin import BuiltinConfig
 from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, weights_source
-
-if TYPE_CHECKING:
-    from paceline.policies.interface import Policy
 
 
 @dataclass
-class ACTConfig(PolicyConfig):
+class ACTConfig(BuiltinConfig):
     type: ClassVar[str] = "act"
+    builtin = True
+    implementation = Implementation(model="paceline.policies.act.model:ACT")
 
     chunk_size: int = 100
     """Actions in each prediction."""
@@ -137,9 +137,3 @@ class ACTConfig(PolicyConfig):
             eps=1e-8,
             lr_by_name={"backbone.*": self.optimizer_lr_backbone} if self.cameras else None,
         )
-
-    def build(self) -> "Policy":
-        from paceline.device.kernel_swap import use_cpu_kernels
-        from paceline.policies.act.model import ACT
-
-        return use_cpu_kernels(ACT(self))

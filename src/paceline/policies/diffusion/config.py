@@ -3,17 +3,15 @@
 import logging
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from paceline.config.capabilities import Implementation
 from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import DIFFUSER_SHAPES, OptimizerConfig, SchedulerConfig
-from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
+from paceline.policies.builtin import BuiltinConfig
 from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rgb, weights_source
-
-if TYPE_CHECKING:
-    from paceline.policies.interface import Policy
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +22,10 @@ FINAL_GROUPS = 8
 
 
 @dataclass
-class DiffusionConfig(PolicyConfig):
+class DiffusionConfig(BuiltinConfig):
     type: ClassVar[str] = "diffusion"
+    builtin = True
+    implementation = Implementation(model="paceline.policies.diffusion.model:DiffusionPolicy")
 
     n_obs_steps: int = 2
     """Frames of history that the policy sees."""
@@ -275,9 +275,3 @@ class DiffusionConfig(PolicyConfig):
         return SchedulerConfig(
             type="diffuser", name=self.scheduler_name, num_warmup_steps=self.scheduler_warmup_steps
         )
-
-    def build(self) -> "Policy":
-        from paceline.device.kernel_swap import use_cpu_kernels
-        from paceline.policies.diffusion.model import DiffusionPolicy
-
-        return use_cpu_kernels(DiffusionPolicy(self))

@@ -1,22 +1,19 @@
 """The settings that SmolVLA, pi0 and pi0.5 share."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
-from paceline.config.policy import PolicyConfig
 from paceline.config.schema import hidden
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
-
-if TYPE_CHECKING:
-    from paceline.features import Stats
-    from paceline.policies.flow.processor import PromptProcessor
+from paceline.policies.builtin import BuiltinConfig
 
 
 @dataclass
-class FlowConfig(PolicyConfig):
+class FlowConfig(BuiltinConfig):
+    builtin = True
     large: ClassVar[bool] = True
     pads_vectors: ClassVar[bool] = True
     reads_task: ClassVar[bool] = True
@@ -150,6 +147,3 @@ class FlowConfig(PolicyConfig):
             peak_lr=self.optimizer_lr,
             decay_lr=self.scheduler_decay_lr,
         )
-
-    def build_processor(self, stats: "Stats") -> "PromptProcessor":
-        raise NotImplementedError

@@ -54,7 +54,7 @@ class FlowPolicy(Policy):
     """A subclass says how images, prompt, state and time become tokens."""
 
     config: FlowConfig
-    units_take_cast_weights = True
+    units_take_cast_weights = takes_adapters = True
 
     image_size: int
     centres_images: bool

@@ -1,25 +1,32 @@
 """The settings of pi0 and pi0.5."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
+from paceline.config.capabilities import Implementation
 from paceline.config.checks import at_least, one_of
+from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.errors import UserError
-from paceline.features import STATE
+from paceline.features import ACTION, STATE, Windows, pad_key
 from paceline.policies.flow.config import FlowConfig
 
-if TYPE_CHECKING:
-    from paceline.features import Stats
-    from paceline.policies.pi0.model import PaliGemmaFlow
-    from paceline.policies.pi0.processor import Pi0Processor
+logger = logging.getLogger(__name__)
 
 PALIGEMMA = "google/paligemma-3b-pt-224"
 PATCH = 14
+_MOST_CHUNKS = 20_000
 
 
 @dataclass
 class Pi0Config(FlowConfig):
     type: ClassVar[str] = "pi0"
+    builtin = True
+    implementation = Implementation(
+        model="paceline.policies.pi0.model:Pi0",
+        processor="paceline.policies.pi0.processor:Pi0Processor",
+        format="paceline.compat.formats:TokenizerFormat",
+    )
 
     paligemma_variant: str = "gemma_2b"
     """gemma_2b; or dummy, a tiny model for tests, with 1,024 tokens, which LeRobot can't load."""
@@ -102,21 +109,66 @@ class Pi0Config(FlowConfig):
                 f"the action {self.action_dim}. Use --policy.use_relative_actions=false."
             )
 
-    def build(self) -> "PaliGemmaFlow":
-        from paceline.device.kernel_swap import use_cpu_kernels
-        from paceline.policies.pi0.model import Pi0
+    def for_run(self, run: RunFacts) -> Self:
+        """With the joints' names. A base's may describe another robot, and give way to the dataset's."""
+        names, given = run.joints, self.action_feature_names
+        if (
+            given is not None
+            and given != names
+            and given != getattr(run.base(), "action_feature_names", None)
+        ):
+            if len(given) != len(names):
+                raise UserError(
+                    f"--policy.action_feature_names has {len(given)} names for {len(names)} joints. "
+                    "Name each, or leave the flag out."
+                )
+            names = given
+        for word in self.relative_exclude_joints if self.use_relative_actions else ():
+            if any(word.lower() in name.lower() for name in names):
+                continue
+            message = (
+                f"{word!r} in --policy.relative_exclude_joints matches none of the joints {', '.join(names)}, so it "
+                "keeps none absolute. Name the joints there, or rename them with --policy.action_feature_names."
+            )
+            if not run.resumes and word not in _excluded_by_default(run.base()):
+                raise UserError(message)
+            logger.warning(message)
+        return replace(self, action_feature_names=names)
 
-        return use_cpu_kernels(Pi0(self))
+    def derived_actions(self, dataset: Any) -> Any:
+        """Relative actions, which spread far less than the absolute ones that a dataset holds."""
+        if not self.use_relative_actions:
+            return None
+        import numpy as np
 
-    def build_processor(self, stats: "Stats") -> "Pi0Processor":
-        from paceline.policies.pi0.processor import Pi0Processor
+        names = zip(self.action_feature_names or dataset.names(ACTION), self.relative_joints, strict=True)
+        absolute = ", ".join(name for name, relative in names if not relative) or "none"
+        logger.info("Actions are relative to the state. Joints that stay absolute: %s.", absolute)
+        samples = dataset.samples(Windows({STATE: None, ACTION: tuple(range(self.chunk_size))}))
+        anchors = np.linspace(0, len(samples) - 1, min(len(samples), _MOST_CHUNKS)).round()
+        batch = samples.gather(anchors.astype(np.int64))
+        origins = batch[STATE].numpy()[:, None, : self.action_dim] * self.relative_joints
+        return (batch[ACTION].numpy() - origins)[~batch[pad_key(ACTION)].numpy()]
 
-        return Pi0Processor(self, stats)
+    def check_statistics_of(self, saved: PolicyConfig) -> None:
+        if not isinstance(saved, Pi0Config):
+            return
+        if saved.action_dim == self.action_dim and saved.relative_joints != self.relative_joints:
+            raise UserError(
+                "Other joints are relative than in the checkpoint, so its statistics don't describe these "
+                "actions. Use --finetune.stats=dataset."
+            )
 
 
 @dataclass
 class Pi05Config(Pi0Config):
     type: ClassVar[str] = "pi05"
+    builtin = True
+    implementation = Implementation(
+        model="paceline.policies.pi0.model:Pi05",
+        processor="paceline.policies.pi0.processor:Pi05Processor",
+        format="paceline.compat.formats:TokenizerFormat",
+    )
 
     normalization_mapping: dict[str, str] = field(
         default_factory=lambda: {"VISUAL": "IDENTITY", "STATE": "QUANTILES", "ACTION": "QUANTILES"}
@@ -125,13 +177,6 @@ class Pi05Config(Pi0Config):
     tokenizer_max_length: int = 200
     """Prompts, which include the state, are cut to this many tokens."""
 
-    def build(self) -> "PaliGemmaFlow":
-        from paceline.device.kernel_swap import use_cpu_kernels
-        from paceline.policies.pi0.model import Pi05
 
-        return use_cpu_kernels(Pi05(self))
-
-    def build_processor(self, stats: "Stats") -> "Pi0Processor":
-        from paceline.policies.pi0.processor import Pi05Processor
-
-        return Pi05Processor(self, stats)
+def _excluded_by_default(base: PolicyConfig | None) -> list[str]:
+    return (base if isinstance(base, Pi0Config) else Pi0Config()).relative_exclude_joints

@@ -2,16 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from paceline.config.capabilities import Implementation
 from paceline.config.checks import at_least, one_of
 from paceline.errors import UserError
 from paceline.policies.flow.config import FlowConfig
-
-if TYPE_CHECKING:
-    from paceline.features import Stats
-    from paceline.policies.smolvla.model import SmolVLA
-    from paceline.policies.smolvla.processor import SmolVLAProcessor
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +15,12 @@ logger = logging.getLogger(__name__)
 @dataclass
 class SmolVLAConfig(FlowConfig):
     type: ClassVar[str] = "smolvla"
+    builtin = True
+    implementation = Implementation(
+        model="paceline.policies.smolvla.model:SmolVLA",
+        processor="paceline.policies.smolvla.processor:SmolVLAProcessor",
+        format="paceline.compat.formats:TokenizerFormat",
+    )
     sized_by_vlm: ClassVar[bool] = True
 
     vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -90,14 +92,3 @@ class SmolVLAConfig(FlowConfig):
             logger.warning(
                 "--policy.freeze_vision_encoder=false has no effect without --policy.train_expert_only=false."
             )
-
-    def build(self) -> "SmolVLA":
-        from paceline.device.kernel_swap import use_cpu_kernels
-        from paceline.policies.smolvla.model import SmolVLA
-
-        return use_cpu_kernels(SmolVLA(self))
-
-    def build_processor(self, stats: "Stats") -> "SmolVLAProcessor":
-        from paceline.policies.smolvla.processor import SmolVLAProcessor
-
-        return SmolVLAProcessor(self, stats)

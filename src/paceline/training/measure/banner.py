@@ -3,9 +3,7 @@
 import torch
 from torch import nn
 
-from paceline.bridge.limits import CAVEATS
 from paceline.config.codec import encode
-from paceline.config.module import ModuleConfig
 from paceline.formatting import counted
 from paceline.policies.interface import Policy
 from paceline.training.context import RunContext
@@ -29,7 +27,7 @@ def banner(context: RunContext, train_step: TrainStep, cache: str) -> str:
         "optimizer": _settings(config.optimizer) + ("; EMA" if config.ema.enable else ""),
         "schedule": _settings(config.scheduler),
         "topology": _exceptions(train_step),
-        **(CAVEATS if config.policy.bridged else {}),
+        **config.policy.caveats,
         "output": str(context.folder),
     }
     return table(rows)
@@ -41,11 +39,10 @@ def table(rows: dict[str, str]) -> str:
 
 def describe_policy(context: RunContext, policy: Policy) -> str:
     config = context.config.policy
-    name = type(config.module).__name__ if isinstance(config, ModuleConfig) else config.type
     start = f"from {config.pretrained_path}" if config.pretrained_path else "new"
     total = sum(parameter.numel() for parameter in policy.parameters())
     trainable = sum(parameter.numel() for parameter in policy.parameters() if parameter.requires_grad)
-    return f"{name} ({start}), {total:,} parameters, {trainable:,} trainable"
+    return f"{config.display_name} ({start}), {total:,} parameters, {trainable:,} trainable"
 
 
 def _device(device: torch.device) -> str:
@@ -65,8 +62,9 @@ def _exceptions(train_step: TrainStep) -> str:
     drops = getattr(train_step.config.policy, "dropout", 0) or any(
         isinstance(module, nn.Dropout) and module.p for module in train_step.policy.modules()
     )
+    capabilities = train_step.config.policy.capabilities
     causes = {"dropout masks": drops, "live BatchNorm statistics": train_step.running_stats.live}
-    causes["any random numbers that the model draws itself"] = train_step.config.policy.foreign
+    causes["any random numbers that the model draws itself"] = not capabilities.seeded_by_draws
     if found := " and ".join(cause for cause, applies in causes.items() if applies):
         return f"the same run on any number of ranks, but for {found}"
     return "the same run on any number of ranks"

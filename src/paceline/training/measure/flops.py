@@ -33,7 +33,7 @@ _PEAK_TFLOPS = {
 def arithmetic(train_step: TrainStep, loader: BatchLoader) -> tuple[float, float] | None:
     """The FLOPs of a sample and one rank's peak TFLOP/s, where both can be known."""
     peak = _peak_tflops(train_step.config, train_step.world.device, train_step.precision)
-    expected = Exception if train_step.config.policy.foreign else RuntimeError
+    expected = RuntimeError if train_step.config.policy.builtin else Exception
     try:
         return (_flops_per_sample(train_step, loader), peak) if peak else None
     except expected as error:

@@ -20,7 +20,6 @@ from paceline.config.train import TrainConfig
 from paceline.distributed.shards import whole
 from paceline.errors import UserError
 from paceline.features import Stats
-from paceline.policies.flow.policy import FlowPolicy
 from paceline.policies.interface import Policy
 
 ADAPTER = "pretrained_adapter"
@@ -29,7 +28,7 @@ _BASE, _DOWN, _UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.w
 
 def add_adapters(policy: Policy, settings: PeftConfig) -> None:
     """Only the adapters and the settings' full_training_modules train, whatever the policy's settings say."""
-    if not isinstance(policy, FlowPolicy):
+    if not policy.takes_adapters:
         raise UserError(
             f"--peft is for smolvla, pi0 and pi05. To train a part of {policy.config.type}, "
             "use --optimizer.freeze."

@@ -1,12 +1,10 @@
 """Building the policy with its first weights, and whole copies of it to evaluate."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
-from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
 from paceline.device.precision import Precision
@@ -16,47 +14,20 @@ from paceline.distributed.shards import fill, whole
 from paceline.distributed.world import World
 from paceline.errors import UserError
 from paceline.optim.patterns import matching
-from paceline.policies.flow.policy import FlowPolicy
+from paceline.policies.build import as_policy, build_policy
 from paceline.policies.interface import Policy
-from paceline.policies.module import ModulePolicy, check_module, check_result
+from paceline.policies.module import check_module, check_result
 from paceline.training.setup.lora import add_adapters
 
 WeightSource = Callable[[Policy], Mapping[str, Tensor]]
 """Gives the weights for a policy of that shape. Only rank 0 calls it, so only rank 0 needs the files."""
 
 
-@contextlib.contextmanager
-def parameters_on_meta() -> Iterator[None]:
-    """Unlike `torch.device("meta")` this leaves buffers real, since no checkpoint holds the derived ones."""
-
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
-
-
-def build_policy(config: PolicyConfig, meta: bool) -> Policy:
-    with parameters_on_meta() if meta else contextlib.nullcontext():
-        policy = config.build()
-    if not isinstance(policy, Policy):
-        raise UserError(f"{type(config).__name__}.build returns no paceline.Policy. Subclass that.")
-    policy.config = config
-    return policy
-
-
-def _adopted(model: nn.Module, config: PolicyConfig) -> Policy:
-    if isinstance(config, ModuleConfig) or not isinstance(model, Policy):
-        return ModulePolicy(model, config)
-    model.config = config
-    return model
-
-
 def build_trainable(
     config: TrainConfig, precision: Precision, meta: bool, given: nn.Module | None = None
 ) -> Policy:
     """With its adapters, and with all that doesn't train frozen. A `given` model is used, and not built."""
-    policy = build_policy(config.policy, meta) if given is None else _adopted(given, config.policy)
+    policy = build_policy(config.policy, meta) if given is None else as_policy(given, config.policy)
     if config.peft is not None:
         add_adapters(policy, config.peft)
     _freeze(policy, config.optimizer.freeze)
@@ -81,12 +52,11 @@ def build_model(
     meta = layout.uses_fsdp or (config.policy.large and loaded_elsewhere)
     with world.patient():
         if weights is None and given is None and config.policy.large:
-            outline = build_trainable(config, precision, meta=True)  # before gigabytes are allocated
-            if isinstance(outline, FlowPolicy):
-                outline.check_fresh_start()
+            # Before gigabytes are allocated.
+            build_trainable(config, precision, meta=True).check_fresh_start()
         torch.manual_seed(config.seed)
         policy = build_trainable(config, precision, meta, given)
-        if config.policy.foreign:
+        if not config.policy.builtin:
             check_module(policy, layout.uses_fsdp)
             policy.register_forward_hook(check_result)
         source = None

@@ -6,22 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.bridge.processor import BridgedProcessor, SavedPipelines, read_pipelines
-from paceline.bridge.weights import checked_weights
 from paceline.checkpoint.state import WEIGHTS
+from paceline.compat.formats import format_of
 from paceline.compat.pretrained import Pretrained, read_pretrained
+from paceline.config.dataset import SourceConfig
+from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
+from paceline.data.findings import Findings
 from paceline.data.interface import Dataset
+from paceline.data.statistics import bounded, vector_stats
 from paceline.distributed.world import World
 from paceline.errors import UserError
-from paceline.features import Stats
-from paceline.policies.flow.config import FlowConfig
-from paceline.policies.flow.pretrained import pack_tokenizer
+from paceline.features import ACTION, Stats
+from paceline.policies.build import build_policy
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
 from paceline.training.setup.lora import WithFreshAdapters
-from paceline.training.setup.model import WeightSource, build_policy
-from paceline.training.setup.relative_actions import check_saved_statistics, training_statistics
+from paceline.training.setup.model import WeightSource
 from paceline.training.setup.resume import Resume
 
 _CHOOSE_STATISTICS = {
@@ -36,6 +37,10 @@ _CHOOSE_STATISTICS = {
 def _base(config: TrainConfig) -> Pretrained:
     assert config.policy.pretrained_path is not None
     return read_pretrained(config.policy.pretrained_path, config.policy.pretrained_revision)
+
+
+def base_config(config: TrainConfig) -> PolicyConfig | None:
+    return None if config.policy.pretrained_path is None else _base(config).config
 
 
 def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
@@ -54,7 +59,9 @@ def _plain_weights(config: TrainConfig, resume: Resume | None) -> WeightSource |
         return partial(_resumed_weights, resume)
     if config.policy.pretrained_path is None:
         return None
-    return lambda policy: checked_weights(_base(config), policy, config.finetune.restart_resized)
+    return lambda policy: format_of(config.policy).weights(
+        _base(config), policy, config.finetune.restart_resized
+    )
 
 
 def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
@@ -71,32 +78,18 @@ def _resumed_weights(resume: Resume, policy: Policy) -> Mapping[str, Tensor]:
 
 def first_processor(config: TrainConfig, dataset: Dataset, resume: Resume | None, world: World) -> Processor:
     """Rank 0 alone reads the checkpoint."""
-    policy = config.policy
-    if isinstance(policy, FlowConfig):
-        # In place, since the scorers share this config.
-        policy.tokenizer_files = world.from_main(partial(_first_tokenizer, config, policy, resume))
+    files = world.from_main(partial(_processor_files, config, resume))
     stats = world.from_main(partial(_first_statistics, config, dataset, resume))
-    pipelines = world.from_main(partial(_first_pipelines, config, resume)) if policy.bridged else None
     with world.patient():
-        return BridgedProcessor(policy, stats, pipelines) if pipelines else policy.build_processor(stats)
+        return format_of(config.policy).processor(config.policy, stats, files)
 
 
-def _first_tokenizer(config: TrainConfig, policy: Any, resume: Resume | None) -> dict[str, bytes]:
-    if resume is not None or policy.pretrained_path is not None:
-        policy = (read_pretrained(resume.checkpoint / WEIGHTS) if resume else _base(config)).with_tokenizer(
-            policy
-        )
-    return pack_tokenizer(policy)
-
-
-def _first_pipelines(config: TrainConfig, resume: Resume | None) -> SavedPipelines | None:
+def _processor_files(config: TrainConfig, resume: Resume | None) -> Any:
+    read = partial(format_of(config.policy).processor_files, config.policy, resumes=resume is not None)
     if resume is not None:
-        return read_pipelines(
-            read_pretrained(resume.checkpoint / WEIGHTS), keep_stats=not resume.changed, is_resumed=True
-        )
-    if config.policy.pretrained_path is None:
-        return None
-    return read_pipelines(_base(config), keep_stats=config.finetune.stats == "checkpoint")
+        return read(read_pretrained(resume.checkpoint / WEIGHTS), keep_stats=not resume.changed)
+    start = None if config.policy.pretrained_path is None else _base(config)
+    return read(start, keep_stats=config.finetune.stats == "checkpoint")
 
 
 def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:
@@ -107,6 +100,13 @@ def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | No
         return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
     if config.finetune.stats == "checkpoint":
         base = _base(config)
-        check_saved_statistics(base.config, config.policy)
+        config.policy.check_statistics_of(base.config)
         return base.stats
-    return training_statistics(config.policy, dataset)
+    stats = dataset.stats_of(features)
+    if (actions := config.policy.derived_actions(dataset)) is None:
+        return stats
+    findings = Findings(SourceConfig(root="relative actions"))
+    names = getattr(config.policy, "action_feature_names", None) or dataset.names(ACTION)
+    found = bounded(ACTION, vector_stats(actions), names, True, findings)
+    findings.report()
+    return stats | {ACTION: {name: values.astype("float32") for name, values in found.items()}}

@@ -49,7 +49,7 @@ def accept(config: TrainConfig, inputs: UserInputs) -> TrainConfig:
             raise UserError(
                 "With nproc the weights come back in a checkpoint. Leave out save_checkpoint=False."
             )
-    if policy.foreign and not policy.bridged:
+    if not (policy.builtin or policy.runs_saved_pipelines):
         _check_savable(policy)
     return replace(config, policy=policy)
 
@@ -76,5 +76,5 @@ def _check_savable(policy: PolicyConfig) -> None:
             f"A checkpoint couldn't hold this {type(policy).__name__}: {error}\n"
             "Give its fields numbers, text, lists, dicts or dataclasses, as their annotations say."
         ) from error
-    if restored.type != policy.type or not restored.foreign:
+    if restored.type != policy.type or restored.builtin:
         raise UserError(f"The type {policy.type!r} is taken. Give {type(policy).__name__} another, or none.")
