@@ -1,6 +1,7 @@
 """Resident frames and double buffering give the batches that the host has."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -71,53 +72,70 @@ def test_frames_beyond_the_reach_of_32_bits_are_found():
         assert (resident.fill({"top": slots})["top"].flatten(1) == shades[slots, None]).all()
 
 
-def test_the_next_copy_starts_before_a_step_and_the_host_stays_near():
-    """The order of the calls to CUDA, whose streams are stand-ins here."""
-    log, current = [], ["compute"]
+class Stream:
+    """CUDA's rules of order. `done` is the work that is sure to end before whatever is queued next."""
 
-    def stream(name):
-        def record_event():
-            label = f"{name} {sum(entry == f'record on {name}' for entry in log)}"
-            log.append(f"record on {name}")
-            return mock.Mock(label=label, synchronize=lambda: log.append(f"host waits for {label}"))
+    def __init__(self, host=None):
+        self.host, self.done = host, set()
 
-        return mock.Mock(
-            record_event=record_event, wait_event=lambda event: log.append(f"{name} waits for {event.label}")
-        )
+    def record_event(self):
+        done = frozenset(self.done)
+        return SimpleNamespace(done=done, synchronize=lambda: self.host.done.update(done))
+
+    def wait_event(self, event):
+        self.done |= event.done
+
+
+@pytest.mark.parametrize("lead", [1, 3])
+def test_a_step_waits_for_its_own_copy_alone_and_the_host_stays_near(lead):
+    host, count = Stream(), 6
+    compute = Stream(host)
+    current, started, users = [compute], set(), {}
 
     @contextlib.contextmanager
-    def switch(_):
-        current.append("copies")
+    def switch(stream):
+        current.append(stream)
         yield
         current.pop()
 
-    compute = stream("compute")
+    def copy(tensor, _device, non_blocking=False):
+        started.add(int(tensor))
+        current[-1].done.add(("copy", int(tensor)))
+        if not non_blocking:
+            host.wait_event(current[-1].record_event())
+        return tensor
 
-    def record_stream(tensor, user):
-        assert user is compute
-        log.append(f"copy {int(tensor)} on {current[-1]}")
+    def record_stream(tensor, stream):
+        users[int(tensor)] = stream
 
-    streams = {"Stream": lambda _: stream("copies"), "current_stream": lambda _: compute, "stream": switch}
+    cuda = {"Stream": lambda _: Stream(host), "current_stream": lambda _: current[-1], "stream": switch}
+    batches = ({"x": torch.tensor(step)} for step in range(count))
     with (
-        mock.patch.multiple(torch.cuda, **streams),
-        mock.patch.object(torch.Tensor, "record_stream", record_stream),
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(torch.Tensor, to=copy, record_stream=record_stream),
     ):
-        for batch in on_gpu(({"x": torch.tensor(n)} for n in range(3)), torch.device("cpu"), lead=2):
-            log.append(f"step {int(batch['x'])}")
-    assert [entry for entry in log if not entry.startswith("record")] == [
-        "copy 0 on copies",
-        *("compute waits for copies 0", "copy 1 on copies", "step 0"),
-        *("compute waits for copies 1", "copy 2 on copies", "step 1"),
-        *("compute waits for copies 2", "host waits for compute 0", "step 2"),
-    ]
+        for step, batch in zip(range(count), on_gpu(batches, torch.device("cpu"), lead), strict=True):
+            assert int(batch["x"]) == step
+            assert ("copy", step) in compute.done, "the step could read its batch too early"
+            assert users.get(step) is compute, "the next copy could overwrite the batch"
+            assert started == set(range(min(step + 2, count))), "one more batch is on its way"
+            assert ("copy", step + 1) not in compute.done | host.done, "the step waits for the next batch"
+            assert {number for work, number in host.done if work == "step"} == set(range(step - lead))
+            compute.done.add(("step", step))
 
 
-def test_the_writer_of_frozen_outputs_turns_to_its_ranks_gpu_before_it_waits():
-    cuda = mock.Mock()
-    cache = FrozenCache(mock.Mock(), None, torch.float32, None, None)
-    with mock.patch("torch.cuda.set_device", cuda.set_device):
-        cache._write([0], torch.ones(1, 2), cuda.event)
-    assert cuda.mock_calls == [mock.call.set_device(cuda.event.device), mock.call.event.synchronize()]
+def test_frozen_outputs_are_written_once_they_have_arrived_from_their_own_gpu():
+    values, written, contexts, current = torch.zeros(1, 2), [], [], [0]
+
+    def arrive():
+        contexts.append(current[-1])  # CUDA makes one on the current device, which is GPU 0 in a new thread
+        values.fill_(7)
+
+    rows = mock.Mock(write=lambda _, data: written.append(data.view(np.float32).tolist()))
+    cache = FrozenCache(rows, None, torch.float32, None, None)
+    with mock.patch("torch.cuda.set_device", current.append):
+        cache._write([0], values, SimpleNamespace(device=3, synchronize=arrive))
+    assert (written, contexts) == ([[[7, 7]]], [3])
 
 
 @pytest.mark.gpu

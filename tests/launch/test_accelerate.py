@@ -10,6 +10,7 @@ import yaml
 
 from tests.training.support import ROOT, complete, distance, flags, loss_gap, run, series, weights
 
+EXAMPLES = [ROOT / "examples/accelerate" / name for name in ("one_gpu.yaml", "two_gpus.yaml")]
 SHARED = sorted((ROOT.parent / "shared/configs").glob("*.yaml"))
 
 
@@ -60,9 +61,7 @@ def test_bf16_from_flags_and_a_lone_process(vectors, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "file", [*sorted(ROOT.glob("examples/**/accelerate*.yaml")), *SHARED], ids=lambda path: path.name
-)
+@pytest.mark.parametrize("file", [*EXAMPLES, *SHARED], ids=lambda path: path.name)
 def test_a_config_file_trains_the_same_policy(vectors, tmp_path, file):
     common = ["--global_batch_size=8", "--accelerator.mixed_precision=no"]
     launcher = (

@@ -29,7 +29,24 @@ SAVE_FREQ = 4
 
 
 def drafts(folder):
-    return list(folder.glob("checkpoints/.unfinished-0*"))
+    """Checkpoints that are being written. Older ones bear such names while they are pruned."""
+    found = list(folder.glob("checkpoints/.unfinished-0*"))
+    newest = max(saved_steps(folder), default=0)
+    return [path for path in found if int(path.name.rpartition("-")[2]) > newest]
+
+
+def freeze_inside_a_save(processes, folder):
+    """Says whether they now stand still with a checkpoint half written. If not, they go on."""
+    if not drafts(folder):
+        return False
+    for process in processes:
+        process.suspend()
+    wait_until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes))
+    if drafts(folder):
+        return True
+    for process in processes:
+        process.resume()
+    return False
 
 
 def strike(command, folder, rng, moment, resumed_at):
@@ -44,7 +61,13 @@ def strike(command, folder, rng, moment, resumed_at):
             command.until(lambda: drafts(folder))
         time.sleep(rng.uniform(0, 0.005 if moment == "save" else 0.05))
     ranks = sorted(command.descendants(), key=lambda process: process.pid)
-    for victim in rng.choice([[command.process, *ranks], [command.process], *([rank] for rank in ranks)]):
+    everyone = [command.process, *ranks]
+    if moment == "frozen save":  # the other kills race with the writer, and may all come too late
+        command.until(lambda: freeze_inside_a_save(everyone, folder))
+        victims = everyone
+    else:
+        victims = rng.choice([everyone, [command.process], *([rank] for rank in ranks)])
+    for victim in victims:
         with contextlib.suppress(psutil.NoSuchProcess):
             victim.kill()
     assert command.finish() != 0
@@ -67,7 +90,7 @@ def test_every_run_ends_with_the_reference_weights(tmp_path, layout):
         with Command(flags(data, folder, *extra)) as command:
             if kill < kills:
                 moment = "save" if kill % 2 == 0 else rng.choice(["step", "step", "step", "start-up"])
-                cut_saves += strike(command, folder, rng, moment, resumed_at)
+                cut_saves += strike(command, folder, rng, moment if kill else "frozen save", resumed_at)
             else:
                 assert command.finish() == 0, command.output
         # Whatever trained went on from the newest checkpoint: it neither restarted nor fell back.
@@ -83,4 +106,4 @@ def test_every_run_ends_with_the_reference_weights(tmp_path, layout):
     assert len(metrics(folder)) == steps
     assert resumes > 0
     print(f"{layout}: {kills} kills, {cut_saves} inside a save, {resumes} resumes")
-    assert cut_saves > 0 or kills < 10
+    assert cut_saves > 0
