@@ -106,6 +106,16 @@ def test_a_resume_is_bit_for_bit(extra, data, bases, tmp_path, capsys):
         train("parts", "--steps=9", "--peft.r=4", "--allow_changes=true")
 
 
+def test_an_adapter_that_only_does_harm_hands_over_its_base(bases, tmp_path):
+    data = make_dataset(tmp_path / "data", lengths=(5, 4, 7), cameras=tuple(CAMERAS))
+    harmful = ("--optimizer.lr=3", "--scheduler.type=constant", "--dataset.eval_split=0.3", "--keep_last=1")
+    for steps in (1, 2):
+        folder = run(flags(data, bases["smolvla"], tmp_path / "run", *LORA, *harmful, f"--steps={steps}"))
+    assert (folder / "checkpoints/best").resolve().name == "000000"
+    best, base = weights(folder, "best"), load_file(bases["smolvla"] / "model.safetensors")
+    assert all(torch.equal(best[name], base[name].to(best[name].dtype)) for name in base)
+
+
 def test_a_run_of_the_first_release_resumes_as_it_did_then(tmp_path, monkeypatch, capsys):
     """The fixture is never regenerated. It names its data, its base and its VLM by relative paths."""
     fixture = shutil.copytree(ROOT / "tests/fixtures/lora_format_1", tmp_path / "fixture", symlinks=True)
