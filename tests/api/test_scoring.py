@@ -50,5 +50,9 @@ def test_rename_map_is_queried_only_for_names_that_nothing_has(tmp_path, capsys)
         rename_map={"observation.images.wrist": "observation.images.top", "typo": "observation.x"},
     )
     config.eval.use_async_envs = False
+    with pytest.raises(paceline.UserError, match="--rename_map names typo, which"):
+        paceline.train(config)
+    config.rename_map["typo"] = "observation.state"  # as a robot may call it
     paceline.train(config)
-    assert "--rename_map names typo, which" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "--rename_map names typo, which" in said and "--ema" not in said

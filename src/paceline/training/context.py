@@ -1,7 +1,7 @@
 """Settings and data, resolved and checked on one rank. What can be refused is, before anything costly."""
 
 import contextlib
-import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,8 +32,6 @@ from paceline.training.setup.inheritance import check_frame_rate, find_inherited
 from paceline.training.setup.starting_point import base_config
 from paceline.training.setup.upgrades import corrections
 from paceline.training.setup.user_inputs import UserInputs
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,6 @@ def set_up(
     """Nothing is written yet. A dry run plans for `ranks` that it hasn't started."""
     check_upload(asked)
     world.from_main(partial(check_trackers, asked))
-    _warn_of_idle_settings(asked)
     launcher = launcher_settings(world.placement.local_size)
     layout = resolve_layout(asked, launcher, ranks or world.size)
     if inputs.policy is not None:
@@ -106,7 +103,8 @@ def set_up(
             accelerator=replace(asked.accelerator, mixed_precision=precision.name),
         )
         evaluator = Evaluator(config, dataset, world, stack)
-    warn_of_unmatched(asked.rename_map, dataset.known_names | evaluator.simulated_names)
+    known = dataset.known_names | evaluator.simulated_names
+    _check_renames(asked.rename_map, known, dataset.features, inherited.is_own)
     return RunContext(
         asked,
         config,
@@ -161,9 +159,13 @@ def _fit_to_data(asked: TrainConfig, dataset: Dataset, inherited: Inherited, wor
     return policy.for_run(RunFacts(joints, world.device.type, preset, inherited.is_own, base))
 
 
-def _warn_of_idle_settings(config: TrainConfig) -> None:
-    # These two work without the trace.
-    traced = replace(config.profiler, nvtx=False, peak_tflops=None)
-    for name, section in (("ema", config.ema), ("profiler", traced)):
-        if not section.enable and section != type(section)():
-            logger.warning("The settings --%s.* have no effect without --%s.enable=true.", name, name)
+def _check_renames(
+    rename_map: dict[str, str], known: set[str], features: Collection[str], resumes: bool
+) -> None:
+    """An unknown name may be a robot's own for one of `features`. Any other renames nothing, anywhere."""
+    idle = [name for name, target in rename_map.items() if name not in known and target not in features]
+    if idle and not resumes:
+        raise UserError(
+            f"--rename_map names {idle[0]}, which the data doesn't have. Correct it, or take it out."
+        )
+    warn_of_unmatched(rename_map, known)
