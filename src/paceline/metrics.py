@@ -36,3 +36,7 @@ def read_metrics(run: Path) -> tuple[list[Row], list[int]]:
         elif line.strip():
             damaged.append(number)
     return rows, damaged
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)

@@ -17,8 +17,7 @@ import pytest
 from paceline.config.evaluation import EnvConfig
 from paceline.envs.interface import EpisodeStart
 from paceline.envs.player import Episode
-from paceline.envs.pool import LocalPool, ProcessPool
-from paceline.envs.worker import Call
+from paceline.envs.pool import Call, LocalPool, ProcessPool
 from paceline.errors import PacelineError, UserError
 from paceline.features import STATE
 

@@ -4,7 +4,6 @@ import contextlib
 from pathlib import Path
 
 from paceline.checkpoint.checksums import CHECKSUMS
-from paceline.checkpoint.checksums import find_damage as find_damage
 from paceline.checkpoint.scoreboard import logged_scoreboard, read_scoreboard
 from paceline.config.text import Malformed, read_json
 from paceline.errors import UserError

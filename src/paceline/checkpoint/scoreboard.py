@@ -1,13 +1,12 @@
 """scores.json: the scores that choose a run's best checkpoint, and how they were measured. No torch."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from paceline.config.text import Malformed, read_json
-from paceline.metrics import STANDING_STILL, Row, read_metrics
+from paceline.metrics import STANDING_STILL, Row, is_number, read_metrics
 
 SCOREBOARD = "scores.json"
 DEFAULT_METRICS = ("eval/pc_success", "val/action_error", "val/loss")
@@ -37,7 +36,7 @@ class Scoreboard:
     def add(self, metrics: Mapping[str, Any]) -> bool:
         """Enter a step's score, in place of any that it had. True if it is the best."""
         given = {name: metrics[name] for name in (*_BESIDE_A_SCORE, self.metric) if name in metrics}
-        row = {name: value if _is_finite(value) else None for name, value in given.items()}
+        row = {name: value if is_number(value) else None for name, value in given.items()}
         others = [other for other in self.rows if other["step"] != row["step"]]
         self.rows = sorted([*others, row], key=lambda each: each["step"])
         return self.best is row
@@ -77,7 +76,3 @@ def logged_scoreboard(run: Path) -> Scoreboard | None:
         if board.metric in row and (run / "checkpoints" / f"{row['step']:06d}").is_dir():
             board.add(row)
     return board
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)

@@ -17,11 +17,12 @@ from paceline.compat.settings.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
 from paceline.config.dotted import Dotted
-from paceline.config.evaluation import SIMULATORS, EvalRunConfig
+from paceline.config.evaluation import EvalRunConfig
 from paceline.config.optimizer import EMA_TYPES
 from paceline.config.schema import Setting, alternatives, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
+from paceline.envs.registry import simulator_names
 from paceline.errors import UserError
 from paceline.launch.accelerate import launcher_settings
 from paceline.launch.placement import find_placement
@@ -198,7 +199,7 @@ def _check_simulator(values: Dotted) -> None:
     else:
         return
     raise UserError(
-        f"{problem}\nName one with --env.type: {', '.join(SIMULATORS)}.\n"
+        f"{problem}\nName one with --env.type: {', '.join(simulator_names())}.\n"
         "For a robot that has none, train with --dataset.eval_split=0.1. The run then\n"
         "scores held-out episodes, and `paceline report RUN` shows each joint's error."
     )

@@ -1,7 +1,7 @@
 """`paceline train`"""
 
 from paceline.cli.flags import parse_train
-from paceline.launch.interpreter import calm_garbage_collector
+from paceline.launch.processes import calm_garbage_collector
 from paceline.training.run import train
 
 

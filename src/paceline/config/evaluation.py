@@ -9,8 +9,6 @@ from paceline.config.policy import PolicyConfig
 from paceline.config.section import Section
 from paceline.errors import UserError
 
-SIMULATORS = ("pusht", "aloha", "demo", "gym")
-
 
 @dataclass
 class EnvConfig(Section):

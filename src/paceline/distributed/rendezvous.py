@@ -14,7 +14,7 @@ from paceline.launch.placement import STORE_SOCKET, Placement
 _SHORTEST_WAIT_S = 120.0
 
 
-def meet(placement: Placement, timeout_s: float) -> tuple[dist.Store, dist.Store]:
+def rendezvous(placement: Placement, timeout_s: float) -> tuple[dist.Store, dist.Store]:
     """Two connections to a part of the store that is this attempt's alone: for torch, and for the watchdog."""
     wait_s = max(timeout_s, _SHORTEST_WAIT_S)
     serves = placement.rank == 0 and not placement.launcher_hosts_store

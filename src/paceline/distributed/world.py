@@ -16,7 +16,7 @@ import torch.distributed as dist
 from paceline.device.selection import take_device
 from paceline.distributed.cpu_affinity import share_cores
 from paceline.distributed.network import gloo_interface
-from paceline.distributed.rendezvous import meet
+from paceline.distributed.rendezvous import rendezvous
 from paceline.distributed.watchdog import Watchdog
 from paceline.errors import Interrupted, PacelineError, RankFailed, UserError
 from paceline.formatting import counted
@@ -115,7 +115,7 @@ def join_world(device: str | None = None, timeout_s: float = 600.0) -> Iterator[
             _joined.clear()
 
 
-def _settle(placement: Placement, requested: str | None) -> torch.device:
+def _take_device_and_cores(placement: Placement, requested: str | None) -> torch.device:
     requested = requested or ("cpu" if flag_is_on("ACCELERATE_USE_CPU") else None)
     device = take_device(requested, placement.local_rank, placement.local_size)
     share_cores(placement, device, pin=flag_is_on("ACCELERATE_CPU_AFFINITY"))
@@ -126,19 +126,19 @@ def _settle(placement: Placement, requested: str | None) -> torch.device:
 def _alone(placement: Placement, requested: str | None) -> Iterator[World]:
     if warning := lone_process_warning():
         logger.warning(warning)
-    world = World(placement, _settle(placement, requested))
+    world = World(placement, _take_device_and_cores(placement, requested))
     _split_cores(world)
     yield world
 
 
 @contextlib.contextmanager
 def _together(placement: Placement, requested: str | None, timeout_s: float) -> Iterator[World]:
-    store, watchdog_store = meet(placement, timeout_s)
+    store, watchdog_store = rendezvous(placement, timeout_s)
     watchdog = Watchdog(watchdog_store, placement.rank, placement.size, timeout_s)
     interrupted = None
     try:
         with watchdog.patient():
-            world = World(placement, _settle(placement, requested), watchdog)
+            world = World(placement, _take_device_and_cores(placement, requested), watchdog)
         _start_backend(world, store)
         _split_cores(world)
         try:

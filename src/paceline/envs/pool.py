@@ -11,11 +11,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.config.evaluation import EnvConfig
+from paceline.envs.player import Player
 from paceline.envs.registry import simulator_class
-from paceline.envs.worker import Call, Players
 from paceline.errors import PacelineError
 from paceline.launch.processes import STOP_SIGNALS
 
@@ -27,22 +27,35 @@ Check = Callable[[], None]
 """Called often during long work, which it ends by raising. A pool can then only be closed."""
 
 
+class Call(NamedTuple):
+    """A method of the player in a slot. A slot's first call opens its simulator."""
+
+    slot: int
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
 class LocalPool:
     def __init__(self, config: EnvConfig) -> None:
-        self._players = Players(config)
-        if not simulator_class(config).in_process and importlib.util.find_spec("triton"):
+        self._config = config
+        self._players: dict[int, Player] = {}
+        may_render = not simulator_class(config).in_process
+        if may_render and "torch" in sys.modules and importlib.util.find_spec("triton"):
             # torch imports it on demand, which crashes once MuJoCo has rendered in the same process.
             importlib.import_module("triton")
 
     def run(self, calls: list[Call], check: Check = lambda: None) -> list[Any]:
         results = []
-        for call in calls:
+        for slot, method, arguments in calls:
             check()
-            results += self._players.run([call])
+            if slot not in self._players:
+                self._players[slot] = Player(self._config)
+            results.append(getattr(self._players[slot], method)(*arguments))
         return results
 
     def close(self) -> None:
-        self._players.close()
+        while self._players:
+            self._players.popitem()[1].close()
 
 
 class ProcessPool:

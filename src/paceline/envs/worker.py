@@ -1,53 +1,30 @@
-"""Holds players and runs calls on them. As a program, it does so for its parent, and never imports torch."""
+"""The program of a `ProcessPool`'s worker. It never imports torch."""
 
 import os
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
-from paceline.config.evaluation import EnvConfig
-from paceline.envs.player import Player
+from paceline.envs.pool import Call as Call
+from paceline.envs.pool import LocalPool
 from paceline.errors import PacelineError
 from paceline.launch.processes import die_with, ignore_stop_signals
 
 
-class Call(NamedTuple):
-    """A method of the player in a slot. A slot's first call opens its simulator."""
-
-    slot: int
-    method: str
-    arguments: tuple[Any, ...] = ()
-
-
-class Players:
-    def __init__(self, config: EnvConfig) -> None:
-        self._config = config
-        self._players: dict[int, Player] = {}
-
-    def run(self, calls: list[Call]) -> list[Any]:
-        for slot in {call.slot for call in calls} - self._players.keys():
-            self._players[slot] = Player(self._config)
-        return [getattr(self._players[call.slot], call.method)(*call.arguments) for call in calls]
-
-    def close(self) -> None:
-        while self._players:
-            self._players.popitem()[1].close()
-
-
 def serve(connection: Connection) -> None:
     """Answer each list of calls with the list of their results, or with an error, until None comes."""
-    players = Players(connection.recv())
+    pool = LocalPool(connection.recv())
     while (calls := connection.recv()) is not None:
         answer: list[Any] | PacelineError
         try:
-            answer = players.run(calls)
+            answer = pool.run(calls)
         except PacelineError as error:
             answer = error
         except Exception:
             answer = PacelineError(f"The simulator failed.\n{traceback.format_exc().rstrip()}")
         connection.send(answer)
-    players.close()
+    pool.close()
 
 
 def main() -> None:

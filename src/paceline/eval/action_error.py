@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.envs.pool import Check
-from paceline.eval.standing_still import Yardstick
+from paceline.eval.standing_still import Baseline
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.inference.interface import Predictor
 from paceline.inference.seeding import seed_generators
@@ -30,7 +30,7 @@ class HeldOutBatch(NamedTuple):
 
 
 @dataclass
-class Tally:
+class MetricSums:
     sums: dict[str, float] = field(default_factory=dict)
     """Of each loss term, and of the policy's other metrics, weighted by samples."""
     counts: Counter[str] = field(default_factory=Counter)
@@ -41,8 +41,8 @@ class Tally:
     error_count: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __add__(self, other: "MetricSums") -> "MetricSums":
+        return MetricSums(
             {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in self.sums | other.sums},
             self.counts + other.counts,
             self.error_sums + other.error_sums,
@@ -56,16 +56,16 @@ class Tally:
         return dict(zip(joints, (np.asarray(sums) / self.error_count).tolist(), strict=True))
 
     def metrics(
-        self, terms: dict[str, LossTerm], joints: Sequence[str], yardstick: Yardstick | None
+        self, terms: dict[str, LossTerm], joints: Sequence[str], baseline: Baseline | None
     ) -> dict[str, float]:
         means = {name: total / max(1, self.counts[name]) for name, total in self.sums.items()}
         scores = {
             f"val/loss/{name}" if name in terms else f"val/{name}": mean for name, mean in means.items()
         }
         scores["val/loss"] = sum(terms[name].weight * mean for name, mean in means.items() if name in terms)
-        if yardstick is not None:
-            scores["val/action_error"] = yardstick.error(np.asarray(self.error_sums) / self.error_count)
-            scores[STANDING_STILL] = yardstick.error(np.asarray(self.still_sums) / self.error_count)
+        if baseline is not None:
+            scores["val/action_error"] = baseline.error(np.asarray(self.error_sums) / self.error_count)
+            scores[STANDING_STILL] = baseline.error(np.asarray(self.still_sums) / self.error_count)
             scores |= {
                 f"val/action_error/{joint}": error for joint, error in self.joint_errors(joints).items()
             }
@@ -78,22 +78,24 @@ def evenly_spaced(total: int, most: int) -> np.ndarray:
     return (2 * np.arange(count) + 1) * total // (2 * count)
 
 
-def tally_batches(
+def score_batches(
     predictor: Predictor,
     batches: Iterable[HeldOutBatch],
     seed: int,
     shown: Collection[int],
     check: Check,
-) -> Tally:
-    total = Tally()
+) -> MetricSums:
+    total = MetricSums()
     with predictor.evaluating():
         for batch in batches:
             check()
-            total += _tally(predictor, batch, seed, shown)
+            total += _score_batch(predictor, batch, seed, shown)
     return total
 
 
-def _tally(predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Collection[int]) -> Tally:
+def _score_batch(
+    predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Collection[int]
+) -> MetricSums:
     policy, (positions, batch, still) = predictor.policy, held_out
     # The same noise at every step of training, so that two scores differ by the weights alone.
     place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}
@@ -105,7 +107,7 @@ def _tally(predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Colle
         sums = policy(inputs, predictor.to_device(draw(policy.loss_draws(), **place)))
     terms = {name: term for name, term in policy.loss_terms().items() if name in sums}
     others = [] if policy.config.builtin else [name for name in sums if name not in terms]
-    losses = Tally(
+    losses = MetricSums(
         sums={name: float(sums[name]) for name in terms}
         | {name: float(sums[name]) * len(positions) for name in others},
         counts=Counter({name: _count(term, batch, len(positions)) for name, term in terms.items()})
@@ -121,7 +123,7 @@ def _tally(predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Colle
     # The error counts the actions that a robot would carry out; the examples show the whole chunk.
     executed = valid & (torch.arange(valid.shape[1]) < policy.config.n_action_steps)
     predicted = predicted[:, : valid.shape[1]]
-    return losses + Tally(
+    return losses + MetricSums(
         error_sums=(predicted - demonstrated)[executed].abs().sum(0).numpy(),
         still_sums=(torch.from_numpy(still)[:, None] - demonstrated)[executed].abs().sum(0).numpy(),
         error_count=int(executed.sum()),

@@ -45,7 +45,7 @@ def frames_of(batch: Batch, windows: Windows) -> Frames:
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class Baseline:
     scales: np.ndarray
     """Each joint's standard deviation; infinite for one that doesn't count, because it never moves."""
     holds: list[int | str]
@@ -69,7 +69,7 @@ class Yardstick:
         return actions
 
 
-def fit_yardstick(parts: Sequence[Frames], joints: Sequence[str]) -> Yardstick:
+def fit_baseline(parts: Sequence[Frames], joints: Sequence[str]) -> Baseline:
     """The values decide, since datasets name, order and size their states and actions as they please."""
     columns = (None if each[0] is None else np.concatenate(each) for each in zip(*parts, strict=True))
     frames = Frames(*columns)  # type: ignore[arg-type]
@@ -78,7 +78,7 @@ def fit_yardstick(parts: Sequence[Frames], joints: Sequence[str]) -> Yardstick:
     moves &= ~_only_jitters(frames)
     scales = np.where(moves, deviations, np.inf) if moves.any() else np.ones_like(deviations)
     holds = [_hold(frames, joint, name) for joint, name in enumerate(joints)]
-    return Yardstick(scales, holds, np.median(frames.action, 0))
+    return Baseline(scales, holds, np.median(frames.action, 0))
 
 
 def _hold(frames: Frames, joint: int, name: str) -> int | str:

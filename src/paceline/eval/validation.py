@@ -15,8 +15,8 @@ from paceline.data.interface import Dataset, Samples
 from paceline.data.prefetch import prefetch
 from paceline.distributed.shared_work import Stopping, on_all_ranks
 from paceline.distributed.world import World
-from paceline.eval.action_error import HeldOutBatch, Tally, evenly_spaced, tally_batches
-from paceline.eval.standing_still import Yardstick, around_now, fit_yardstick, frames_of
+from paceline.eval.action_error import HeldOutBatch, MetricSums, evenly_spaced, score_batches
+from paceline.eval.standing_still import Baseline, around_now, fit_baseline, frames_of
 from paceline.features import ACTION, STATE, Windows
 from paceline.formatting import abridge
 from paceline.inference.interface import Predictor
@@ -52,14 +52,14 @@ class Validation:
 
     def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
         policy, processor = predictor.policy, predictor.processor
-        yardstick = self._yardstick if policy.predicts else None
-        around, windows = self._around(self._datasets[1]) if yardstick else (None, self._windows)
+        baseline = self._baseline if policy.predicts else None
+        around, windows = self._around(self._datasets[1]) if baseline else (None, self._windows)
 
         def load(positions: range) -> HeldOutBatch:
             indices = self._indices[positions]
             batch, still = self._samples.gather(indices), None
-            if yardstick is not None:
-                still = yardstick.still(
+            if baseline is not None:
+                still = baseline.still(
                     frames_of(batch if around is None else around.gather(indices), windows)
                 )
             return HeldOutBatch(positions, processor.on_host(batch), still)
@@ -68,22 +68,22 @@ class Validation:
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
         batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
         with contextlib.closing(batches):
-            work = partial(tally_batches, predictor, batches, self._config.seed, shown)
-            tally = sum(on_all_ranks(self._world, work, stopping), Tally())
-        if yardstick is not None:
+            work = partial(score_batches, predictor, batches, self._config.seed, shown)
+            totals = sum(on_all_ranks(self._world, work, stopping), MetricSums())
+        if baseline is not None:
             state = self._datasets[1].names(STATE) if STATE in self._windows.offsets else []
             record = {
                 "step": step,
                 "n_samples": len(self._indices),
                 "joints": self._joints,
-                "action_error": tally.joint_errors(self._joints),
-                "action_error_still": tally.joint_errors(self._joints, still=True),
-                "still": [f"{STATE}: {state[h]}" if isinstance(h, int) else h for h in yardstick.holds],
-                "scales": yardstick.scales.tolist(),
-                "examples": sorted(tally.examples, key=lambda example: example["index"]),
+                "action_error": totals.joint_errors(self._joints),
+                "action_error_still": totals.joint_errors(self._joints, still=True),
+                "still": [f"{STATE}: {state[h]}" if isinstance(h, int) else h for h in baseline.holds],
+                "scales": baseline.scales.tolist(),
+                "examples": sorted(totals.examples, key=lambda example: example["index"]),
             }
             self._world.from_main(partial(write_json, validation_file(run_dir, step), record))
-        return tally.metrics(policy.loss_terms(), self._joints, yardstick)
+        return totals.metrics(policy.loss_terms(), self._joints, baseline)
 
     def close(self) -> None:
         self._samples.close()
@@ -95,7 +95,7 @@ class Validation:
         return dataset.samples(windows := around_now(self._windows)), windows
 
     @cached_property
-    def _yardstick(self) -> Yardstick:
+    def _baseline(self) -> Baseline:
         """From all episodes, since a joint may rest throughout the few that are held out."""
         parts = []
         with self._world.patient():
@@ -105,9 +105,9 @@ class Validation:
                 surveyed = evenly_spaced(len(samples), _SURVEYED_ITEMS if around is None else _SURVEYED_ROWS)
                 for indices in np.array_split(surveyed, min(len(surveyed), _SURVEY_BATCHES)):
                     parts.append(frames_of(samples.gather(indices), windows))
-        yardstick = fit_yardstick(parts, self._joints)
+        baseline = fit_baseline(parts, self._joints)
         if idle := [
-            joint for joint, scale in zip(self._joints, yardstick.scales, strict=True) if scale == np.inf
+            joint for joint, scale in zip(self._joints, baseline.scales, strict=True) if scale == np.inf
         ]:
             logger.info("val/action_error leaves out what is constant or only jitters: %s.", abridge(idle))
-        return yardstick
+        return baseline

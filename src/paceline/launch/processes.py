@@ -1,6 +1,8 @@
-"""How a process of ours ends: on an error, on a signal, or with its parent."""
+"""How a process of ours starts, and how it ends: on an error, on a signal, or with its parent."""
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -12,6 +14,15 @@ from paceline.errors import PacelineError
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 """A terminal sends these to every process, and Slurm may. A rank's helpers ignore them, so that it can still save."""
+
+
+def calm_garbage_collector() -> None:
+    """Importing torch makes millions of lasting objects, which the collector would walk again and again.
+
+    For a process that is ours alone: the Python API leaves its caller's interpreter as it is.
+    """
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,7 @@
 import pickle
 import sys
 
-from paceline.launch.interpreter import calm_garbage_collector
-from paceline.launch.processes import errors_as_exits
+from paceline.launch.processes import calm_garbage_collector, errors_as_exits
 from paceline.launch.signals import die_with_launcher
 
 if __name__ == "__main__":

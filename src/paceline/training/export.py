@@ -7,7 +7,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from paceline.checkpoint.state import WEIGHTS, scored_weights
+from paceline.checkpoint.paths import WEIGHTS
+from paceline.checkpoint.state import scored_weights
 from paceline.compat.formats import format_of
 from paceline.compat.lora import Base
 from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained

@@ -11,9 +11,9 @@ from typing import Any
 
 from paceline.config.dotted import flatten
 from paceline.errors import UserError
-from paceline.metrics import STANDING_STILL
+from paceline.metrics import STANDING_STILL, is_number
 from paceline.tracking.report.charts import Chart, Curve, short
-from paceline.tracking.report.runs import Run, is_number, read_json, read_runs
+from paceline.tracking.report.runs import Run, read_json, read_runs
 
 logger = logging.getLogger(__name__)
 

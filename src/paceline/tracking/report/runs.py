@@ -1,6 +1,5 @@
 """What a run's folder holds, read while the run may still be writing to it."""
 
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from paceline.config import text
 from paceline.errors import UserError
-from paceline.metrics import METRICS, read_metrics
+from paceline.metrics import METRICS, is_number, read_metrics
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,6 @@ class Run:
             if (digits := Path(file.relative_to(self.folder).parts[1]).stem.removeprefix("step_")).isdecimal()
         }
         return max(steps.items()) if steps else None
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:

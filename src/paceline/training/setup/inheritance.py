@@ -4,8 +4,9 @@ import contextlib
 import logging
 from pathlib import Path
 
-from paceline.checkpoint.paths import find_damage, step_folders
-from paceline.checkpoint.state import WEIGHTS, read_state
+from paceline.checkpoint.checksums import find_damage
+from paceline.checkpoint.paths import WEIGHTS, step_folders
+from paceline.checkpoint.state import read_state
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode
 from paceline.config.train import TrainConfig

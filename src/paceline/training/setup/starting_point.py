@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from paceline.checkpoint.state import WEIGHTS
+from paceline.checkpoint.paths import WEIGHTS
 from paceline.compat.formats import format_of
 from paceline.compat.pretrained import Pretrained, read_pretrained
 from paceline.config.dataset import SourceConfig
