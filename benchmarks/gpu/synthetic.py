@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from paceline.data.lerobot.samples import LeRobotSamples
-from paceline.features import ACTION, STATE, Feature, FeatureType, Stats, Windows
+from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Stats, Windows
 
 TASKS = ["Lift the cube", "Open the lid now"]
 _MARKERS = {
@@ -44,12 +44,17 @@ class SyntheticDataset:
         self.features = {
             STATE: Feature(FeatureType.STATE, (joints,)),
             **{name: Feature(FeatureType.VISUAL, (3, *size)) for name in names},
+            **({} if cameras else {ENV_STATE: Feature(FeatureType.ENV, (16,))}),  # as PushT's keypoints
             ACTION: Feature(FeatureType.ACTION, (joints,)),
         }
         self._frames = {
             name: _Frames(rng.integers(256, size=(frames, *size, 3), dtype=np.uint8)) for name in names
         }
-        vectors = {key: rng.normal(size=(frames, joints)).astype(np.float32) for key in (STATE, ACTION)}
+        vectors = {
+            key: rng.normal(size=(frames, *feature.shape)).astype(np.float32)
+            for key, feature in self.features.items()
+            if key not in names
+        }
         first = frames // 2
         self._table = SimpleNamespace(
             vectors=vectors, tasks=TASKS, task_ids=np.repeat([0, 1], [first, frames - first])
