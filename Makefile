@@ -85,7 +85,7 @@ $(BIN)/python:
 .venv-oldest/installed: pyproject.toml | .venv/installed-dev
 	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip compile -q pyproject.toml --python $(OLDEST)/python --resolution lowest-direct \
-		--extra vla --extra peft --extra gym -o .venv-oldest/pins.txt
+		--only-binary :all: --extra vla --extra peft --extra gym -o .venv-oldest/pins.txt
 	$(BIN)/uv pip install -q --python $(OLDEST)/python -c .venv-oldest/pins.txt -e '.[vla,peft,pusht,aloha]' \
 		hypothesis pytest pytest-timeout pytest-xdist
 	touch $@

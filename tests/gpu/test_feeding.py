@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.device.resident_frames import ResidentFrames
+from paceline.data.cache.resident_frames import ResidentFrames
 from paceline.device.transfer import on_gpu, pinned
 from paceline.training.frozen_cache import FrozenCache
 from tests.gpu.support import tiny_rig
@@ -52,7 +52,7 @@ def test_cameras_that_do_not_fit_stay_on_the_host(world, caplog):
 
     cached = {key: frames(count) for key, count in {"a": 5, "b": 6, "c": 4}.items()}
     resident = ResidentFrames(world.device)
-    with mock.patch("paceline.device.resident_frames._CHUNK_BYTES", 24):
+    with mock.patch("paceline.data.cache.resident_frames._CHUNK_BYTES", 24):
         resident.upload(cached, budget_bytes=10 * 12)
     assert {key: frames.unique().tolist() for key, frames in resident.cameras.items()} == {"a": [5], "c": [4]}
     with mock.patch("torch.empty", side_effect=torch.OutOfMemoryError):
