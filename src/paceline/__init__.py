@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline.compat.pretrained import load_config as load_config
+    from paceline.config.capabilities import Capabilities as Capabilities
     from paceline.config.dataset import DatasetConfig as DatasetConfig
     from paceline.config.evaluation import EnvConfig as EnvConfig
     from paceline.config.evaluation import EvalRunConfig as EvalRunConfig
@@ -45,6 +46,7 @@ _HOMES = {
     "ACTConfig": "policies.act.config",
     "Agent": "inference.agent",
     "Callback": "training.callbacks",
+    "Capabilities": "config.capabilities",
     "DatasetConfig": "config.dataset",
     "DiffusionConfig": "policies.diffusion.config",
     "Draw": "rng",

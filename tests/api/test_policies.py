@@ -134,8 +134,8 @@ def test_a_subclass_is_another_policy_unless_it_only_changes_defaults():
     class Wider(paceline.ACTConfig):
         extra: int = 5
 
-    assert (Short.type, Short.foreign) == ("act", False)
-    assert Wider.type.endswith(".Wider") and Wider.foreign
+    assert (Short.type, Short.builtin) == ("act", True)
+    assert Wider.type.endswith(".Wider") and not Wider.builtin
     assert FlowMLPConfig.type == FLOW
 
 

@@ -56,7 +56,7 @@ def outcome(command, context, name, value, capsys):
         return "refused"
     if f"--{name} has no effect: " in capsys.readouterr().err:
         return "no effect"
-    if config.policy.bridged and name == "policy.trust_remote_code":
+    if config.policy.runs_saved_pipelines and name == "policy.trust_remote_code":
         return "honoured" if config.policy.trusted == value else "dropped"
     found = encode(config)
     for key in (name if name.removeprefix("policy.") in found["policy"] else KEPT_AS.get(name, name)).split(
@@ -86,7 +86,9 @@ def test_no_flag_is_unknown_or_silently_dropped(command, context, flags, capsys)
         assert context.partition("=")[2] in str(error)
         assert "one of" in str(error)
         return
-    if config.policy.bridged:  # LeRobot is installed; tests/oracle/test_flags.py walks these flags
+    if (
+        config.policy.runs_saved_pipelines
+    ):  # LeRobot is installed; tests/oracle/test_flags.py walks these flags
         assert context == f"--policy.type={config.policy.type}"
     else:
         walk(command, context, flags, capsys)

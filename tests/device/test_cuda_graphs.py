@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.gpu.tape import TapeRecorder, graphs_on
+from examples.flow_policy import FlowMLPConfig
 from paceline.cli.flags import parse_train
 from paceline.distributed.layout import resolve_layout
 from paceline.errors import UserError
@@ -62,12 +63,12 @@ def test_graphs_are_refused_where_they_cannot_work(two_cameras, tmp_path, extra,
     assert metrics(tmp_path) == []
 
 
-def test_graphs_are_refused_for_a_policy_that_is_not_built_in():
+def test_graphs_are_refused_for_a_policy_that_declares_no_static_step():
     config = parse_train(flags("x", "y", GRAPHS))
-    config.policy.foreign = True
-    with pytest.raises(UserError, match="is for the built-in policies"):
+    config.policy = FlowMLPConfig()
+    with pytest.raises(UserError, match="static_step=True"):
         resolve_layout(config, LauncherSettings(), 1)
-    with pytest.raises(UserError, match="is for the built-in policies"):
+    with pytest.raises(UserError, match="static_step=True"):
         PolicyPredictor(mock.Mock(config=config.policy), None, torch.device("cpu"), graphs=True)
 
 

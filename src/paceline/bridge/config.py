@@ -33,7 +33,6 @@ _CAPABILITIES = Capabilities(transformable=False, keeps_episode_state=True, load
 
 @dataclass
 class BridgedConfig(PolicyConfig):
-    bridged: ClassVar[bool] = True
     implementation = Implementation(
         model="paceline.bridge.policy:BridgedPolicy",
         processor="paceline.bridge.processor:BridgedProcessor",

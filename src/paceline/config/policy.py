@@ -44,7 +44,6 @@ class PolicyConfig(Section):
     """Whether the model is one of Paceline's own, which needs no checks for a newcomer's mistakes."""
     capabilities: ClassVar[Capabilities] = Capabilities()
     implementation: ClassVar[Implementation] = Implementation()
-    bridged: ClassVar[bool] = False  # TEMP
     caveats: ClassVar[dict[str, str]] = {}
     """Rows for the banner."""
     runs_saved_pipelines: ClassVar[bool] = False
@@ -104,8 +103,6 @@ class PolicyConfig(Section):
         # A class that only changes the defaults or presets of one of ours still describes that policy.
         if not cls.builtin:
             cls.type = own.get("type", f"{cls.__module__}:{cls.__qualname__}")
-
-    foreign = property(lambda self: not self.builtin)  # TEMP
 
     def __post_init__(self) -> None:
         at_least(1, self, "policy.", "n_obs_steps", "n_action_steps")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import torch
 
 from paceline.config.evaluation import EnvConfig, EvalConfig
-from paceline.config.module import ModuleConfig
 from paceline.config.policy import PolicyConfig
 from paceline.envs.interface import EpisodeStart, SimulatorSpec
 from paceline.envs.player import Episode
@@ -25,8 +24,8 @@ _MAX_PROCESSES = 16
 
 def policy_width(config: PolicyConfig, device: torch.device) -> int:
     """The size of every batch that the policy gets: about the least that keeps the device busy."""
-    if isinstance(config, ModuleConfig):
-        return 1  # it may draw noise of its own, which would depend on the rest of the batch
+    if not config.capabilities.batched_rollouts:
+        return 1
     pixels = config.n_obs_steps * sum(
         math.prod(config.input_features[key].shape[1:]) for key in config.cameras
     )

@@ -57,8 +57,8 @@ class Simulation:
         self._config, self._env, self._world = config, config.env, world
         if world.device.type == "cuda":
             render_on(str(torch.cuda.get_device_properties(world.device).uuid), world.device.index)
-        # LeRobot's policies keep the state of one episode in the model.
-        settings = replace(config.eval, batch_size=1) if policy_config.bridged else config.eval
+        one_at_a_time = policy_config.capabilities.keeps_episode_state
+        settings = replace(config.eval, batch_size=1) if one_at_a_time else config.eval
         self._simulators = Simulators(config.env, settings, world.cores, world.size)
         self.spec = self._simulators.spec
         self._tasks = [

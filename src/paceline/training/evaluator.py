@@ -32,10 +32,11 @@ from paceline.eval.validation import Validation
 from paceline.features import ACTION
 from paceline.inference.interface import Autocast
 from paceline.inference.loading import CANNOT_ACT, make_predictor
+from paceline.policies.build import build_policy
 from paceline.policies.processor import Processor
 from paceline.training.plan import Plan, Progress
 from paceline.training.setup.lora import merged
-from paceline.training.setup.model import build_policy, whole_copy
+from paceline.training.setup.model import whole_copy
 from paceline.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Evaluator:
         simulates = config.env is not None and config.env_eval_freq > 0
         predicts = (simulates or dataset.held_out is not None) and _predicts(config.policy)
         if simulates:
-            if not (predicts or config.policy.bridged):
+            if not (predicts or config.policy.implementation.predictor):
                 raise UserError(f"{CANNOT_ACT} Or train without a simulator.")
             self._simulation = Simulation(config, world, config.policy, dataset.tasks, dataset.robot)
             stack.callback(self._simulation.close)
@@ -205,4 +206,6 @@ def _sound_weights(checkpoint: Path, ema: EmaConfig) -> Path | None:
 
 def _predicts(config: PolicyConfig) -> bool:
     """Whether the policy gives chunks of actions, whose error can be measured."""
-    return not config.bridged and (not config.foreign or build_policy(config, meta=config.large).predicts)
+    if config.capabilities.keeps_episode_state:
+        return False
+    return config.builtin or build_policy(config, meta=config.large).predicts
