@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from paceline.config.module import ModuleConfig
 from paceline.device.kernel_swap import FUNCTIONS, LAYERS
 from paceline.device.kernels import conv2d as conv2d_module
 from paceline.device.kernels import linear, onednn, temporal
 from paceline.device.kernels.conv2d import conv2d
 from paceline.device.kernels.dropout import Dropout, attention
 from paceline.device.kernels.mish import Mish
+from paceline.policies.build import build_policy
 from paceline.policies.resnet.model import ConvNorm
 from paceline.rng import draw
 from tests.device.support import build_plain
@@ -200,3 +202,11 @@ def test_a_policy_is_built_with_its_kernels_and_computes_what_the_plain_one_does
         results.append((loss, torch.cat(grads)))
     for ours, reference in zip(*results, strict=True):
         assert (ours - reference).norm() <= 1e-4 * reference.norm()
+
+
+def test_a_users_module_keeps_its_own_layers_beside_a_built_in_policy():
+    own = nn.Sequential(nn.Linear(2, 2), nn.Mish(), nn.Dropout(), nn.Conv1d(2, 2, 1))
+    module = nn.ModuleDict({"mlp": own, "act": tiny.make_config("act").build()})
+    built = build_policy(ModuleConfig(module=module), meta=False).module
+    assert not kernels_in(built["mlp"])
+    assert Dropout in kernels_in(built["act"])

@@ -37,14 +37,14 @@ class StyleEncoder(nn.Module):
         self.head = Head(width, 2 * config.latent_dim)
 
     def forward(self, batch: Batch) -> tuple[Tensor, ...]:
-        actions = batch[ACTION]
+        actions = batch[ACTION]  # (B, chunk_size, A)
         lead = [self.summary.weight.expand(len(actions), -1)]
         if self.state_in is not None:
             lead.append(self.state_in(batch[STATE]))
-        tokens = torch.cat([torch.stack(lead, dim=1), self.action_in(actions)], dim=1)
+        tokens = torch.cat([torch.stack(lead, dim=1), self.action_in(actions)], dim=1)  # (B, N, D)
         visible = F.pad(~batch[pad_key(ACTION)], (len(lead), 0), value=True)
-        summary = self.encoder(tokens, self.positions, visible)[:, 0]
-        return self.head(summary).chunk(2, dim=-1)
+        summary = self.encoder(tokens, self.positions, visible)[:, 0]  # (B, D)
+        return self.head(summary).chunk(2, dim=-1)  # each (B, latent_dim)
 
 
 class ACT(Policy):
@@ -113,9 +113,10 @@ class ACT(Policy):
 
         queries = self.queries.weight  # (chunk_size, D)
         blank = queries.new_zeros(len(memory), *queries.shape)
-        return self.action_head(self.decoder(blank, queries, memory, positions))
+        return self.action_head(self.decoder(blank, queries, memory, positions))  # (B, chunk_size, A)
 
     def _image_tokens(self, batch: Batch) -> Tensor:
+        """Each camera's (B, 3, H, W) -> (B, cells of all feature maps, D)"""
         images = [batch[key] for key in self.config.cameras]
         if len(images) > 1 and all(image.shape == images[0].shape for image in images):
             maps = self.backbone(torch.cat(images)).chunk(len(images))

@@ -13,6 +13,7 @@ class Attention(nn.Module):
     def __init__(self, config: ACTConfig) -> None:
         super().__init__()
         self.heads = config.n_heads
+        # Held as attributes so that, like layers, they can be replaced from outside.
         self.linear, self.scaled_dot_product_attention = F.linear, F.scaled_dot_product_attention
         self.qkv = nn.Linear(config.dim_model, 3 * config.dim_model)
         self.dropout = nn.Dropout(config.dropout)

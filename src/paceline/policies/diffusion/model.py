@@ -41,7 +41,7 @@ class DiffusionPolicy(Policy):
         return draws
 
     def forward(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
-        actions, noise, levels = batch[ACTION], draws["noise"], draws["level"]
+        actions, noise, levels = batch[ACTION], draws["noise"], draws["level"]  # (B, T, A) twice, (B,)
         observed = self._observe(batch, draws.get("crop") if self.training else None)
         prediction = self.unet(self.schedule.add_noise(actions, noise, levels), levels, observed)
         errors = (prediction - (noise if self.config.prediction_type == "epsilon" else actions)).square()

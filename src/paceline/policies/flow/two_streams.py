@@ -25,7 +25,7 @@ class TwoStreamLayer(nn.Module):
         self.crosses, self.last = crosses, last
         self.vlm = Block(vlm)
         self.expert = Block(expert, crosses=crosses)
-        self.update_tokens = update_tokens
+        self.update_tokens = update_tokens  # an attribute so that it can be replaced from outside
 
     def forward(
         self,

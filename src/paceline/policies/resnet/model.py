@@ -39,7 +39,7 @@ class ConvNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.stride, self.dilation = stride, dilation
-        self.conv2d = F.conv2d
+        self.conv2d = F.conv2d  # an attribute so that, like a layer, it can be replaced from outside
         self.weight = nn.Parameter(torch.empty(channels, channels_in, size, size))
         self.norm = norm(channels)
         nn.init.kaiming_normal_(self.weight, mode="fan_out", nonlinearity="relu")
@@ -69,7 +69,7 @@ class Stem(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Pooling commutes with ReLU, and leaves it a quarter of the work.
-        return F.relu(F.max_pool2d(self.conv(images), 3, stride=2, padding=1))
+        return F.relu(F.max_pool2d(self.conv(images), 3, stride=2, padding=1))  # (B, 64, H / 4, W / 4)
 
 
 class Block(nn.Module):
