@@ -56,9 +56,9 @@ def write_checkpoint(name: str, folder: str) -> None:
     import torch
 
     from paceline.compat.pretrained import save_pretrained
+    from paceline.config.registry import config_class
     from paceline.features import ACTION, STATE, Feature, FeatureType
     from paceline.policies.features import bind_features
-    from paceline.policies.registry import config_class
 
     case = CASES[name]
     features = {

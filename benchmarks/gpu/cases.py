@@ -6,8 +6,8 @@ from typing import Any
 
 from benchmarks.gpu.synthetic import SyntheticDataset, write_vlm
 from paceline.config.policy import PolicyConfig
+from paceline.config.registry import config_class
 from paceline.policies.features import bind_features
-from paceline.policies.registry import config_class
 
 EPOCH_STEPS = 4
 

@@ -17,10 +17,10 @@ import torch
 from safetensors.torch import save_file
 
 from paceline.config.evaluation import EnvConfig, EvalRunConfig
+from paceline.config.registry import POLICY_TYPES, config_class
 from paceline.config.schema import settings
 from paceline.config.train import TrainConfig
 from paceline.demo.record import record_demonstrations
-from paceline.policies.registry import POLICY_TYPES, config_class
 from paceline.policies.resnet.imagenet import torchvision_name
 from paceline.policies.resnet.model import FrozenBatchNorm, ResNet
 from paceline.policies.smolvla.model import vlm_name

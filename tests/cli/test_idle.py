@@ -9,10 +9,10 @@ import pytest
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
 from paceline.compat.settings import idle
+from paceline.config.registry import POLICY_TYPES, config_class
 from paceline.config.schema import settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
-from paceline.policies.registry import POLICY_TYPES, config_class
 from tests.data.synthetic import make_dataset
 from tests.training.support import flags, run, series
 

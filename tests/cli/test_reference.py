@@ -2,7 +2,7 @@ from pathlib import Path
 
 from paceline.cli.help import CONFIGS, command_flags
 from paceline.cli.reference import reference
-from paceline.policies.registry import POLICY_TYPES, config_class
+from paceline.config.registry import POLICY_TYPES, config_class
 
 
 def test_the_page_of_flags_is_current():

@@ -26,10 +26,10 @@ from paceline.cli.flags import parse_eval, parse_train
 from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode, encode
+from paceline.config.registry import POLICY_TYPES, config_class
 from paceline.data.lerobot.writer import write_dataset
 from paceline.data.sampler import EpochSampler
 from paceline.eval.simulation import CHOOSING_SEED
-from paceline.policies.registry import POLICY_TYPES, config_class
 from paceline.training.run import train
 from tests.data.synthetic import CAMERA, make_episodes
 from tests.policies.vla.tiny import features

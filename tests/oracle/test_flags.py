@@ -13,8 +13,8 @@ from paceline.cli.flags import parse_train
 from paceline.compat.settings.train_config import write_train_config
 from paceline.config.codec import encode
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.registry import POLICY_TYPES
 from paceline.config.schema import alternatives
-from paceline.policies.registry import POLICY_TYPES
 from tests.compat.test_lerobot_flags import walk
 
 pytestmark = pytest.mark.oracle

@@ -9,9 +9,9 @@ import torch
 from paceline.compat.adapters import adapter_for
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained, save_pretrained
+from paceline.config.registry import config_class
 from paceline.features import ACTION, ENV_STATE, Feature, FeatureType
 from paceline.policies.features import bind_features
-from paceline.policies.registry import config_class
 from paceline.rng import draw
 from tests.oracle.lerobot_policies import (
     lerobot_actions,

@@ -13,9 +13,9 @@ import torch
 import paceline
 from paceline.compat.adapters import adapter_for
 from paceline.compat.pretrained import read_pretrained, save_pretrained
+from paceline.config.registry import config_class
 from paceline.features import ACTION, STATE, TASK, pad_key
 from paceline.policies.pi0.model import EXPERTS, PALIGEMMAS
-from paceline.policies.registry import config_class
 from paceline.policies.smolvla.config import SmolVLAConfig
 from paceline.policies.smolvla.model import vlm_name
 from tests.data.synthetic import make_dataset

@@ -42,8 +42,8 @@ def make_features(*, cameras=(), size=(40, 72), state=3, env_state=5, action=2):
 
 
 def make_config(kind, features=None, **fields):
+    from paceline.config.registry import config_class
     from paceline.policies.features import bind_features
-    from paceline.policies.registry import config_class
 
     return bind_features(config_class(kind)(**TINY[kind] | fields), features or make_features())
 

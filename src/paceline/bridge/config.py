@@ -14,10 +14,10 @@ from paceline.config.capabilities import Capabilities, Implementation
 from paceline.config.codec import encode
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig, RunFacts
+from paceline.config.registry import POLICY_TYPES
 from paceline.config.schema import alternatives, hidden, own_settings
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
-from paceline.policies.registry import POLICY_TYPES
 
 REWARD = "next.reward"
 REWARD_AS_OBSERVED = "observation.next_reward"

@@ -19,6 +19,7 @@ from paceline.config.codec import decode, encode
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.optimizer import EMA_TYPES
+from paceline.config.registry import config_class, import_config_class
 from paceline.config.schema import Setting, alternatives, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
@@ -26,7 +27,6 @@ from paceline.envs.registry import simulator_names
 from paceline.errors import UserError
 from paceline.launch.accelerate import launcher_settings
 from paceline.launch.placement import find_placement
-from paceline.policies.registry import config_class, import_config_class
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)

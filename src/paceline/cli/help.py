@@ -13,10 +13,10 @@ from typing import Any
 from paceline.config.codec import encode
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.registry import POLICY_TYPES, import_config_class
 from paceline.config.schema import Setting, settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
-from paceline.policies.registry import POLICY_TYPES, import_config_class
 
 WIDTH = 80
 CONFIGS: dict[str, type] = {"train": TrainConfig, "eval": EvalRunConfig}

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from paceline.cli.help import GROUPS, Flag, command_flags, flags_of, group_of
 from paceline.compat.settings.flags import ALIASES, NO_EFFECT, UNSUPPORTED
+from paceline.config.registry import POLICY_TYPES, config_class
 from paceline.config.schema import settings
 from paceline.launch.slurm.config import SlurmConfig
-from paceline.policies.registry import POLICY_TYPES, config_class
 
 _INTRODUCTION = """\
 # Flags

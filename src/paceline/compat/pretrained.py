@@ -19,11 +19,11 @@ from paceline.compat.settings.trust import refuse_code
 from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weight_files
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
+from paceline.config.registry import import_config_class
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.pretrained import read_folder
-from paceline.policies.registry import import_config_class
 from paceline.robot import Robot
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from paceline.config.policy import PolicyConfig
+from paceline.config.registry import config_class
 from paceline.config.schema import alternatives, is_setting, own_settings, suggest
 from paceline.config.text import Text, is_null, load_yaml
 from paceline.errors import UserError
@@ -118,8 +119,6 @@ def _section(cls: Any, data: Mapping[str, Any], name: str) -> Any:
 
 
 def _policy_class(declared: type[PolicyConfig], type_name: Any) -> type[PolicyConfig]:
-    from paceline.policies.registry import config_class
-
     if declared is not PolicyConfig and type_name in (None, declared.type):
         return declared
     if is_null(type_name):

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from paceline.config.registry import config_class
 from paceline.features import ACTION, STATE, TASK, Feature, FeatureType, pad_key
-from paceline.policies.registry import config_class
 from paceline.rng import draw
 
 VLAS = ("smolvla", "pi0", "pi05")

@@ -1,8 +1,8 @@
 """Settings that make code run. From a checkpoint or a saved config they need --trust_remote_code."""
 
 from paceline.config.dotted import Dotted
+from paceline.config.registry import TRUST
 from paceline.errors import UserError
-from paceline.policies.registry import TRUST
 
 # Its action tokenizer is code on the Hub.
 RUN_HUB_CODE = ("pi0_fast",)

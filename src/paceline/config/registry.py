@@ -19,6 +19,7 @@ ENTRY_POINTS = "paceline.policies"
 TRUST = "If you trust it, add --trust_remote_code=true (trust_remote_code=True in Python)"
 
 _OURS = POLICY_TYPES | {"module": "paceline.config.module:ModuleConfig"}
+_FOR_OTHER_NAMES = "paceline.bridge.config:bridged_class"
 
 
 def config_class(name: str) -> type[PolicyConfig]:
@@ -35,9 +36,7 @@ def config_class(name: str) -> type[PolicyConfig]:
         )
     if is_class:
         raise UserError(f"The policy's class is {name}, and importing that would run its code. {TRUST}.")
-    from paceline.bridge.config import bridged_class
-
-    return bridged_class(name)
+    return pkgutil.resolve_name(_FOR_OTHER_NAMES)(name)
 
 
 def import_config_class(name: str) -> type[PolicyConfig]:
