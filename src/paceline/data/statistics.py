@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from paceline.config.dataset import SourceConfig
 from paceline.data.findings import Findings
+from paceline.features import ACTION
 from paceline.formatting import abridge
 
 FeatureStats = dict[str, np.ndarray]
@@ -69,6 +71,18 @@ def pixel_stats(histogram: np.ndarray) -> FeatureStats:
     }
     stats |= {name: levels[(shares.cumsum(axis=1) >= q).argmax(axis=1)] for name, q in QUANTILES.items()}
     return {name: values.reshape(-1, 1, 1) for name, values in stats.items()}
+
+
+def of_rows(key: str, rows: np.ndarray, joints: list[str], origin: str) -> FeatureStats:
+    """Bounded, in float32. A warning names the `origin` of the rows."""
+    findings = Findings(SourceConfig(root=origin))
+    stats = bounded(key, vector_stats(rows), joints, key == ACTION, findings)
+    findings.report()
+    return as_float32(stats)
+
+
+def as_float32(stats: FeatureStats) -> FeatureStats:
+    return {name: values.astype(np.float32) for name, values in stats.items()}
 
 
 def bounded(

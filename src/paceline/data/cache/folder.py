@@ -21,13 +21,10 @@ class NotCached(Exception):
     """The reason, which completes "not cached, because …"."""
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "paceline" / "frames"
-
-
 class Cache:
     def __init__(self, folder: str | None, budget_gb: float) -> None:
-        self.folder = Path(folder).expanduser() if folder else default_folder()
+        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+        self.folder = Path(folder or home / "paceline" / "frames").expanduser()
         self.budget = budget_gb * 1e9
 
     def check_fits(self, size: int) -> None:

@@ -21,7 +21,7 @@ _MOST_BAD_LINES = 20
 _V2_EPISODES = "meta/episodes.jsonl"
 _V3_EPISODES = "meta/episodes/*.parquet"
 _V3_LISTING = re.compile(r"meta/episodes/(.+/)?[\w-]*\d\.parquet")
-_STANDARD_PATHS = {
+STANDARD_PATHS = {
     2: (
         "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",
         "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
@@ -120,7 +120,7 @@ class _Paths:
         self.corrected = False
         self._names = names
         self._declared = info.data_path, info.video_path
-        self._standard = _STANDARD_PATHS[layout]
+        self._standard = STANDARD_PATHS[layout]
         self._by_stem = defaultdict(list)
         for name in names if layout == 2 else ():  # v3 names repeat from chunk to chunk
             self._by_stem[name.rpartition("/")[2].partition(".")[0]].append(name)
@@ -192,15 +192,12 @@ def _read_records(
     path: Path, take: Callable[[Record, str], None], errors: list[tuple[Path, Unreadable]]
 ) -> None:
     """Hands each line of JSONL or row of Parquet to `take`, with its place, and goes on past a bad one."""
+    is_text, limit = path.suffix == ".jsonl", len(errors) + _MOST_BAD_LINES
+    unit = "line" if is_text else "row"
     try:
-        is_text, limit = path.suffix == ".jsonl", len(errors) + _MOST_BAD_LINES
-        records: Iterator[tuple[int, Any]] = iter(read_lines(path)) if is_text else _table_rows(path)
-        for place, record in records:
+        for place, record in read_lines(path) if is_text else _table_rows(path):
             try:
-                take(
-                    parse_line(place, record) if is_text else record,
-                    f"{'line' if is_text else 'row'} {place}",
-                )
+                take(parse_line(place, record) if is_text else record, f"{unit} {place}")
             except Unreadable as error:
                 errors.append((path, error))
                 if len(errors) == limit:
@@ -209,7 +206,7 @@ def _read_records(
         errors.append((path, error))
 
 
-def _table_rows(path: Path) -> Iterator[tuple[int, Record]]:
+def _table_rows(path: Path) -> Iterator[tuple[int, Any]]:
     with opened_table(path) as file:
         check_count(file.metadata.num_rows)
         wanted = [name for name in file.schema_arrow.names if not name.startswith("stats")]

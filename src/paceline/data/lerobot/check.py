@@ -15,7 +15,6 @@ from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.table import Table, load_table
 from paceline.data.prefetch import on_all_cores
-from paceline.data.statistics import bounded
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE
 from paceline.robot import Robot
@@ -89,10 +88,10 @@ def _check_source(
         table = load_table([source], advance)
     table.check_finite(table.vectors, table.episodes, are_read=False)
     _check_statistics(source, table, config)
-    for key, recipe in source.recipes.items():
-        if recipe.is_camera:
+    for key, spec in source.specs.items():
+        if spec.is_camera:
             _check_camera(
-                Camera(key, recipe.feature.shape[1:], table.episodes, tolerance_s), source, config, progress
+                Camera(key, spec.feature.shape[1:], table.episodes, tolerance_s), source, config, progress
             )
     return {
         "name": source.findings.name,
@@ -100,16 +99,16 @@ def _check_source(
         "fps": source.info.fps,
         "episodes": len(table.episodes),
         "frames": len(table.task_ids),
-        "features": {key: list(recipe.feature.shape) for key, recipe in source.recipes.items()},
+        "features": {key: list(spec.feature.shape) for key, spec in source.specs.items()},
     }
 
 
 def _check_inputs(source: Source, config: DatasetConfig, rename_map: Mapping[str, str]) -> None:
-    findings, inputs = source.findings, [key for key in source.recipes if key != ACTION]
-    if not inputs and ACTION in source.recipes:
+    findings, inputs = source.findings, [key for key in source.specs if key != ACTION]
+    if not inputs and ACTION in source.specs:
         message = f"{findings.name} has no camera, and no numeric feature whose name starts with observation."
         findings.fault("no_observation", message, "Give one such a name with --rename_map")
-    elif inputs and ENV_STATE not in inputs and not any(source.recipes[key].is_camera for key in inputs):
+    elif inputs and ENV_STATE not in inputs and not any(source.specs[key].is_camera for key in inputs):
         name = next((name for name, key in rename_map.items() if key == inputs[-1]), inputs[-1])
         flag = Findings(config).flag("rename_map", {**rename_map, name: ENV_STATE})
         message = f"The built-in policies need a camera or {ENV_STATE}. To make one of the latter, add {flag}"
@@ -124,11 +123,9 @@ def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> No
     sound = [episode for episode in table.episodes if episode.entry.index not in faulty]
     stored = None if faulty else stored_stats.read_stored(source, config)
     for key in table.vectors:
-        recipe = source.recipes[key]
-        if sound and not refused & {column.name for column in recipe.columns}:
-            own = stored_stats.usable(stored, source, key)
-            stats = stored_stats.of_vectors(key, table.values(key, sound), own, source)
-            bounded(key, stats, recipe.joints, key == ACTION, findings)
+        spec = source.specs[key]
+        if sound and not refused & {column.name for column in spec.columns}:
+            stored_stats.of_vectors(key, table.values(key, sound), stored, source)
 
 
 def _check_camera(camera: Camera, source: Source, config: DatasetConfig, progress: Progress) -> None:
@@ -141,5 +138,5 @@ def _check_camera(camera: Camera, source: Source, config: DatasetConfig, progres
         for _ in on_all_cores(decode, camera.clips):
             advance()
     if not config.use_imagenet_stats and not source.findings.faults:
-        stored = stored_stats.usable(stored_stats.read_stored(source, config), source, camera.key)
-        stored_stats.of_pictures(camera.key, lambda: camera, stored, source, imagenet=False)
+        stored = stored_stats.read_stored(source, config)
+        stored_stats.of_camera(camera.key, lambda: camera, stored, source, imagenet=False)

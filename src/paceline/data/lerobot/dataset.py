@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -21,10 +20,10 @@ from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.split import identify, split
 from paceline.data.lerobot.table import Episode, Table, load_table
-from paceline.data.statistics import FeatureStats, bounded
+from paceline.data.statistics import FeatureStats, as_float32
 from paceline.data.storage.files import content_mark
 from paceline.errors import UserError
-from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
+from paceline.features import Feature, FeatureType, Stats, Windows
 from paceline.formatting import abridge, counted
 from paceline.robot import Robot
 
@@ -61,7 +60,7 @@ def open_dataset(
         key: names for key, names in inherited.robot.joints.items() if sizes.get(key) in (None, len(names))
     }
     joints = match_joints(sources, config, replace(inherited.robot, joints=kept), inherited.is_own)
-    recordings = tuple({key: recipe.origin for key, recipe in each.recipes.items()} for each in sources)
+    recordings = tuple({key: spec.origin for key, spec in each.specs.items()} for each in sources)
     base = inherited.robot if inherited.sets_features and not config.new_robot else Robot()
     known = {name for source in sources for name in source.known_names}
     renames = base.renames_beside(known, rename_map or {})
@@ -121,7 +120,7 @@ class LeRobotDataset(Dataset):
         return f"{counted(self.num_episodes, 'episode')}{held_out}; {self.num_frames:,} frames at {self.fps:g} fps"
 
     def names(self, key: str) -> list[str]:
-        return self._sources[0].recipes[key].joints
+        return self._sources[0].specs[key].joints
 
     @property
     def stats(self) -> Stats:
@@ -134,7 +133,7 @@ class LeRobotDataset(Dataset):
         keys = list(keys)
         for key in keys:
             if key not in self._stats:
-                self._stats[key] = {n: v.astype(np.float32) for n, v in self._find_stats(key).items()}
+                self._stats[key] = as_float32(self._find_stats(key))
         _report(self._sources)
         return {key: self._stats[key] for key in keys}
 
@@ -151,7 +150,7 @@ class LeRobotDataset(Dataset):
             for values in table.vectors.values():
                 digest.update(values[episode.rows].data)
         media = (
-            (episode.source, media_file(episode, episode.source.recipes[key].columns[0]))
+            (episode.source, media_file(episode, episode.source.specs[key].columns[0]))
             for episode in self._episodes
             for key in self.features
             if key not in table.vectors
@@ -187,22 +186,20 @@ class LeRobotDataset(Dataset):
         return self._cameras[key]
 
     @cached_property
-    def _stored_stats(self) -> dict[str, Any] | None:
+    def _stored_stats(self) -> stored_stats.Stored | None:
         return stored_stats.read_stored(self._sources[0], self._config)
 
     def _find_stats(self, key: str) -> FeatureStats:
-        first = self._sources[0]
-        stored = stored_stats.usable(self._stored_stats, first, key)
+        first, stored = self._sources[0], self._stored_stats
         if self.features[key].type is not FeatureType.VISUAL:
-            stats = stored_stats.of_vectors(key, self._table.values(key, self._episodes), stored, first)
-            return bounded(key, stats, self.names(key), key == ACTION, first.findings)
+            return stored_stats.of_vectors(key, self._table.values(key, self._episodes), stored, first)
 
         def camera() -> Camera:
             found = self._camera(key)
             _report(self._sources)
             return found
 
-        return stored_stats.of_pictures(key, camera, stored, first, self._config.use_imagenet_stats)
+        return stored_stats.of_camera(key, camera, stored, first, self._config.use_imagenet_stats)
 
 
 def _report(sources: list[Source]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count, islice
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data.lerobot.selection import Recipe
+from paceline.data.lerobot.selection import FeatureSpec
 from paceline.data.lerobot.source import Source
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
@@ -16,51 +16,51 @@ from paceline.robot import Origin, Robot
 def match_joints(
     sources: list[Source], config: DatasetConfig, robot: Robot, is_own: bool = False
 ) -> dict[str, tuple[str, ...]]:
-    """Give each source's recipes the policy's order of joints, and return the policy's names for them.
+    """Give each source's features the policy's order of joints, and return the policy's names for them.
 
     `is_own` says that `robot` is this very run's, so that each source has its own recording there.
     """
     _check_maps(sources, config)
     matched = {}
-    for key in sources[0].recipes:
+    for key in sources[0].specs:
         ours, owner, before = robot.joints.get(key, ()), "the checkpoint", robot
-        named = [source.recipes[key].names for source in sources if source.recipes[key].names]
+        named = [source.specs[key].names for source in sources if source.specs[key].names]
         if key == STATE and not ours and named:
             # Of LeRobot's checkpoints some name the action's joints alone, which most robots also observe.
             actions = robot.joints.get(ACTION, ())
             ours = actions if not robot.fps and {*actions} == {*named[0]} else ()
         other_robots: list[tuple[str, ...]] = []
         for number, source in enumerate(sources):
-            recipe, joint_map = source.recipes[key], config.joint_map | source.config.joint_map
+            spec, joint_map = source.specs[key], config.joint_map | source.config.joint_map
             is_new = config.new_robot or source.config.new_robot
             origins = (before.of_source(number, len(sources)) if is_own else before).origins(key)
-            names = [joint_map.get(joint, joint) for joint in recipe.names]
+            names = [joint_map.get(joint, joint) for joint in spec.names]
             if len(set(names)) < len(names):
                 raise UserError(f"The joint_map gives two joints of {key} one name. Map each to its own.")
             # A map leads to the policy's names; without one, the data may be spelt as it was in training.
             spellings = [origin.joints for origin in origins]
-            candidates = [ours, *spellings] if names != recipe.names else [*spellings, ours]
+            candidates = [ours, *spellings] if names != spec.names else [*spellings, ours]
             if wanted := next((each for each in (*candidates, *other_robots) if {*each} == {*names}), None):
                 order = [names.index(name) for name in wanted]
             elif names and ours and not is_new:
-                raise _refusal(key, source, recipe.names, names, ours, owner)
+                raise _refusal(key, source, spec.names, names, ours, owner)
             else:
-                order = [] if is_new or recipe.is_camera else _by_position(recipe, origins)
+                order = [] if is_new or spec.is_camera else _by_position(spec, origins)
                 if names and (not ours or number == 0):
                     ours = tuple(names[place] for place in order or range(len(names)))
                     owner, before = str(source.findings.name), Robot() if is_new else before
-            source.recipes[key] = replace(recipe, order=None if order == sorted(order) else tuple(order))
-            if names and {*recipe.names} != {*ours}:
-                other_robots.append(source.recipes[key].origin.joints)
+            source.specs[key] = replace(spec, order=None if order == sorted(order) else tuple(order))
+            if names and {*spec.names} != {*ours}:
+                other_robots.append(source.specs[key].origin.joints)
         if named:
             matched[key] = ours
     return matched
 
 
-def _by_position(recipe: Recipe, origins: list[Origin]) -> list[int]:
+def _by_position(spec: FeatureSpec, origins: list[Origin]) -> list[int]:
     """Where names don't tell, columns go by their own, and joints by where the checkpoint's data had them."""
     places = count()
-    spans = {column.name: [*islice(places, math.prod(column.shape))] for column in recipe.columns}
+    spans = {column.name: [*islice(places, math.prod(column.shape))] for column in spec.columns}
     alike = [origin for origin in origins if origin.columns.keys() == spans.keys()]
     joined = [place for name in (alike[0].columns if alike else spans) for place in spans[name]]
     order = next((origin.order for origin in alike or origins), None)
@@ -72,8 +72,8 @@ def _check_maps(sources: list[Source], config: DatasetConfig) -> None:
         (config.joint_map, sources),
         *((each.config.joint_map, [each]) for each in sources),
     ]:
-        recipes = (recipe for source in users for recipe in source.recipes.values())
-        known = dict.fromkeys(joint for recipe in recipes for joint in recipe.names)
+        specs = (spec for source in users for spec in source.specs.values())
+        known = dict.fromkeys(joint for spec in specs for joint in spec.names)
         if unknown := [name for name in joint_map if name not in known]:
             raise UserError(
                 f"The joint_map names {abridge(unknown)}, which the data doesn't have. "

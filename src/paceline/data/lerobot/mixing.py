@@ -1,7 +1,7 @@
 """What several datasets must agree on to train as one."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.data.lerobot.selection import matching
@@ -18,10 +18,10 @@ def shared_features(sources: list[Source], image_size: tuple[int, int] | None) -
 
     def features(source: Source) -> dict[str, Feature]:
         return {
-            key: Feature(recipe.feature.type, (3, *image_size))
-            if recipe.is_camera and image_size
-            else recipe.feature
-            for key, recipe in source.recipes.items()
+            key: Feature(spec.feature.type, (3, *image_size))
+            if spec.is_camera and image_size
+            else spec.feature
+            for key, spec in source.specs.items()
         }
 
     first, *others = sources
@@ -40,17 +40,17 @@ def shared_features(sources: list[Source], image_size: tuple[int, int] | None) -
                 '"rename_map" in --dataset.sources, or leave them out with --dataset.drop_features.'
             )
         for key, feature in shared.items():
-            recipes = first.recipes[key], other.recipes[key]
+            specs = first.specs[key], other.specs[key]
             if feature != own[key]:
                 remedy = "Leave it out, or train on them apart"
-                if all(recipe.is_camera for recipe in recipes):
+                if all(spec.is_camera for spec in specs):
                     remedy = "Resize both with --dataset.image_size=[HEIGHT,WIDTH]"
                 raise UserError(
                     f"{key} has the shape {list(feature.shape)} in {one} and {list(own[key].shape)} in "
                     f"{two}. {remedy}."
                 )
-            if not recipes[0].is_camera:
-                parts, others_parts = ([column.name for column in recipe.columns] for recipe in recipes)
+            if not specs[0].is_camera:
+                parts, others_parts = ([column.name for column in spec.columns] for spec in specs)
                 if parts != others_parts and sorted(parts) == sorted(others_parts):
                     raise UserError(
                         f"{key} is {' + '.join(parts)} in {one}, but {' + '.join(others_parts)} in {two}. "
@@ -65,12 +65,10 @@ def check_flags_matched(config: DatasetConfig, rename_map: Mapping[str, str], so
     _require(everywhere, config.drop_features, "--dataset.drop_features")
     for source in sources:
         if isinstance(source.config, MixedSourceConfig):
-            _require(
-                source.known_names, source.config.drop_features, f"drop_features of {source.findings.name}"
-            )
-            _require(
-                source.known_names, list(source.config.rename_map), f"rename_map of {source.findings.name}"
-            )
+            for field in ("drop_features", "rename_map"):
+                _require(
+                    source.known_names, getattr(source.config, field), f"{field} of {source.findings.name}"
+                )
     warn_of_unmatched(rename_map, everywhere)
 
 
@@ -80,7 +78,7 @@ def warn_of_unmatched(rename_map: Mapping[str, str], known: set[str]) -> None:
         log.warning("--rename_map names %s, which the data doesn't have.", abridge(unmatched))
 
 
-def _require(names: set[str], patterns: list[str], flag: str) -> None:
+def _require(names: set[str], patterns: Iterable[str], flag: str) -> None:
     for pattern in patterns:
         if not matching(names, pattern):
             raise UserError(

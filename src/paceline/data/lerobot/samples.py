@@ -74,7 +74,7 @@ class LeRobotSamples(Samples):
 
     def corrections(self) -> list[str]:
         sources = dict.fromkeys(episode.source for episode in self._episodes)
-        reordered = dict.fromkeys(key for each in sources for key, r in each.recipes.items() if r.order)
+        reordered = dict.fromkeys(key for each in sources for key, r in each.specs.items() if r.order)
         found = [
             f"the joints of {key} are now matched by name, and no longer by position" for key in reordered
         ]

@@ -22,9 +22,11 @@ log = logging.getLogger(__name__)
 _VECTORS = (ACTION, STATE, ENV_STATE)
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
+_Groups = dict[str, tuple[Column, ...]]
+
 
 @dataclass(frozen=True)
-class Recipe:
+class FeatureSpec:
     """A feature, and the columns that make it."""
 
     feature: Feature
@@ -77,13 +79,6 @@ class Recipe:
         return Origin({**shapes}, tuple(self._in_order(self.names)), self.order)
 
 
-@dataclass(frozen=True)
-class Selection:
-    recipes: dict[str, Recipe]
-    names: set[str]
-    """Every name that a feature had along the way, for telling whether a flag matched anything."""
-
-
 def matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
 
@@ -95,9 +90,12 @@ def select_features(
     renames: Sequence[Mapping[str, str]],
     findings: Findings,
     robot: Robot | None = None,
-) -> Selection:
-    """What the flags leave alone is joined and renamed as it was for `robot`, a checkpoint's."""
-    groups: dict[str, tuple[Column, ...]] = {name: (column,) for name, column in columns.items()}
+) -> tuple[dict[str, FeatureSpec], set[str]]:
+    """The features, and every name that one had along the way, which tells whether a flag matched anything.
+
+    What the flags leave alone is joined and renamed as it was for `robot`, a checkpoint's.
+    """
+    groups: _Groups = {name: (column,) for name, column in columns.items()}
     seen = set(groups)
     groups = _join(_without(groups, drop), concat, findings)
     for rename_map in renames:
@@ -109,7 +107,7 @@ def select_features(
         groups = _as_for(robot, groups, mentioned, findings)
         seen |= set(groups)
 
-    recipes, unused = {}, []
+    specs, unused = {}, []
     for key, group in _without(groups, drop).items():
         first = group[0]
         if first.is_camera and key in _VECTORS:
@@ -118,35 +116,33 @@ def select_features(
                 "camera_as_vector", message, "Give it a name under observation.images with --rename_map"
             )
         elif first.is_camera:
-            recipes[key] = Recipe(Feature(FeatureType.VISUAL, (3, *first.shape[1:])), group)
+            specs[key] = FeatureSpec(Feature(FeatureType.VISUAL, (3, *first.shape[1:])), group)
         elif first.kind == "other":
             findings.notice("text_column", f"{key} holds text, bytes or nothing, and is ignored.", key)
         elif key == ACTION or key.startswith("observation"):
             # Any other feature keeps its axes, as a point cloud for a user's own policy must.
             keeps_axes = len(group) == 1 and key not in _VECTORS
             shape = first.shape if keeps_axes else (sum(math.prod(part.shape) for part in group),)
-            recipes[key] = Recipe(Feature(vector_type(key), shape), group)
+            specs[key] = FeatureSpec(Feature(vector_type(key), shape), group)
         elif key not in _BOOKKEEPING:
             unused.append(key)
 
-    if ACTION not in recipes:
-        _refuse_no_action(unused, [key for key in recipes if "action" in key], renames, findings)
-    elif STATE not in recipes and (states := [key for key in unused if key.split(".")[0] == "state"]):
+    if ACTION not in specs:
+        _refuse_no_action(unused, [key for key in specs if "action" in key], renames, findings)
+    elif STATE not in specs and (states := [key for key in unused if key.split(".")[0] == "state"]):
         flag = _flag_to_make({STATE: states}, renames, findings)
         findings.notice(
             "unused_state", f"There is no {STATE}. To use {abridge(states)}, add {flag}", warn=True
         )
-    return Selection(recipes, seen)
+    return specs, seen
 
 
-def _without(groups: dict[str, tuple[Column, ...]], patterns: Sequence[str]) -> dict[str, tuple[Column, ...]]:
+def _without(groups: _Groups, patterns: Sequence[str]) -> _Groups:
     dropped = {name for pattern in patterns for name in matching(groups, pattern)}
     return {name: group for name, group in groups.items() if name not in dropped}
 
 
-def _join(
-    groups: dict[str, tuple[Column, ...]], concat: Mapping[str, Sequence[str]], findings: Findings
-) -> dict[str, tuple[Column, ...]]:
+def _join(groups: _Groups, concat: Mapping[str, Sequence[str]], findings: Findings) -> _Groups:
     numeric = [name for name, group in groups.items() if group[0].kind == "number"]
     joined = {}
     for key, patterns in concat.items():
@@ -162,9 +158,7 @@ def _join(
     return {name: group for name, group in groups.items() if name not in used} | joined
 
 
-def _rename(
-    groups: dict[str, tuple[Column, ...]], rename_map: Mapping[str, str]
-) -> dict[str, tuple[Column, ...]]:
+def _rename(groups: _Groups, rename_map: Mapping[str, str]) -> _Groups:
     origins: dict[str, str] = {}
     for name in groups:
         key = rename_map.get(name, name)
@@ -176,9 +170,7 @@ def _rename(
     return {key: groups[name] for key, name in origins.items()}
 
 
-def _as_for(
-    robot: Robot, groups: dict[str, tuple[Column, ...]], mentioned: set[str], findings: Findings
-) -> dict[str, tuple[Column, ...]]:
+def _as_for(robot: Robot, groups: _Groups, mentioned: set[str], findings: Findings) -> _Groups:
     plain = [name for name in groups if name not in mentioned]
     # A column of another robot that has the policy's name means what that says.
     displaces = not findings.config.new_robot

@@ -11,7 +11,7 @@ from paceline.data.lerobot.catalog import Catalog, Entry, read_catalog
 from paceline.data.lerobot.info import Column, Info, read_info
 from paceline.data.lerobot.locate import locate
 from paceline.data.lerobot.rows import MAX_FRAMES
-from paceline.data.lerobot.selection import Recipe, select_features
+from paceline.data.lerobot.selection import FeatureSpec, select_features
 from paceline.data.storage.files import INFO, Folder
 from paceline.errors import UserError
 from paceline.formatting import abridge
@@ -29,7 +29,7 @@ class Source:
     info: Info
     catalog: Catalog
     entries: list[Entry]
-    recipes: dict[str, Recipe]
+    specs: dict[str, FeatureSpec]
     known_names: set[str]
     findings: Findings
 
@@ -39,12 +39,12 @@ class Source:
 
     @property
     def vector_columns(self) -> list[Column]:
-        recipes = [recipe for recipe in self.recipes.values() if not recipe.is_camera]
-        return list(dict.fromkeys(column for recipe in recipes for column in recipe.columns))
+        specs = [spec for spec in self.specs.values() if not spec.is_camera]
+        return list(dict.fromkeys(column for spec in specs for column in spec.columns))
 
     def fetch(self) -> None:
         """Find the chosen episodes' files, and download them if the dataset is on the Hub."""
-        cameras = [recipe.columns[0] for recipe in self.recipes.values() if recipe.is_camera]
+        cameras = [spec.columns[0] for spec in self.specs.values() if spec.is_camera]
         self.catalog = locate(self.folder, self.catalog, self.info, cameras, self.findings)
         self.entries = [entry for entry in self.catalog.entries if entry.index in self.findings.chosen]
         check_limits([self])  # again, for the lengths that weren't listed
@@ -69,15 +69,13 @@ def open_source(
     catalog = read_catalog(folder.root, names, info, findings)
 
     renames = [config.rename_map, rename_map] if isinstance(config, MixedSourceConfig) else [rename_map]
-    drop, concat = (
-        config.drop_features + shared.drop_features,
-        shared.concat_features | config.concat_features,
-    )
-    selection = select_features(info.columns, drop, concat, renames, findings, robot)
+    drop = config.drop_features + shared.drop_features
+    concat = shared.concat_features | config.concat_features
+    specs, known_names = select_features(info.columns, drop, concat, renames, findings, robot)
     entries = _choose(catalog.entries, config, findings)
     findings.chosen = {entry.index for entry in entries}
-    findings.keys = {column.name: key for key, r in selection.recipes.items() for column in r.columns}
-    return Source(config, folder, info, catalog, entries, selection.recipes, selection.names, findings)
+    findings.keys = {column.name: key for key, r in specs.items() for column in r.columns}
+    return Source(config, folder, info, catalog, entries, specs, known_names, findings)
 
 
 def check_limits(sources: list[Source]) -> None:
@@ -86,8 +84,8 @@ def check_limits(sources: list[Source]) -> None:
     for source in sources:
         rows = sum(entry.length for entry in source.entries)
         widths = (
-            _BYTES_PER_VIDEO_FRAME if recipe.is_camera else 4 * math.prod(recipe.feature.shape)
-            for recipe in source.recipes.values()
+            _BYTES_PER_VIDEO_FRAME if spec.is_camera else 4 * math.prod(spec.feature.shape)
+            for spec in source.specs.values()
         )
         frames, needed = frames + rows, needed + rows * (_BYTES_PER_ROW + sum(widths))
     remedy = "Choose fewer with --dataset.episodes"

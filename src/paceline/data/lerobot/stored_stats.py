@@ -6,22 +6,15 @@ from typing import Any
 import numpy as np
 
 from paceline.config.dataset import DatasetConfig
+from paceline.data import statistics
 from paceline.data.findings import Unreadable
 from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.source import Source
-from paceline.data.statistics import (
-    BOUND,
-    CONSTANT,
-    FULL_RANGE,
-    IMAGENET,
-    MOMENTS,
-    QUANTILES,
-    FeatureStats,
-    pixel_histogram,
-    pixel_stats,
-    vector_stats,
-)
+from paceline.data.statistics import CONSTANT, FULL_RANGE, MOMENTS, QUANTILES, FeatureStats, vector_stats
 from paceline.data.storage.files import parse_line, read_json, read_lines
+from paceline.features import ACTION
+
+Stored = dict[str, Any]
 
 _SLACK = 0.1  # of the deviation, since tools estimate statistics from a sample
 _SAMPLED_FRAMES = 500
@@ -29,7 +22,7 @@ _FRAMES_TO_CONFIRM = 48
 _SAMPLED_PIXELS_ACROSS = 150
 
 
-def read_stored(source: Source, config: DatasetConfig) -> dict[str, Any] | None:
+def read_stored(source: Source, config: DatasetConfig) -> Stored | None:
     """What the dataset says about all its episodes, by column; nothing where that can't be read.
 
     None if that covers episodes which training must not learn from, or only a part of the data.
@@ -39,7 +32,7 @@ def read_stored(source: Source, config: DatasetConfig) -> dict[str, Any] | None:
     meta = source.root / "meta"
     try:
         if source.catalog.layout == 2 and (meta / "episodes_stats.jsonl").exists():
-            columns = {column.name for recipe in source.recipes.values() for column in recipe.columns}
+            columns = {column.name for spec in source.specs.values() for column in spec.columns}
             by_episode = {}
             for line in read_lines(meta / "episodes_stats.jsonl"):
                 record = parse_line(*line)
@@ -62,30 +55,35 @@ def _pool(episodes: list[dict[str, Any]]) -> FeatureStats:
     return {"min": parts["min"].min(0), "max": parts["max"].max(0), "mean": mean, "std": np.sqrt(variance)}
 
 
-def usable(stored: dict[str, Any] | None, source: Source, key: str) -> FeatureStats | None:
+def _usable(stored: Stored | None, source: Source, key: str) -> FeatureStats | None:
     """Those stored statistics of a feature that are finite and of the right size."""
     if stored is None:
         return None
-    recipe = source.recipes[key]
-    shape = (3, 1, 1) if recipe.is_camera else recipe.feature.shape
+    spec = source.specs[key]
+    shape = (3, 1, 1) if spec.is_camera else spec.feature.shape
     stats = {}
     for name in (*MOMENTS, *QUANTILES):
         try:
-            parts = [np.array(stored[column.name][name], np.float64).ravel() for column in recipe.columns]
+            parts = [np.array(stored[column.name][name], np.float64).ravel() for column in spec.columns]
             values = np.concatenate(parts)
             if values.size != np.prod(shape):
                 continue
         except (LookupError, TypeError, ValueError, OverflowError):
             continue
-        if not (np.abs(values) <= (1.001 if recipe.is_camera else np.finfo(np.float32).max)).all():
+        if not (np.abs(values) <= (1.001 if spec.is_camera else np.finfo(np.float32).max)).all():
             if name in MOMENTS:
                 return {}
             continue
-        stats[name] = recipe.ordered(values).reshape(shape)
+        stats[name] = spec.ordered(values).reshape(shape)
     return stats
 
 
-def of_vectors(key: str, rows: np.ndarray, stored: FeatureStats | None, source: Source) -> FeatureStats:
+def of_vectors(key: str, rows: np.ndarray, stored: Stored | None, source: Source) -> FeatureStats:
+    stats = _confirmed(key, rows, _usable(stored, source, key), source)
+    return statistics.bounded(key, stats, source.specs[key].joints, key == ACTION, source.findings)
+
+
+def _confirmed(key: str, rows: np.ndarray, stored: FeatureStats | None, source: Source) -> FeatureStats:
     """`stored` is None where the stored statistics don't apply. Their quantiles never do.
 
     LeRobot pools those from each episode's own, which gives too narrow a range or, since 0.7, too wide a one.
@@ -132,17 +130,19 @@ def _could_include(whole: FeatureStats, part: FeatureStats, share: float) -> boo
     return bool(((least <= 1.25 * variance + slack) & (variance <= 1.25 * most + slack)).all())
 
 
-def of_pictures(
-    key: str, camera: Callable[[], Camera], stored: FeatureStats | None, source: Source, imagenet: bool
+def of_camera(
+    key: str, camera: Callable[[], Camera], stored: Stored | None, source: Source, imagenet: bool
 ) -> FeatureStats:
     """The camera is opened only if its own statistics are wanted."""
-    claimed = {name: values for name, values in (stored or {}).items() if name in MOMENTS}
+    claimed = {
+        name: values for name, values in (_usable(stored, source, key) or {}).items() if name in MOMENTS
+    }
     if imagenet:
-        return FULL_RANGE | claimed | IMAGENET
+        return FULL_RANGE | claimed | statistics.IMAGENET
     is_complete = {"mean", "std"} <= set(claimed)
     # A few frames confirm what is right, and only what they don't is worth decoding more for.
     for count in (_FRAMES_TO_CONFIRM, _SAMPLED_FRAMES)[not is_complete :]:
-        own = of_camera(camera(), count)
+        own = _sampled(camera(), count)
         if is_complete and _agree(claimed, own, ("mean", "std")):
             own |= {name: claimed[name] for name in ("mean", "std")}
             own |= {name: claimed.get(name, FULL_RANGE[name]) for name in FULL_RANGE}
@@ -153,16 +153,15 @@ def of_pictures(
             source.findings.notice("stale_stats", message, key)
         elif stored is not None:
             source.findings.notice("missing_stats", f"The statistics of {key} are computed.", key)
-    return own | {"std": np.maximum(own["std"], 1 / BOUND)}
+    return own | {"std": np.maximum(own["std"], 1 / statistics.BOUND)}
 
 
-def of_camera(camera: Camera, count: int = _SAMPLED_FRAMES) -> FeatureStats:
+def _sampled(camera: Camera, count: int) -> FeatureStats:
     """From a sample of frames and pixels."""
     # By the golden ratio, since an even stride can meet the same moment of every episode.
     spread = np.arange(count) * (5**0.5 - 1) / 2 % 1
     slots = np.arange(len(camera)) if len(camera) <= count else np.unique((spread * len(camera)).astype(int))
     stride = max(1, camera.shape[1] // _SAMPLED_PIXELS_ACROSS)
     batches = np.array_split(slots, -(-len(slots) // 32))
-    return pixel_stats(
-        np.sum([pixel_histogram(camera.read(b)[:, ::stride, ::stride]) for b in batches], axis=0)
-    )
+    histograms = [statistics.pixel_histogram(camera.read(batch)[:, ::stride, ::stride]) for batch in batches]
+    return statistics.pixel_stats(np.sum(histograms, axis=0))

@@ -62,7 +62,7 @@ class Table:
 
 def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None) -> Table:
     """What can't be read is reported to its source's findings, and filled with zeros."""
-    shapes = {key: r.feature.shape for key, r in sources[0].recipes.items() if not r.is_camera}
+    shapes = {key: r.feature.shape for key, r in sources[0].specs.items() if not r.is_camera}
     listed = sum(entry.length for source in sources for entry in source.entries)
     vectors = {key: np.zeros((listed, *shape), np.float32) for key, shape in shapes.items()}
     task_ids = np.zeros(listed, np.int32)
@@ -83,10 +83,10 @@ def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None
                     array.resize((end + end // 8, *array.shape[1:]), refcheck=False)
             task_ids[episode.rows] = np.array([tasks.setdefault(text, len(tasks)) for text in texts])[numbers]
             for key, array in vectors.items():
-                parts = [rows.values.get(column.name) for column in source.recipes[key].columns]
+                parts = [rows.values.get(column.name) for column in source.specs[key].columns]
                 flat = [part.reshape(rows.length, -1) for part in parts if part is not None]
                 if len(flat) == len(parts):
-                    joined = source.recipes[key].ordered(np.hstack(flat) if flat[1:] else flat[0])
+                    joined = source.specs[key].ordered(np.hstack(flat) if flat[1:] else flat[0])
                     array[episode.rows] = joined.reshape(-1, *array.shape[1:])
             advance()
     table = Table(episodes, {key: array[:end] for key, array in vectors.items()}, task_ids[:end], list(tasks))

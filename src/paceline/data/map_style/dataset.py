@@ -15,13 +15,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves
 from torch.utils.data import IterableDataset
 
-from paceline.config.dataset import DatasetConfig, SourceConfig
+from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
 from paceline.data import statistics
-from paceline.data.findings import Findings
 from paceline.data.interface import Dataset, Inherited, Sampler, Samples
-from paceline.data.map_style.form import robot_of, translate
 from paceline.data.map_style.reader import ItemReader
+from paceline.data.map_style.translation import robot_of, translate
 from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
 from paceline.features import (
@@ -62,10 +61,8 @@ def open_map_style(
     base = replace(base, fps=None) if config.finetune.allow_new_fps else base
     robot = Robot() if opaque else robot_of(reader.read(0, [0], [0]), base, config.rename_map)
     data = MapStyleDataset(config, robot, reader, 0, range(kept), opaque)
-    if held_out is not None:
-        data.held_out = MapStyleDataset(config, robot, reader, 1, range(len(held_out)), opaque)
-    elif kept < size:
-        data.held_out = MapStyleDataset(config, robot, reader, 0, range(kept, size), opaque)
+    number, rows = (0, range(kept, size)) if held_out is None else (1, range(len(held_out)))
+    data.held_out = MapStyleDataset(config, robot, reader, number, rows, opaque) if rows else None
     return data
 
 
@@ -129,15 +126,12 @@ class MapStyleDataset(Dataset):
             batch = self.read(part := indices[first : first + _SURVEY_BATCH], part)
             for key, rows in vectors.items():
                 rows.append(batch[key].flatten(0, -2).clone())
-        findings = Findings(SourceConfig(root="dataset="))
-        stats = dict.fromkeys(keys, statistics.FULL_RANGE | statistics.IMAGENET)
+        stats = {key: statistics.as_float32(statistics.FULL_RANGE | statistics.IMAGENET) for key in keys}
         for key, rows in vectors.items():
             if not (values := torch.cat(rows).double()).isfinite().all():
                 raise UserError(f"{key} has values that aren't finite. Leave those items out.")
-            found = statistics.vector_stats(values.numpy())
-            stats[key] = statistics.bounded(key, found, self.names(key), key == ACTION, findings)
-        findings.report()
-        return {key: {name: v.astype(np.float32) for name, v in each.items()} for key, each in stats.items()}
+            stats[key] = statistics.of_rows(key, values.numpy(), self.names(key), "dataset=")
+        return stats
 
     @cached_property
     def fingerprint(self) -> str:

@@ -76,7 +76,7 @@ class Video:
 
     def decode(self, frames: list[int]) -> Iterator[np.ndarray]:
         """uint8 pixels (H, W, 3) for each of these distinct, ascending frames."""
-        decoder = _take_decoder(self.format)
+        decoder = _idle_decoders().pop(self.format, None) or _Decoder(self.format)
         with opened(self.path) as descriptor:
             stream: Iterator[av.VideoFrame] = iter(())
             fed = [-1]
@@ -254,10 +254,6 @@ class _Decoder:
 
 def _idle_decoders() -> OrderedDict[Format, _Decoder]:
     return vars(_thread).setdefault("idle", OrderedDict())
-
-
-def _take_decoder(stream_format: Format) -> _Decoder:
-    return _idle_decoders().pop(stream_format, None) or _Decoder(stream_format)
 
 
 def _return_decoder(stream_format: Format, decoder: _Decoder) -> None:

@@ -58,6 +58,8 @@ def opened(path: Path) -> Iterator[int]:
             yield descriptor
         finally:
             os.close(descriptor)
+    except text.Malformed as error:
+        raise Unreadable("damaged_file", error.problem) from None
     except FileNotFoundError:
         raise Unreadable("missing_file", "is missing") from None
     except OSError as error:
@@ -76,13 +78,13 @@ def opened_table(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[
 
 
 def read_json(path: Path) -> Any:
-    with opened(path), _as_unreadable():
+    with opened(path):
         return text.read_json(path)
 
 
 def read_lines(path: Path) -> list[tuple[int, bytes]]:
     """The lines of a JSONL file that aren't blank, numbered as an editor does."""
-    with opened(path), _as_unreadable():
+    with opened(path):
         content = text.read_bytes(path, MAX_JSONL_BYTES)
     check_count(max(content.count(b"\n"), content.count(b"\r")))
     lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
@@ -104,14 +106,6 @@ def check_count(records: int) -> None:
     if records > MAX_RECORDS:
         problem = f"has {records:,} entries, and the limit is {MAX_RECORDS:,}"
         raise Unreadable("too_large", problem, "Restore it, or split the dataset")
-
-
-@contextmanager
-def _as_unreadable() -> Iterator[None]:
-    try:
-        yield
-    except text.Malformed as error:
-        raise Unreadable("damaged_file", error.problem) from None
 
 
 def content_mark(path: Path) -> bytes:

@@ -31,7 +31,7 @@ class Camera:
         clips = {
             clip.episode: clip
             for source, own in by_source.items()
-            for clip in find_clips(source, source.recipes[key].columns[0], own, tolerance_s, self.row_groups)
+            for clip in find_clips(source, source.specs[key].columns[0], own, tolerance_s, self.row_groups)
         }
         self.clips = [clips[episode] for episode in episodes if episode in clips]
         self.starts = np.cumsum([0, *(len(clip.frames) for clip in self.clips)])
@@ -61,7 +61,7 @@ class Camera:
         for label, row in rows:
             labels[clip.frames.item(row)].append(label)
         frames = sorted(labels)
-        declared = clip.episode.source.recipes[self.key].columns[0].shape[1:]
+        declared = clip.episode.source.specs[self.key].columns[0].shape[1:]
         try:
             for frame, pixels in zip(frames, clip.media.decode(frames), strict=True):
                 check_size(pixels.shape[:2], declared)
@@ -86,7 +86,7 @@ class Camera:
             with suppress(Unreadable):  # it is refused when it is read
                 digest.update(repr([path.stat().st_ctime_ns for path in pictures.loose_files()]).encode())
         for clip in self.clips:
-            column = clip.episode.source.recipes[self.key].columns[0].name
+            column = clip.episode.source.specs[self.key].columns[0].name
             digest.update(f"{column} {clip.media.path.resolve()} {len(clip.frames)}".encode())
             digest.update(clip.frames.tobytes())
         return digest.hexdigest()[:32]

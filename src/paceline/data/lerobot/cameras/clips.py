@@ -98,7 +98,7 @@ def _report(source: Source, column: Column, failures: list[_Failure], spares_som
 
     # Leaving out every episode would be no remedy, and nor would leaving out all that there is to see.
     seen = (FeatureType.VISUAL, FeatureType.ENV)
-    can_drop = sum(recipe.feature.type in seen for recipe in source.recipes.values()) > 1
+    can_drop = sum(spec.feature.type in seen for spec in source.specs.values()) > 1
     by_kind = defaultdict(list)
     for failure in failures:
         by_kind[failure[0].kind].append(failure)
@@ -157,17 +157,13 @@ class _Videos:
         return clips
 
     def _open(self, file: str) -> tuple["Video", Timeline, int]:
-        from paceline.data.media.video import (
-            open_video,  # a run without cameras needn't wait for FFmpeg to load
-        )
+        # A run without cameras needn't wait for FFmpeg to load.
+        from paceline.data.media.video import open_video
 
         video, shown, whole = open_video(self._source.root / file)
         listed = [(entry.videos[self._column.name], entry.length) for entry in self._listed[file]]
-        return (
-            video,
-            Timeline(shown, video.key_frames, listed, self._source.info.fps, self._tolerance_s),
-            whole,
-        )
+        timeline = Timeline(shown, video.key_frames, listed, self._source.info.fps, self._tolerance_s)
+        return video, timeline, whole
 
     def _frames(self, episode: Episode, timeline: Timeline, place: int) -> np.ndarray:
         findings, name, fps = self._source.findings, self._column.name, self._source.info.fps

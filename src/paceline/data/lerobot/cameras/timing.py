@@ -10,6 +10,7 @@ from paceline.data.lerobot.catalog import Span
 Notice = tuple[str, str] | None
 
 TAIL = "abandoned_take"
+_IN_ORDER = "has a frame for each row, and they are paired in order"
 _SAME_RATE = 0.01
 _SPARE_FRAMES = 2
 
@@ -46,9 +47,11 @@ class Timeline:
         self.doubt = ""
         self.recounted = np.zeros(len(listed), bool)
         """The episodes whose frames aren't where their spans say."""
-        self._judge(starts, ends, rows, key_frames)
+        self._assign_frames(starts, ends, rows, key_frames)
 
-    def _judge(self, starts: np.ndarray, ends: np.ndarray, rows: np.ndarray, key_frames: np.ndarray) -> None:
+    def _assign_frames(
+        self, starts: np.ndarray, ends: np.ndarray, rows: np.ndarray, key_frames: np.ndarray
+    ) -> None:
         total, fps = len(self._times), self._fps
         order = starts.argsort(kind="stable")
         has_a_frame_each = rows.sum() == total
@@ -107,17 +110,11 @@ class Timeline:
                 notice = "video_rate", f"{rates}; rows take the nearest frame"
             return first + frames, notice
         if self.recounted[number]:
-            notice = (
-                "video_offsets",
-                "has a frame for each row, and they are paired in order despite the spans",
-            )
+            notice = "video_offsets", f"{_IN_ORDER} despite the spans"
         elif self._other_rate:
             notice = "video_rate", f"{rates}, with a frame for each row"
         elif not (np.abs(times[:rows] - stamps) <= slack).all():
-            notice = (
-                "timestamps",
-                "has a frame for each row, and they are paired in order despite the timestamps",
-            )
+            notice = "timestamps", f"{_IN_ORDER} despite the timestamps"
         return first + np.arange(rows), notice
 
     def _look_up(self, times: np.ndarray, stamps: np.ndarray, slack: np.ndarray) -> tuple[np.ndarray, Notice]:
@@ -156,11 +153,8 @@ class Timeline:
             row = int(errors.argmax())
             problem = f"{counts}, and none within {errors[row]:.3g} s of row {row}"
             if np.array_equal(frames, np.arange(rows)):  # by time or in order, the pairs are the same
-                raise Unreadable(
-                    "unmatched_frames",
-                    problem,
-                    f"Add --tolerance_s={math.ceil(step * 500) / 1000} to take the nearest",
-                )
+                remedy = f"Add --tolerance_s={math.ceil(step * 500) / 1000} to take the nearest"
+                raise Unreadable("unmatched_frames", problem, remedy)
             raise Unreadable("unmatched_frames", problem)
         return frames, notice
 
