@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from paceline.cli.flags import parse_train
-from paceline.compat.hub import check_upload, model_card, upload_policy
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.upload import check_upload, model_card, upload_policy
 from paceline.config.train import TrainConfig
 from paceline.errors import PacelineError, UserError
 from paceline.training.run import train

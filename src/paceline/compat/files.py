@@ -11,6 +11,8 @@ from paceline.config import text
 from paceline.errors import UserError
 
 WEIGHTS_FILE = "model.safetensors"
+LEROBOT_NAME, OUR_NAME = "train_config.json", "paceline_config.json"
+"""A run's settings, as LeRobot reads them and as we do."""
 
 
 def read_json(path: Path) -> Json:

@@ -1,15 +1,11 @@
-"""Policies on the Hugging Face Hub."""
+"""Downloading policies from the Hugging Face Hub."""
 
 import glob
 import re
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from paceline.config.policy import PolicyConfig
-from paceline.config.train import TrainConfig
-from paceline.errors import PacelineError, UserError
+from paceline.errors import UserError
 
 
 def download_policy(repo_id: str, revision: str | None, pattern: str) -> Path:
@@ -38,101 +34,5 @@ def _download(repo_id: str, revision: str | None, wanted: list[str], unwanted: l
     return Path(folder)
 
 
-def check_upload(config: TrainConfig) -> None:
-    """Refuse now what would make the upload fail after the last step. Makes no request."""
-    if not config.policy.push_to_hub:
-        return
-    from huggingface_hub import get_token
-    from huggingface_hub.errors import HFValidationError
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(config.policy.repo_id or "")
-    except HFValidationError as error:
-        raise UserError(
-            "--policy.push_to_hub=true needs a repository, such as --policy.repo_id=owner/name, "
-            "in letters, digits, '-', '_' and '.'."
-        ) from error
-    if not config.save_checkpoint:
-        raise UserError(
-            "--policy.push_to_hub=true uploads the last checkpoint. Leave out --save_checkpoint=false."
-        )
-    if get_token() is None:
-        raise UserError("--policy.push_to_hub=true needs a token. Run `hf auth login`, or set HF_TOKEN.")
-
-
-def upload_policy(folder: Path, config: TrainConfig, notes: Sequence[str] = ()) -> str:
-    """Commit a pretrained_model folder and a model card at once, and return the repository's address."""
-    from huggingface_hub import CommitOperationAdd, HfApi
-
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in paths]
-    card = CommitOperationAdd("README.md", model_card(config, notes).encode())
-    try:
-        api = HfApi()
-        repo = api.create_repo(config.policy.repo_id or "", private=config.policy.private, exist_ok=True)
-        _refuse_public(api, repo.repo_id, config.policy.private)
-        api.create_commit(
-            repo.repo_id, [*files, card], commit_message="Upload a policy trained with Paceline"
-        )
-    except Exception as error:
-        raise PacelineError(
-            f"The upload to {config.policy.repo_id} failed: {textwrap.shorten(str(error), 200)}\n"
-            f"The policy is safe in {folder}. To try again, repeat the command with that run's --output_dir."
-        ) from error
-    return str(repo)
-
-
-def _refuse_public(api: Any, repo_id: str, private: bool | None) -> None:
-    """A repository that exists keeps its visibility."""
-    if private and not api.repo_info(repo_id).private:
-        raise UserError(
-            "It is public, despite --policy.private=true. Make it private on the Hub, or name another."
-        )
-
-
-def model_card(config: TrainConfig, notes: Sequence[str]) -> str:
-    from huggingface_hub import ModelCardData
-
-    policy, base = config.policy, config.policy.pretrained_path
-    header = ModelCardData(
-        library_name="lerobot",
-        pipeline_tag="robotics",
-        license=policy.license,
-        tags=["robotics", "lerobot", "paceline", policy.type, *(policy.tags or [])],
-        datasets=config.dataset.repo_id if is_hub_id(config.dataset.repo_id or "") else None,
-        base_model=base if base and is_hub_id(base) and not Path(base).exists() else None,
-    )
-    sections = [
-        f"---\n{header.to_yaml()}\n---",
-        f"# {policy.type} policy",
-        *_how_to_load(policy),
-        "## Inputs and outputs",
-        _verbatim(_feature_lines(policy)),
-        *(["## Before you run it in LeRobot", _verbatim(notes)] if notes else []),
-        "All settings of the run are in `paceline_config.json`.",
-    ]
-    return "\n\n".join(sections) + "\n"
-
-
 def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) is not None
-
-
-def _how_to_load(policy: PolicyConfig) -> list[str]:
-    if not policy.capabilities.loads_in_lerobot:
-        return ["Trained with Paceline. `paceline.load_policy` needs its model's code, which is not in here."]
-    commands = [
-        f"{command} --policy.path={policy.repo_id} …" for command in ("paceline eval", "lerobot-eval")
-    ]
-    return ["Trained with Paceline, and saved in LeRobot's format. Either loads it:", _verbatim(commands)]
-
-
-def _feature_lines(policy: PolicyConfig) -> list[str]:
-    modes = policy.normalization_mapping
-    return [f"{key}: {list(each.shape)}, {modes[each.type]}" for key, each in policy.features.items()]
-
-
-def _verbatim(lines: Sequence[str]) -> str:
-    """An indented block, in which nothing that a dataset names is read as markup."""
-    return textwrap.indent("\n".join(lines), "    ")

@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol
-
-import numpy as np
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from paceline.config.evaluation import EnvConfig
 from paceline.features import Feature, FeatureType, Observation
+
+if TYPE_CHECKING:  # this is imported while the flags are read
+    import numpy as np
 
 OPTIONAL_SETTINGS = ("task", "obs_type", "visualization_width", "visualization_height", "kwargs")
 
@@ -77,13 +78,13 @@ class Simulator(Protocol):
         """Start an episode. An instruction that this returns replaces the task's."""
 
     @abstractmethod
-    def step(self, action: np.ndarray) -> Outcome: ...
+    def step(self, action: "np.ndarray") -> Outcome: ...
 
     @abstractmethod
     def observe(self, keys: Collection[str]) -> Observation:
         """The present values of these features, in arrays that later steps leave alone."""
 
-    def film(self) -> np.ndarray:
+    def film(self) -> "np.ndarray":
         """The present frame of the episode's video, uint8 (H, W, 3)."""
         raise NotImplementedError("it has no method film")
 

@@ -6,7 +6,6 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
-from paceline.envs.pool import Call as Call
 from paceline.envs.pool import LocalPool
 from paceline.errors import PacelineError
 from paceline.launch.processes import die_with, ignore_stop_signals

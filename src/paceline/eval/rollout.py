@@ -11,9 +11,8 @@ from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.policy import PolicyConfig
 from paceline.envs.interface import EpisodeStart, SimulatorSpec
 from paceline.envs.player import Episode
-from paceline.envs.pool import Check, LocalPool, ProcessPool
+from paceline.envs.pool import Call, Check, LocalPool, ProcessPool
 from paceline.envs.registry import simulator_class
-from paceline.envs.worker import Call
 from paceline.features import Observation
 from paceline.inference.agent import Executor, history_depth
 from paceline.inference.interface import Predictor, Situation

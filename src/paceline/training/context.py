@@ -8,8 +8,8 @@ from pathlib import Path
 
 from paceline.checkpoint.folder import CheckpointFolder
 from paceline.checkpoint.run_folder import CHECKPOINTS
-from paceline.compat.hub import check_upload
 from paceline.compat.robot import why_lerobot_refuses
+from paceline.compat.upload import check_upload
 from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.train import TrainConfig
 from paceline.data.interface import Dataset, Inherited, Samples

@@ -16,8 +16,8 @@ from paceline.checkpoint.paths import SCORED
 from paceline.checkpoint.scoreboard import Scoreboard, read_scoreboard
 from paceline.checkpoint.state import scored_folder
 from paceline.compat.files import WEIGHTS_FILE
-from paceline.compat.hub import upload_policy
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.upload import upload_policy
 from paceline.config.module import ModuleConfig
 from paceline.config.train import TrainConfig
 from paceline.device.selection import tune_kernels

@@ -8,8 +8,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from paceline.compat.hub import upload_policy
 from paceline.compat.pretrained import read_pretrained
+from paceline.compat.upload import upload_policy
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.policies.flow.pretrained import read_config

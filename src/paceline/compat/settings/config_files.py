@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.checkpoint.paths import LINKS, step_folders, through_links
-from paceline.compat.files import WEIGHTS_FILE
+from paceline.compat.files import LEROBOT_NAME, OUR_NAME, WEIGHTS_FILE
 from paceline.compat.hub import is_hub_id
 from paceline.compat.settings import flags as lerobot_flags
 from paceline.compat.settings.saved_config import (
@@ -18,7 +18,6 @@ from paceline.compat.settings.saved_config import (
     redirected,
     without_random_tower,
 )
-from paceline.compat.settings.train_config import LEROBOT_NAME, OUR_NAME
 from paceline.config import dotted
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted

@@ -8,15 +8,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from paceline.compat.files import OUR_NAME
 from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.settings.flags import NO_EFFECT, is_on
-from paceline.compat.settings.train_config import (
-    ACCUMULATION,
-    COUNTS_OF_STEPS,
-    NEEDS_PACELINE,
-    OUR_NAME,
-    STOPPER,
-)
+from paceline.compat.settings.train_config import ACCUMULATION, COUNTS_OF_STEPS, NEEDS_PACELINE, STOPPER
 from paceline.config import dotted
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted

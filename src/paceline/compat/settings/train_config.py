@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from paceline.compat.files import write_json
+from paceline.compat.files import LEROBOT_NAME, OUR_NAME, write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.config.codec import encode
 from paceline.config.dataset import DatasetConfig
@@ -14,9 +14,6 @@ from paceline.config.finetune import FinetuneConfig
 from paceline.config.optimizer import EMA_TYPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-
-LEROBOT_NAME = "train_config.json"
-OUR_NAME = "paceline_config.json"
 
 ACCUMULATION = "accelerator.gradient_accumulation.steps"
 COUNTS_OF_STEPS = (
