@@ -1,4 +1,4 @@
-"""What `paceline slurm` writes and refuses. test_cluster.py gives the script to a real Slurm."""
+"""What `paceline slurm` writes and refuses. test_slurm_cluster.py gives the script to a real Slurm."""
 
 import json
 import os

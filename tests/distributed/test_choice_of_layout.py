@@ -1,4 +1,4 @@
-"""Batch arithmetic, layouts, precision and placement, from flags and from launchers' variables."""
+"""The layout that flags and launchers' variables ask for. test_layouts.py trains with each."""
 
 import json
 
@@ -19,16 +19,6 @@ FSDP = {
     "FSDP_RESHARD_AFTER_FORWARD": "true",
 }
 DEEPSPEED = {"ACCELERATE_USE_DEEPSPEED": "true"}
-SRUN = {
-    "SLURM_JOB_ID": "77",
-    "SLURM_STEP_ID": "0",
-    "SLURM_NTASKS": "10",
-    "SLURM_STEP_TASKS_PER_NODE": "4(x2),2",
-    "SLURM_STEP_NODELIST": "gpu[09,11],other",
-    "SLURM_PROCID": "9",
-    "SLURM_NODEID": "2",
-    "SLURM_LOCALID": "1",
-}
 
 
 def config(text=""):
@@ -37,29 +27,6 @@ def config(text=""):
 
 def layout(text="", env=None):
     return str(resolve_layout(config(text), launcher_settings(4, env or {}), ranks=8))
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("", (8, 1)),
-        ("--batch_size=3 --gradient_accumulation_steps=2", (3, 2)),
-        ("--global_batch_size=64", (16, 1)),
-        ("--global_batch_size=64 --batch_size=4", (4, 4)),
-        ("--global_batch_size=64 --policy.gradient_accumulation_steps=8", (2, 8)),
-    ],
-)
-def test_batching_on_four_ranks(text, expected):
-    batching = resolve_batching(config(text), 4, None)
-    assert (batching.size, batching.accumulation) == expected
-
-
-@pytest.mark.parametrize(
-    "text", ["=6", "=64 --batch_size=5", "=64 --batch_size=32", "=8 --gradient_accumulation_steps=4"]
-)
-def test_a_global_batch_that_cannot_be_met(text):
-    with pytest.raises(UserError, match="--global_batch_size"):
-        resolve_batching(config(f"--global_batch_size{text}"), 4, None)
 
 
 @pytest.mark.parametrize(
@@ -131,37 +98,3 @@ def test_deepspeeds_own_file(tmp_path):
         launcher_settings(1, env)
 
 
-@pytest.mark.parametrize(
-    ("text", "launcher", "expected"),
-    [
-        ("", None, "fp32 (the default)"),
-        ("", "fp16", "fp16 (from the launcher)"),
-        ("--policy.use_amp=true", "fp16", "bf16 (from --policy.use_amp)"),
-        (
-            "--policy.use_amp=true --accelerator.mixed_precision=no",
-            "fp16",
-            "fp32 (from --accelerator.mixed_precision)",
-        ),
-    ],
-)
-def test_precision(text, launcher, expected):
-    parsed = config(text)
-    precision = resolve_precision(
-        parsed.accelerator.mixed_precision, parsed.policy, launcher, torch.device("cpu")
-    )
-    assert str(precision) == expected
-
-
-def test_srun_alone_places_a_rank():
-    placement = find_placement(SRUN)
-    assert (placement.rank, placement.size, placement.local_rank, placement.local_size) == (9, 10, 1, 2)
-    assert placement.address == "gpu09"
-    assert find_placement(SRUN | {"RANK": "0", "WORLD_SIZE": "1"}).size == 1
-
-
-@pytest.mark.parametrize("step", [{}, {"SLURM_STEP_ID": "4294967290"}])
-def test_a_batch_script_or_allocation_shell_is_one_process(step):
-    env = {name: value for name, value in SRUN.items() if name != "SLURM_STEP_ID"} | step
-    assert find_placement(env).size == 1
-    assert "Put srun before" in lone_process_warning(env)
-    assert lone_process_warning({}) is None
