@@ -90,9 +90,8 @@ def _check_source(
     _check_statistics(source, table, config)
     for key, spec in source.specs.items():
         if spec.is_camera:
-            _check_camera(
-                Camera(key, spec.feature.shape[1:], table.episodes, tolerance_s), source, config, progress
-            )
+            camera = Camera(key, spec.feature.shape[1:], table.episodes, tolerance_s)
+            _check_camera(camera, source, config, progress)
     return {
         "name": source.findings.name,
         "version": source.info.version,

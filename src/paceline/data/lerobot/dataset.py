@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -72,38 +72,32 @@ def open_dataset(
     tasks = tuple(table.tasks[:_MOST_TASKS])
     robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames, tasks)
     training, held_out = split(table, sources, config, inherited.held_out)
-    dataset = LeRobotDataset(config, features, robot, table, training, tolerance_s)
+    dataset = LeRobotDataset(features, robot, config, table, training, tolerance_s)
     if held_out:
-        dataset.held_out = LeRobotDataset(
-            config, features, robot, table, held_out, tolerance_s, training=dataset
-        )
+        dataset.held_out = replace(dataset, _episodes=held_out, _training=dataset)
         dataset.split_has_moved = held_out != split(table, sources, config, ())[1]
         dataset.held_out_episodes = [identify(episode, table, sources) for episode in held_out]
     return dataset
 
 
+@dataclass(eq=False, repr=False)
 class LeRobotDataset(Dataset):
+    features: dict[str, Feature]
+    robot: Robot
+    _config: DatasetConfig
+    _table: Table
+    _episodes: list[Episode]
+    _tolerance_s: float
+    _training: "LeRobotDataset | None" = None
     cuts_windows = is_cacheable = True
 
-    def __init__(
-        self,
-        config: DatasetConfig,
-        features: dict[str, Feature],
-        robot: Robot,
-        table: Table,
-        episodes: list[Episode],
-        tolerance_s: float,
-        training: "LeRobotDataset | None" = None,
-    ) -> None:
-        self._config, self._table, self._episodes, self._tolerance_s = config, table, episodes, tolerance_s
-        self._sources = list(dict.fromkeys(episode.source for episode in episodes))
-        self._training = training
+    def __post_init__(self) -> None:
+        self._sources = list(dict.fromkeys(episode.source for episode in self._episodes))
         self._cameras: dict[str, Camera] = {}
         self._stats: Stats = {}
-        self.features, self.robot = features, robot
         self.known_names = {name for source in self._sources for name in source.known_names}
-        self.num_episodes = len(episodes)
-        self.num_frames = sum(episode.length for episode in episodes)
+        self.num_episodes = len(self._episodes)
+        self.num_frames = sum(episode.length for episode in self._episodes)
         fps = self._sources[0].info.fps
         self.fps = int(fps) if fps.is_integer() else fps
 
@@ -167,10 +161,9 @@ class LeRobotDataset(Dataset):
                 f"The policy reads {abridge(unknown)}, but the data has only {abridge(self.features, 30)}. "
                 "Match them with --rename_map."
             )
-        self._table.check_finite(
-            [key for key in windows.offsets if key in self._table.vectors], self._episodes
-        )
-        cameras = [self._camera(key) for key in windows.offsets if key not in self._table.vectors]
+        vectors = [key for key in windows.offsets if key in self._table.vectors]
+        self._table.check_finite(vectors, self._episodes)
+        cameras = [self._camera(key) for key in windows.offsets if key not in vectors]
         _report(self._sources)
         cache = Cache(self._config.cache_dir, self._config.cache_gb)
         frames = {camera.key: Frames(camera, cache) for camera in cameras}

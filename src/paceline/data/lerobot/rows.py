@@ -32,24 +32,6 @@ class Rows:
     values: dict[str, np.ndarray]
 
 
-def read_rows(
-    root: Path, catalog: Catalog, entries: list[Entry], columns: list[Column], findings: Findings
-) -> Iterator[Rows]:
-    """The rows of each entry, file by file."""
-    reader = _Reader(catalog, columns, findings)
-    by_files = defaultdict(list)
-    for entry in entries:
-        by_files[entry.table, *entry.more_tables].append(entry)
-    for names, members in sorted(by_files.items()):
-        try:
-            # `locate` has said why an episode has no file.
-            yield from reader.read([root / n for n in names], members) if names[0] else map(_absent, members)
-        except Unreadable as error:
-            findings.unreadable(error, root / names[0], [entry.index for entry in members])
-            yield from map(_absent, members)
-    reader.report_columns()
-
-
 def count_rows(path: Path) -> dict[int, int] | None:
     """How many rows each episode has in a file, by rising number. None if they don't say whose they are."""
     with opened_table(path) as file:
@@ -73,13 +55,28 @@ def _absent(entry: Entry) -> Rows:
     return Rows(entry, entry.length, None, None, None, {})
 
 
-class _Reader:
+class RowReader:
     def __init__(self, catalog: Catalog, columns: list[Column], findings: Findings) -> None:
         self.catalog, self.columns, self.findings = catalog, columns, findings
         self._readable = 0
         self._odd: dict[tuple[Column, str], list[tuple[Path, int, str]]] = defaultdict(list)
 
-    def report_columns(self) -> None:
+    def read(self, root: Path, entries: list[Entry]) -> Iterator[Rows]:
+        """The rows of each entry, file by file."""
+        by_files = defaultdict(list)
+        for entry in entries:
+            by_files[entry.table, *entry.more_tables].append(entry)
+        for names, members in sorted(by_files.items()):
+            paths = [root / name for name in names]
+            try:
+                # `locate` has said why an episode has no file.
+                yield from self._read_files(paths, members) if names[0] else map(_absent, members)
+            except Unreadable as error:
+                self.findings.unreadable(error, paths[0], [entry.index for entry in members])
+                yield from map(_absent, members)
+        self._report_columns()
+
+    def _report_columns(self) -> None:
         """What all episodes contradict is the declaration's fault; what only some do is theirs."""
         for (column, kind), odd in self._odd.items():
             everywhere = len(odd) == self._readable
@@ -89,7 +86,7 @@ class _Reader:
                 episodes = [] if everywhere else [index]
                 self.findings.feature_fault(kind, message, remedy, column.name, path, episodes)
 
-    def read(self, paths: list[Path], entries: list[Entry]) -> list[Rows]:
+    def _read_files(self, paths: list[Path], entries: list[Entry]) -> list[Rows]:
         wanted = dict.fromkeys([*_COUNTERS, "index", *(column.name for column in self.columns)])
         path, tables = paths[0], [_read_table(each, wanted) for each in paths]
         if len({table.schema.remove_metadata() for table in tables}) > 1:

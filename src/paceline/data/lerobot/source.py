@@ -8,7 +8,7 @@ from pathlib import Path
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig, SourceConfig
 from paceline.data.findings import Findings
 from paceline.data.lerobot.catalog import Catalog, Entry, read_catalog
-from paceline.data.lerobot.info import Column, Info, read_info
+from paceline.data.lerobot.info import Info, read_info
 from paceline.data.lerobot.locate import locate
 from paceline.data.lerobot.rows import MAX_FRAMES
 from paceline.data.lerobot.selection import FeatureSpec, select_features
@@ -36,11 +36,6 @@ class Source:
     @property
     def root(self) -> Path:
         return self.folder.root
-
-    @property
-    def vector_columns(self) -> list[Column]:
-        specs = [spec for spec in self.specs.values() if not spec.is_camera]
-        return list(dict.fromkeys(column for spec in specs for column in spec.columns))
 
     def fetch(self) -> None:
         """Find the chosen episodes' files, and download them if the dataset is on the Hub."""

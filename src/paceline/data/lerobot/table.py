@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from paceline.data.lerobot.catalog import Entry
-from paceline.data.lerobot.rows import Rows, read_rows
+from paceline.data.lerobot.rows import RowReader, Rows
 from paceline.data.lerobot.source import Source
 
 
@@ -70,9 +70,9 @@ def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None
     episodes: list[Episode] = []
     end = 0
     for source in sources:
-        for rows in read_rows(
-            source.root, source.catalog, source.entries, source.vector_columns, source.findings
-        ):
+        columns = (column for key in shapes for column in source.specs[key].columns)
+        reader = RowReader(source.catalog, list(dict.fromkeys(columns)), source.findings)
+        for rows in reader.read(source.root, source.entries):
             texts, numbers = _tasks(source, rows)
             entry = rows.entry if rows.entry.task else replace(rows.entry, task=texts[np.ravel(numbers)[0]])
             episode = Episode(source, entry, end, rows.length, rows.positions, rows.timestamps)
