@@ -9,8 +9,8 @@ import pytest
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
 from paceline.compat.settings import idle
+from paceline.config.conventions import _CONVENTIONS, run_settings
 from paceline.config.registry import POLICY_TYPES, config_class
-from paceline.config.schema import settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from tests.data.synthetic import make_dataset
@@ -147,7 +147,7 @@ def test_weights_are_not_loaded_under_other_settings_unasked(trained):
 def test_a_run_that_began_with_an_idle_flag_goes_on(data, tmp_path, monkeypatch, capsys):
     line = flags(data, tmp_path / "run", "--steps=1", "--save_freq=5", "--save_epochs=1")
     with monkeypatch.context() as patch:
-        patch.setattr(idle, "OVERRULED", ())
+        patch.setattr(idle, "_overruled", lambda *arguments: [])
         run(line)
     assert len(series(run([*line, "--steps=2"]))) == 2
     assert "contradicts" in capsys.readouterr().err
@@ -156,13 +156,8 @@ def test_a_run_that_began_with_an_idle_flag_goes_on(data, tmp_path, monkeypatch,
 
 
 def test_every_rule_names_settings_that_exist():
-    known = set(settings(TrainConfig)).union(
-        *(settings(config_class(kind), "policy.") for kind in POLICY_TYPES)
-    )
-    words = [
-        idle._FOR_TRAINING,
-        idle._MEANING_OF_WEIGHTS,
-        *(f"{rule.flags} {rule.switch}" for rule in idle.NEEDS),
-    ]
-    words += [f"{rule.flag} {rule.by.partition('.backbone')[0]}" for rule in idle.OVERRULED]
-    assert [pattern for pattern in " ".join(words).split() if not matching(known, pattern)] == []
+    runs = [run_settings(TrainConfig, config_class(kind)) for kind in POLICY_TYPES]
+    named = {f"policy.{pattern}" for pattern in _CONVENTIONS}
+    for setting in (setting for each in runs for setting in each.values()):
+        named |= {rule[0].partition(".backbone")[0] for rule in setting.rules} | {setting.instead_of or "*"}
+    assert [pattern for pattern in named if not matching(set().union(*runs), pattern)] == []

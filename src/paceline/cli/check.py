@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from paceline.cli.flags import parse
-from paceline.config.checks import at_least
 from paceline.config.dataset import REPO_ID, DatasetConfig
+from paceline.config.properties import flag
+from paceline.config.section import Section
 from paceline.errors import UserError
 from paceline.formatting import counted
 
@@ -21,17 +22,14 @@ _USAGE = (
 
 
 @dataclass
-class CheckConfig:
+class CheckConfig(Section, prefix=""):
     json: bool = False
     """Print the report as one JSON object."""
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     rename_map: dict[str, str] = field(default_factory=dict)
     """Names in the dataset -> names that the policy uses."""
-    tolerance_s: float = 1e-4
+    tolerance_s: float = flag(1e-4, min=0)
     """How far a video frame's time may lie from its row's."""
-
-    def __post_init__(self) -> None:
-        at_least(0, self, "", "tolerance_s")
 
 
 def run(argv: list[str]) -> None:

@@ -16,11 +16,12 @@ from paceline.compat.settings.idle import settle_idle
 from paceline.compat.settings.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
 from paceline.config.codec import decode, encode
+from paceline.config.conventions import run_settings
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.optimizer import EMA_TYPES
 from paceline.config.registry import config_class, import_config_class
-from paceline.config.schema import Setting, alternatives, settings, suggest
+from paceline.config.schema import Setting, alternatives, retired, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import simulator_names
@@ -38,15 +39,6 @@ _CONSENT = {
 }
 """Flag -> the sections whose code it trusts."""
 _SOURCES = ("policy.type", "policy.path", "config_path", *_CONSENT)
-# Two ways to say one thing: a flag for either displaces what a file says of the other.
-_TWINS = [
-    ("steps", "epochs"),
-    ("batch_size", "global_batch_size"),
-    ("save_freq", "save_epochs"),
-    ("eval_steps", "eval_epochs"),
-    ("dataset.eval_split", "dataset.eval_episodes"),
-]
-_DATA = ("dataset.repo_id", "dataset.root", "dataset.sources")
 
 
 class _Bare(Text):
@@ -128,7 +120,11 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
         raise UserError(_no_policy(command, lerobot_flags.settle(values, known)))
 
     policy_class = config_class(str(policy_type))
-    known |= settings(policy_class, "policy.")
+    known = run_settings(cls, policy_class)
+    for name, gone in (retired(cls) | retired(policy_class, "policy.")).items():
+        if name in flags or name in written:
+            logger.info("--%s has no effect: %s.", name, gone.reason)
+        values = dotted.without(values, name, f"{name}.")
     values = lerobot_flags.settle(values, known)
     if command == "eval":
         _check_simulator(values)
@@ -164,7 +160,7 @@ def _has_precision(config: TrainConfig | EvalRunConfig) -> bool:
     )
 
 
-def _from_file(path: str, flags: Dotted, known: Collection[str], trusted: set[str]) -> ConfigFile:
+def _from_file(path: str, flags: Dotted, known: Mapping[str, Setting], trusted: set[str]) -> ConfigFile:
     """Adds to `trusted` what a person's file consents to. No other file vouches for itself."""
     placement = find_placement()
     values, handwritten = read_config_file(
@@ -178,7 +174,7 @@ def _from_file(path: str, flags: Dotted, known: Collection[str], trusted: set[st
         refuse_code(values, path)
     elif "policy.type" not in flags and not is_null(named := values.get("policy.type")):
         values["policy.type"] = import_config_class(str(named)).type
-    return ConfigFile(_without_twins(values, flags), handwritten)
+    return ConfigFile(_without_twins(values, flags, known), handwritten)
 
 
 def _no_policy(command: str, values: Dotted) -> str:
@@ -205,11 +201,13 @@ def _check_simulator(values: Dotted) -> None:
     )
 
 
-def _without_twins(from_file: Dotted, flags: Dotted) -> Dotted:
+def _without_twins(from_file: Dotted, flags: Dotted, known: Mapping[str, Setting]) -> Dotted:
+    twins = [(name, each.instead_of) for name, each in known.items() if each.instead_of]
     displaced = [
-        other for pair in _TWINS for name, other in (pair, pair[::-1]) if not is_null(flags.get(name))
+        other for pair in twins for name, other in (pair, pair[::-1]) if not is_null(flags.get(name))
     ]
-    return dotted.without(from_file, *displaced, *_displaced_data(from_file, flags), *_displaced_ema(flags))
+    displaced += _displaced_data(from_file, flags, known)
+    return dotted.without(from_file, *displaced, *_displaced_ema(flags))
 
 
 def _displaced_ema(flags: Dotted) -> list[str]:
@@ -222,11 +220,12 @@ def _displaced_ema(flags: Dotted) -> list[str]:
     ]
 
 
-def _displaced_data(from_file: Dotted, flags: Dotted) -> tuple[str, ...]:
+def _displaced_data(from_file: Dotted, flags: Dotted, known: Mapping[str, Setting]) -> tuple[str, ...]:
     """A flag that names other data displaces all that the file says of where the data is."""
-    changed = {name for name in _DATA if not is_null(flags.get(name)) and flags[name] != from_file.get(name)}
+    places = [name for name in known if known[name].locates_data]
+    changed = {name for name in places if not is_null(flags.get(name)) and flags[name] != from_file.get(name)}
     has_moved = changed == {"dataset.root"} and decode(bool, flags.get("resume", False), "resume")
-    return (*_DATA, "dataset.revision") if changed and not has_moved else ()
+    return (*places, "dataset.revision") if changed and not has_moved else ()
 
 
 def _over_pretrained(

@@ -8,13 +8,14 @@ import itertools
 import json
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import get_args
 
 from paceline.config.codec import encode
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.properties import Group
 from paceline.config.registry import POLICY_TYPES, import_config_class
-from paceline.config.schema import Setting, settings
+from paceline.config.schema import Setting, own_settings, settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 
@@ -35,24 +36,7 @@ _USAGE = {
     "train": "paceline train --dataset.root=DIR --policy.type=act [--flag=value …]",
     "eval": "paceline eval --policy.path=CHECKPOINT --env.type=pusht [--flag=value]",
 }
-# A group takes the flags that start with one of its words. "Run" takes all that are left.
-GROUPS = {
-    "Data": ("dataset.", "rename_map", "num_workers", "prefetch_factor", "tolerance_s"),
-    "Policy": ("policy.",),
-    "Run": (),
-    "Optimization": (
-        "use_policy_training_preset",
-        "optimizer.",
-        "scheduler.",
-        "ema.",
-        "peft.",
-        "max_skipped_steps",
-    ),
-    "Ranks and precision": ("nproc", "max_restarts", "parallelism.", "accelerator.", "cudnn_", "tf32"),
-    "Checkpoints": ("save_", "keep_last", "resume", "allow_changes"),
-    "Evaluation": ("env.", "env_", "eval.", "eval_", "max_eval_samples", "validation."),
-    "Tracking": ("log_freq", "trackio.", "wandb.", "tensorboard.", "profiler."),
-}
+GROUPS = get_args(Group)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,11 +80,16 @@ def command_flags(command: str, policy: type[PolicyConfig] = PolicyConfig) -> li
 
 
 def flags_of(known: Mapping[str, Setting]) -> list[Flag]:
-    return [Flag(name, _default(s.field), _docs(s.owner).get(s.field.name, "")) for name, s in known.items()]
+    return [Flag(name, _default(s), _docs(s.owner).get(s.field.name, "")) for name, s in known.items()]
 
 
 def group_of(name: str) -> str:
-    return next((group for group, starts in GROUPS.items() if name.startswith(starts)), "Run")
+    group = "Run"
+    for first, setting in own_settings(TrainConfig).items():
+        group = setting.group or group
+        if first == name.partition(".")[0]:
+            return group
+    return "Run"
 
 
 def _overview(command: str, flags: Sequence[Flag]) -> str:
@@ -131,9 +120,8 @@ def _details(flags: Sequence[Flag]) -> str:
     return "\n".join(lines)
 
 
-def _default(field: dataclasses.Field[Any]) -> str:
-    value = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-    if value is dataclasses.MISSING or value is None:
+def _default(setting: Setting) -> str:
+    if (value := setting.default) is dataclasses.MISSING or value is None:
         return ""
     value = encode(value)
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -20,6 +20,7 @@ from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weig
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
 from paceline.config.registry import import_config_class
+from paceline.config.schema import own_settings
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.flow.config import FlowConfig
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from paceline.policies.interface import Policy
 
 CONFIG = "config.json"
-# These described the run that wrote the checkpoint. Inherited, they would upload to its author's repository.
-_RUN_FIELDS = ("device", "use_amp", "push_to_hub", "repo_id", "private", "tags", "license")
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,8 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     repo_id = str(path) if is_hub_id(str(path)) and not through_links(local).exists() else None
     folder = _locate(local) if repo_id is None else download_policy(repo_id, revision, "*.json")
     verify_processors(folder)
-    fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in _RUN_FIELDS}
+    per_run = [name for name, setting in own_settings(PolicyConfig).items() if setting.per_run]
+    fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in per_run}
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
         if trusted and fields.get("type"):

@@ -5,12 +5,11 @@ from collections.abc import Collection
 from paceline.errors import UserError
 
 
-def at_least(minimum: float, section: object, prefix: str, *names: str) -> None:
-    """Refuse each named field of `section` that is set and lies below `minimum`, or is NaN."""
-    for name in names:
-        value = getattr(section, name)
-        if value is not None and not value >= minimum:
-            raise UserError(f"--{prefix}{name}={value} is out of range. Use {minimum} or more.")
+def at_least(minimum: float, section: object, prefix: str, name: str) -> None:
+    """Refuse a field that is set and lies below `minimum`, or is NaN."""
+    value = getattr(section, name)
+    if value is not None and not value >= minimum:
+        raise UserError(f"--{prefix}{name}={value} is out of range. Use {minimum} or more.")
 
 
 def one_of(choices: Collection[object], section: object, prefix: str, name: str) -> None:

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from paceline.config.policy import PolicyConfig
+from paceline.config.properties import Retired
 from paceline.config.registry import config_class
 from paceline.config.schema import alternatives, is_setting, own_settings, suggest
 from paceline.config.text import Text, is_null, load_yaml
@@ -98,6 +99,8 @@ def _section(cls: Any, data: Mapping[str, Any], name: str) -> Any:
     known = own_settings(cls)
     values = {}
     for key, value in data.items():
+        if isinstance(getattr(cls, str(key), None), Retired):
+            continue
         if key not in known:
             hint = "".join(f" Did you mean --{prefix}{other}?" for other in suggest(str(key), known)[:1])
             raise UserError(f"--{prefix}{key} is not a setting.{hint}")

@@ -3,81 +3,73 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.config.checks import at_least, one_of
 from paceline.config.parallel import PRECISIONS
 from paceline.config.policy import PolicyConfig
+from paceline.config.properties import flag
 from paceline.config.section import Section
 from paceline.errors import UserError
 
 
 @dataclass
-class EnvConfig(Section):
+class EnvConfig(Section, prefix="env."):
     """A field left at None takes the simulator's own value."""
 
     type: str = ""
     """pusht, aloha, demo, gym for any Gymnasium id, or a simulator that an installed package registers."""
     task: str | None = None
     """PushT-v0; AlohaInsertion-v0 or AlohaTransferCube-v0; reach or choose; for gym an id, or module:id."""
-    episode_length: int | None = None
+    episode_length: int | None = flag(None, min=1)
     """Steps after which an episode is cut off: 300 in pusht and 400 in aloha."""
     obs_type: str | None = None
     """What pusht or aloha observes, such as environment_state_agent_pos. By default what the policy reads."""
-    prompt: str | None = None
+    prompt: str | None = flag(None, aliases=["env.instruction"])
     """The instruction for a policy that reads one. By default the simulator's, or else the dataset's."""
-    fps: int | None = None
+    fps: int | None = flag(None, min=1)
     """Frames per second of the videos."""
-    visualization_width: int | None = None
+    # gym-pusht can't draw its marker on a smaller frame.
+    visualization_width: int | None = flag(None, min=96, affects_score=False)
     """Width of pusht's and aloha's videos."""
-    visualization_height: int | None = None
+    visualization_height: int | None = flag(None, min=96, affects_score=False)
     """Height of pusht's and aloha's videos."""
     kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments for the simulator's constructor."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.type:
             raise UserError("No simulator is chosen. Pass --env.type; --help names the built-in ones.")
-        at_least(1, self, "env.", "episode_length", "fps")
-        # gym-pusht can't draw its marker on a smaller frame.
-        at_least(96, self, "env.", "visualization_width", "visualization_height")
 
 
 @dataclass
-class EvalConfig(Section):
-    n_episodes: int = 50
+class EvalConfig(Section, prefix="eval."):
+    n_episodes: int = flag(50, min=1)
     """Episodes of each task. Episode i starts from seed + i, and during training from 1000000000 + i."""
-    batch_size: int = 0
+    batch_size: int = flag(0, min=0)
     """Episodes that each rank plays at once; 0 chooses. This changes the speed, not the scores."""
     use_async_envs: bool | None = None
     """Step the simulators in processes of their own. By default all do but the demo task."""
-    n_videos: int | None = None
+    n_videos: int | None = flag(None, min=0)
     """Episodes to film of each task: by default 10 in `paceline eval` and 4 during training."""
-    max_episode_steps: int | None = None
+    max_episode_steps: int | None = flag(None, min=1)
     """Cut each episode off after this many steps, unless the simulator's own limit is lower."""
-
-    def __post_init__(self) -> None:
-        at_least(1, self, "eval.", "n_episodes", "max_episode_steps")
-        at_least(0, self, "eval.", "batch_size", "n_videos")
 
 
 @dataclass
-class EvalAcceleratorConfig(Section):
-    mixed_precision: str | None = None
+class EvalAcceleratorConfig(Section, prefix="accelerator."):
+    mixed_precision: str | None = flag(None, choices=PRECISIONS)
     """no, bf16 or fp16. By default bf16 on a GPU that has it, and no elsewhere."""
     cuda_graphs: bool = False
     """Replay each prediction, with all its denoising steps, as one CUDA graph. Unmeasured."""
 
-    def __post_init__(self) -> None:
-        one_of(PRECISIONS, self, "accelerator.", "mixed_precision")
-
 
 @dataclass
-class EvalEmaConfig(Section):
+class EvalEmaConfig(Section, prefix="ema."):
     use_for_eval: bool | None = None
     """Score the averaged weights. By default wherever a run or a checkpoint has them."""
 
 
 @dataclass
-class EvalRunConfig(Section):
+class EvalRunConfig(Section, prefix=""):
     policy: PolicyConfig
     env: EnvConfig
     eval: EvalConfig = field(default_factory=EvalConfig)
@@ -87,15 +79,11 @@ class EvalRunConfig(Section):
     """Where eval_info.json and the videos go. By default a new folder under outputs/eval."""
     job_name: str | None = None
     """The name in the default output_dir."""
-    seed: int = 1000
+    seed: int = flag(1000, min=0)
     """The first episode's seed."""
-    nproc: int = 1
+    nproc: int = flag(1, min=1)
     """Ranks to start on this machine."""
     tf32: bool = True
     """Let fp32 products use TF32, where the GPU has it."""
     accelerator: EvalAcceleratorConfig = field(default_factory=EvalAcceleratorConfig)
     ema: EvalEmaConfig = field(default_factory=EvalEmaConfig)
-
-    def __post_init__(self) -> None:
-        at_least(0, self, "", "seed")
-        at_least(1, self, "", "nproc")

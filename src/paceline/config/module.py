@@ -11,7 +11,7 @@ from paceline.errors import UserError
 
 
 @dataclass
-class ModuleConfig(PolicyConfig):
+class ModuleConfig(PolicyConfig, prefix="policy."):
     type: ClassVar[str] = "module"
     # It may draw noise of its own, which would depend on the rest of the batch.
     capabilities = Capabilities(batched_rollouts=False)

@@ -11,6 +11,7 @@ from paceline.config.section import Section
 from paceline.errors import UserError
 
 PRECISIONS = ("no", "bf16", "fp16")
+_PROFILING = needs_on("profiler.enable", "never")
 _COMPILING = needs_on("accelerator.compile.enable", "never")._replace(acts=lambda on: on is not False)
 
 
@@ -113,11 +114,11 @@ class AcceleratorConfig(Section, prefix="accelerator."):
 class ProfilerConfig(Section, prefix="profiler."):
     enable: bool = False
     """Write a PyTorch profiler trace for each rank to traces/ in the run's folder."""
-    wait: int = flag(5, min=0)
+    wait: int = flag(5, _PROFILING, min=0)
     """Steps before the profiler starts."""
-    warmup: int = flag(2, min=0)
+    warmup: int = flag(2, _PROFILING, min=0)
     """Steps that are profiled and discarded."""
-    active: int = flag(3, min=1)
+    active: int = flag(3, _PROFILING, min=1)
     """Steps in the trace."""
     nvtx: bool = False
     """Mark the phases of each step with NVTX ranges, for Nsight Systems."""

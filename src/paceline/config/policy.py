@@ -1,13 +1,15 @@
 """What the settings of every policy share. Field names are those of LeRobot's config.json."""
 
+import operator
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Capabilities, Implementation
-from paceline.config.checks import at_least, one_of
+from paceline.config.checks import one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.properties import Needs, Overruled, flag, needs_on, switch_for
 from paceline.config.section import Section
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
@@ -21,6 +23,15 @@ NORMALIZATION_STATS = {
     "IDENTITY": (),
 }
 """Each mode of normalization, with the statistics that it needs."""
+NEW_WEIGHTS = Needs(
+    "policy.pretrained_path", "The checkpoint has those weights. Start a new policy", operator.not_
+)
+_UPLOADS = needs_on("policy.push_to_hub", "never")
+_SAME_PRECISION = Overruled(
+    "accelerator.mixed_precision",
+    lambda dtype, other: {"bfloat16": "bf16", "float16": "fp16"}.get(dtype, other) == other,
+    refuse=False,
+)
 _DEFINES_MODEL = {"type", "implementation", "build", "build_processor", "windows"}
 
 
@@ -37,7 +48,7 @@ class RunFacts:
 
 
 @dataclass
-class PolicyConfig(Section):
+class PolicyConfig(Section, prefix="policy."):
     type: ClassVar[str]
     """The name after --policy.type. A user's class is named module:Class unless it says otherwise."""
     builtin: ClassVar[bool] = False
@@ -59,9 +70,9 @@ class PolicyConfig(Section):
     reads_task: ClassVar[bool] = False
     """Whether the task's text is an input."""
 
-    n_obs_steps: int = 1
+    n_obs_steps: int = flag(1, min=1)
     """Frames of history that the policy sees."""
-    n_action_steps: int = 1
+    n_action_steps: int = flag(1, min=1)
     """Actions executed from each predicted chunk."""
     input_features: dict[str, Feature] = field(default_factory=dict)
     """What the policy reads; by default every observation in the dataset."""
@@ -71,25 +82,33 @@ class PolicyConfig(Section):
         default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     )
     """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."""
-    device: str | None = None
+    device: str | None = flag(None, may_change=True, per_run=True, aliases=["device"])
     """cuda or cpu; by default cuda where there is one."""
-    dtype: str | None = None
+    dtype: str | None = flag(None, _SAME_PRECISION)
     """bfloat16 or float16 trains in that mixed precision. Weights that train are always kept in float32."""
-    use_amp: bool = False
+    use_amp: bool = flag(
+        False,
+        switch_for("accelerator.mixed_precision", "bf16", "fp16", refuse=False),
+        may_change=True,
+        per_run=True,
+        aliases=["use_amp"],
+    )
     """Mixed precision: fp16 on a GPU, as in LeRobot, and bf16 on a CPU."""
-    push_to_hub: bool = False
+    push_to_hub: bool = flag(False, may_change=True, per_run=True, training_only=True)
     """Upload the final policy to repo_id."""
-    repo_id: str | None = None
+    repo_id: str | None = flag(None, _UPLOADS, may_change=True, per_run=True, training_only=True)
     """The Hub repository to upload to."""
-    private: bool | None = None
+    private: bool | None = flag(None, _UPLOADS, may_change=True, per_run=True, training_only=True)
     """Create that repository as private."""
-    tags: list[str] | None = None
+    tags: list[str] | None = flag(None, _UPLOADS, may_change=True, per_run=True, training_only=True)
     """Tags for the model card."""
-    license: str | None = None
+    license: str | None = flag(None, _UPLOADS, may_change=True, per_run=True, training_only=True)
     """Licence for the model card."""
     pretrained_path: str | None = None
     """Where the first weights come from. --policy.path sets this, and takes the settings from there too."""
-    pretrained_revision: str | None = None
+    pretrained_revision: str | None = flag(
+        None, Needs("policy.pretrained_path", "Add --policy.path", refuse="always"), aliases=["revision"]
+    )
     """The Hub revision of pretrained_path."""
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -105,7 +124,7 @@ class PolicyConfig(Section):
             cls.type = own.get("type", f"{cls.__module__}:{cls.__qualname__}")
 
     def __post_init__(self) -> None:
-        at_least(1, self, "policy.", "n_obs_steps", "n_action_steps")
+        super().__post_init__()
         if self.capabilities.loads_in_lerobot:
             one_of(("float32", "bfloat16", "float16"), self, "policy.", "dtype")
         mapping = self.normalization_mapping

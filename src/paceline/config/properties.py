@@ -54,7 +54,9 @@ class Properties:
     """No tensor's shape betrays it, yet with another value the same weights compute something else."""
 
     per_run: bool = False
-    """It describes the run that saved it, so a new run doesn't take it from a checkpoint."""
+    """For a policy's flags: not taken from a checkpoint, where it would, say, upload to the author's repository."""
+    names_run: bool = False
+    """For a tracker's flags: only the run that saved it takes it from a saved config."""
     instead_of: str | None = None
     """Another way to say the same: typing either displaces what a file says of the other."""
     locates_data: bool = False
@@ -66,6 +68,7 @@ class Properties:
     """The conditions under which it has an effect."""
     training_only: bool = False
     only_pads: bool = False
+    """It adds padding, which is masked."""
     neutral: Any = None
     """A value besides the default that asks for nothing."""
 

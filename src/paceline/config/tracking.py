@@ -15,9 +15,9 @@ class TrackioConfig(Section, prefix="trackio."):
     """Log metrics and rollout videos with Trackio. Typing a project, a run or a Space turns it on too."""
     project: str = "lerobot"
     """The project. The default is LeRobot's, so that new runs appear beside earlier ones."""
-    run_name: str | None = flag(None, per_run=True)
+    run_name: str | None = flag(None, names_run=True)
     """The run's name; by default a new one, which every resume continues."""
-    resume: Literal["allow", "must", "never"] | None = flag(None, per_run=True)
+    resume: Literal["allow", "must", "never"] | None = flag(None, names_run=True)
     """Whether to continue an earlier Trackio run of that name; by default only this folder's own."""
     space_id: str | None = flag(None, _UPLOADS)
     """The Hugging Face Space to upload to, which is created if need be. Without one, logs stay local."""
@@ -47,7 +47,7 @@ class WandbConfig(Section, prefix="wandb."):
     """The user or team that owns the project."""
     notes: str | None = None
     """A description of the run."""
-    run_id: str | None = flag(None, per_run=True)
+    run_id: str | None = flag(None, names_run=True)
     """The run to log to; by default a new one, which every resume continues."""
     mode: Literal["online", "offline", "disabled"] | None = None
     """online, offline or disabled; by default what WANDB_MODE says, or online."""

@@ -59,7 +59,7 @@ class TrainConfig(Section, prefix=""):
     """Take what --optimizer.* and --scheduler.* leave out from the policy's preset."""
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
-    ema: EmaConfig = field(default_factory=EmaConfig)
+    ema: EmaConfig = flag(EmaConfig, needs_on("ema.enable", "never"))
     peft: PeftConfig | None = None
     max_skipped_steps: int = flag(10, min=1, may_change=True)
     """Stop after this many non-finite gradients in a row."""

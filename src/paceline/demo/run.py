@@ -6,10 +6,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from paceline.config.checks import at_least
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.properties import flag
+from paceline.config.section import Section
 from paceline.config.train import TrainConfig, ValidationConfig
 from paceline.errors import UserError
 from paceline.policies.act.config import ACTConfig
@@ -24,17 +25,13 @@ _DATASET, _CACHE, _RUN, _REPORT = _PRODUCTS = "dataset", "cache", "run", "report
 
 
 @dataclass
-class DemoConfig:
+class DemoConfig(Section, prefix=""):
     output_dir: str = "outputs/demo"
     """Where the dataset, the run and the report go. They replace an earlier demo's."""
-    seed: int = 1000
+    seed: int = flag(1000, min=0)
     """Decides the demonstrations, the training and the scenes that are scored."""
-    steps: int = 120
+    steps: int = flag(120, min=1)
     """Optimizer updates."""
-
-    def __post_init__(self) -> None:
-        at_least(0, self, "", "seed")
-        at_least(1, self, "", "steps")
 
 
 def run_demo(config: DemoConfig) -> float:

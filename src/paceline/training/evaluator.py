@@ -19,8 +19,10 @@ from paceline.checkpoint.scoreboard import SCOREBOARD, Scoreboard
 from paceline.checkpoint.state import scored_folder, scored_weights
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import encode
+from paceline.config.evaluation import EnvConfig
 from paceline.config.optimizer import EmaConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.schema import own_settings
 from paceline.config.train import TrainConfig
 from paceline.data.interface import Dataset
 from paceline.distributed.shards import fill
@@ -41,7 +43,6 @@ from paceline.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
-_ONLY_FOR_VIDEOS = ("visualization_width", "visualization_height")
 _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_reward")
 
 
@@ -167,7 +168,8 @@ class Evaluator:
         """All that a score depends on and that a resume may change without --allow_changes."""
         config, weights = self._config, {"weights": scored_weights(self._config.ema)}
         if self.metric.startswith("eval/"):
-            env = {name: value for name, value in encode(config.env).items() if name not in _ONLY_FOR_VIDEOS}
+            known = own_settings(EnvConfig)
+            env = {name: value for name, value in encode(config.env).items() if known[name].affects_score}
             return weights | {"env": json.dumps(env, sort_keys=True), "n_episodes": config.eval.n_episodes}
         return weights | (self._validation.measure if self._validation else {})
 

@@ -1,6 +1,7 @@
 """LeRobot's flags that are not settings of ours: each is renamed, has nothing to act on, or is refused."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -9,26 +10,16 @@ from paceline.config.codec import decode
 from paceline.config.dotted import Dotted, flatten
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS
 from paceline.config.parallel import ParallelismConfig
+from paceline.config.schema import Setting, settings
 from paceline.config.text import is_null
+from paceline.config.train import TrainConfig
 from paceline.envs.registry import find_simulator
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-ALIASES = {
-    "eval_freq": "env_eval_freq",
-    "gradient_accumulation_steps": "accelerator.gradient_accumulation.steps",
-    "policy.gradient_accumulation_steps": "accelerator.gradient_accumulation.steps",
-    "out_dir": "output_dir",
-    "pretrained_policy_name_or_path": "policy.path",
-    "revision": "policy.pretrained_revision",
-    "accelerator.compile.enabled": "accelerator.compile.enable",
-    "accelerator.init_process_group.timeout": "parallelism.timeout_s",
-    "env.instruction": "env.prompt",
-    "offline.steps": "steps",
-    "device": "policy.device",
-    "use_amp": "policy.use_amp",
-}
+ALIASES = {alias: name for name, setting in settings(TrainConfig).items() for alias in setting.aliases}
+ALIASES["pretrained_policy_name_or_path"] = "policy.path"
 
 _STREAMING = """
     episode_pool_size sampling_strategy prefetch_episodes byte_budget_gb decode_threads decoded_queue_size
@@ -156,7 +147,6 @@ _TYPES = {"optimizer.type": OPTIMIZERS, "scheduler.type": SCHEDULERS}
 # LeRobot's null leaves these to PyTorch, which multiplies matrices without TF32.
 _NULL_MEANS = {"tf32": False, "parallelism.timeout_s": ParallelismConfig.timeout_s}
 _ASKS_FOR_TRACKIO = ("trackio.project", "trackio.run_name", "trackio.space_id")
-_OFF_WHEN_NEGATIVE = ("env_eval_freq", "save_freq", "log_freq", "eval_steps")
 
 
 def by_current_name(tree: Mapping[str, Any], known: Collection[str]) -> Dotted:
@@ -187,7 +177,7 @@ def implied_by(flags: Dotted) -> Dotted:
     return switches(flags) | ({"accelerator.mixed_precision": "no"} if asks_for_fp32 else {})
 
 
-def settle(values: Dotted, known: Collection[str]) -> Dotted:
+def settle(values: Dotted, known: Mapping[str, Setting]) -> Dotted:
     """`values` without LeRobot's flags that ask for nothing. One that asks for what we lack is refused."""
     # Before anything else, since that simulator's own flags would only be unknown.
     if not is_null(simulator := values.get("env.type")):
@@ -199,7 +189,7 @@ def settle(values: Dotted, known: Collection[str]) -> Dotted:
             )
     kept: Dotted = {}
     for name, value in values.items():
-        if name in _OFF_WHEN_NEGATIVE and str(value).startswith("-") and str(value)[1:].isdecimal():
+        if name in known and known[name].negative_is_off and re.fullmatch(r"-\d+", str(value)):
             kept[name] = 0
         elif name in known:
             kept[name] = _NULL_MEANS.get(name, value) if is_null(value) else value

@@ -15,7 +15,9 @@ from paceline.compat.settings.train_config import ACCUMULATION, COUNTS_OF_STEPS,
 from paceline.config import dotted
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
+from paceline.config.schema import settings
 from paceline.config.text import is_null
+from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,6 @@ _MOST_HANDWRITTEN = 50
 # These matter only if their feature is on, and then it is refused. Trackio is on by default, so it wasn't asked for.
 _IDLE_DETAILS = ("online.", "rabc_", "job.", "trackio.")
 _NOT_IDLE = ("online.steps", "job.target", "trackio.project")
-_IDENTITY = ("wandb.run_id", "trackio.run_name", "trackio.resume")
 
 
 def is_saved(values: Dotted) -> bool:
@@ -59,7 +60,9 @@ def redirected(saved: Dotted, flags: Dotted, run_dir: Path | None) -> Dotted:
     is_copy = has_moved and was is not None and os.access(was, os.F_OK)
     left_out = [] if run_dir else ["output_dir"]
     if not (goes_on(run_dir, flags) and is_ours(saved)) or is_copy:
-        values = dotted.without(values, *_IDENTITY)
+        values = dotted.without(
+            values, *(name for name, each in settings(TrainConfig).items() if each.names_run)
+        )
         left_out += _destinations(saved, flags)
     elif has_moved and was and (_path(saved.get("dataset.cache_dir")) or Path("/")).is_relative_to(was):
         left_out += ["dataset.cache_dir"]

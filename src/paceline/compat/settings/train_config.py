@@ -10,9 +10,9 @@ from paceline.compat.files import LEROBOT_NAME, OUR_NAME, write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.config.codec import encode
 from paceline.config.dataset import DatasetConfig
-from paceline.config.finetune import FinetuneConfig
 from paceline.config.optimizer import EMA_TYPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.schema import own_settings
 from paceline.config.train import TrainConfig
 
 ACCUMULATION = "accelerator.gradient_accumulation.steps"
@@ -52,8 +52,6 @@ _OPTIMIZERS = {
     "adamw": "type lr weight_decay grad_clip_norm betas eps",
     "sgd": "type lr weight_decay grad_clip_norm momentum dampening nesterov",
 }
-# LeRobot trains the same without these: the policy's features say what was dropped. Any other stops it.
-_NOT_NEEDED = "drop_features eval_episodes cache_dir cache_gb allow_new_fps new_robot"
 
 
 def write_train_config(
@@ -165,12 +163,13 @@ def _scheduler(scheduler: SchedulerConfig, is_preset: bool) -> dict[str, Any] | 
 
 def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) -> list[str]:
     """The flags that shaped the training, and that LeRobot's file can't hold."""
-    expressed = f"{_DATASET} {_NOT_NEEDED}".split()
     flags = [
         f"--{section}.{name}"
-        for section, default in (("dataset", DatasetConfig()), ("finetune", FinetuneConfig()))
-        for name, value in vars(default).items()
-        if name not in expressed and getattr(getattr(config, section), name) != value
+        for section, values in (("dataset", config.dataset), ("finetune", config.finetune))
+        for name, setting in own_settings(type(values)).items()
+        if name not in _DATASET.split()
+        and not setting.lerobot_can_omit
+        and getattr(values, name) != setting.default
     ]
     has_groups = config.policy.preset_has_groups and config.use_policy_training_preset
     others = {

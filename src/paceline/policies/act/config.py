@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
-from paceline.config.checks import at_least, one_of
+from paceline.config.checks import at_least
 from paceline.config.optimizer import OptimizerConfig
+from paceline.config.policy import NEW_WEIGHTS
+from paceline.config.properties import flag, needs_on
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig
@@ -13,12 +15,13 @@ from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rg
 
 
 @dataclass
-class ACTConfig(BuiltinConfig):
+class ACTConfig(BuiltinConfig, prefix="policy."):
     type: ClassVar[str] = "act"
     builtin = True
     implementation = Implementation(model="paceline.policies.act.model:ACT")
 
-    chunk_size: int = 100
+    n_obs_steps: int = flag(1, choices=(1,))
+    chunk_size: int = flag(100, min=1)
     """Actions in each prediction."""
     n_action_steps: int = 100
     """Actions executed from each predicted chunk."""
@@ -27,58 +30,51 @@ class ACTConfig(BuiltinConfig):
     )
     """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
 
-    vision_backbone: str = "resnet18"
+    vision_backbone: str = flag("resnet18", choices=RESNETS)
     """resnet18, resnet34, resnet50, resnet101 or resnet152; all cameras share it."""
-    pretrained_backbone_weights: str | None = IMAGENET_RESNET18
+    pretrained_backbone_weights: str | None = flag(IMAGENET_RESNET18, NEW_WEIGHTS, training_only=True)
     """The backbone's first weights: torchvision's name, a Hub id or a .safetensors file; null for random ones."""
-    replace_final_stride_with_dilation: bool = False
+    replace_final_stride_with_dilation: bool = flag(False, reinterprets_weights=True)
     """Keep four times as many image tokens. For resnet50 and deeper."""
 
     pre_norm: bool = False
     """Normalize the input of each sublayer rather than the sum after it."""
-    dim_model: int = 512
+    dim_model: int = flag(512, min=1)
     """Width of the transformers."""
-    n_heads: int = 8
+    n_heads: int = flag(8, min=1, reinterprets_weights=True)
     """Attention heads."""
-    dim_feedforward: int = 3200
+    dim_feedforward: int = flag(3200, min=1)
     """Width of the feed-forward layers."""
-    feedforward_activation: str = "relu"
+    feedforward_activation: str = flag("relu", choices=("relu", "gelu"), reinterprets_weights=True)
     """relu or gelu."""
-    n_encoder_layers: int = 4
+    n_encoder_layers: int = flag(4, min=1)
     """Layers over the observation's tokens."""
-    n_decoder_layers: int = 1
+    n_decoder_layers: int = flag(1, min=1)
     """Layers over the chunk's queries."""
     use_vae: bool = True
     """Train as a conditional VAE, whose latent holds the style of a demonstration."""
-    latent_dim: int = 32
+    latent_dim: int = flag(32, needs_on("policy.use_vae"), min=1)
     """Size of that latent."""
-    n_vae_encoder_layers: int = 4
+    n_vae_encoder_layers: int = flag(4, needs_on("policy.use_vae"))
     """Layers that infer the latent from the demonstrated actions."""
 
     temporal_ensemble_coeff: float | None = None
     """Average overlapping chunks, the i-th oldest with weight exp(-coeff × i). Needs n_action_steps=1."""
-    dropout: float = 0.1
+    dropout: float = flag(0.1, training_only=True)
     """Dropout in the transformers."""
-    kl_weight: float = 10.0
+    kl_weight: float = flag(10.0, needs_on("policy.use_vae"), min=0, training_only=True)
     """Weight of the latent's KL divergence in the loss."""
 
-    optimizer_lr: float = 1e-5
+    optimizer_lr: float = flag(1e-5, min=0)
     """AdamW's learning rate."""
-    optimizer_weight_decay: float = 1e-4
+    optimizer_weight_decay: float = flag(1e-4, min=0)
     """AdamW's weight decay."""
-    optimizer_lr_backbone: float = 1e-5
+    optimizer_lr_backbone: float = flag(1e-5, min=0)
     """The backbone's learning rate, which neither optimizer_lr nor --optimizer.lr changes."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(1, self, "policy.", "chunk_size", "dim_model", "n_heads", "dim_feedforward", "latent_dim")
-        at_least(1, self, "policy.", "n_encoder_layers", "n_decoder_layers")
         at_least(1 if self.use_vae else 0, self, "policy.", "n_vae_encoder_layers")
-        at_least(0, self, "policy.", "kl_weight", "optimizer_weight_decay")
-        at_least(0, self, "policy.", "optimizer_lr", "optimizer_lr_backbone")
-        one_of((1,), self, "policy.", "n_obs_steps")
-        one_of(RESNETS, self, "policy.", "vision_backbone")
-        one_of(("relu", "gelu"), self, "policy.", "feedforward_activation")
         if not 0 <= self.dropout < 1:
             raise UserError(f"--policy.dropout={self.dropout} is out of range. It must lie in [0, 1).")
         if self.dim_model % self.n_heads:

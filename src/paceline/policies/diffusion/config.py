@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
-from paceline.config.checks import at_least, one_of
+from paceline.config.checks import one_of
 from paceline.config.optimizer import DIFFUSER_SHAPES, OptimizerConfig, SchedulerConfig
+from paceline.config.policy import NEW_WEIGHTS
+from paceline.config.properties import flag, needs_on, needs_other
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig
@@ -16,20 +18,21 @@ from paceline.policies.resnet.config import IMAGENET_RESNET18, RESNETS, check_rg
 log = logging.getLogger(__name__)
 
 _SMALL_CROP = 0.5  # of the frame; crops that augment keep three quarters or more
+_OWN_BETAS = needs_other("policy.beta_schedule", "squaredcos_cap_v2")
 
 FINAL_GROUPS = 8
 """LeRobot's U-Net ends in a GroupNorm of this many groups, whatever n_groups says."""
 
 
 @dataclass
-class DiffusionConfig(BuiltinConfig):
+class DiffusionConfig(BuiltinConfig, prefix="policy."):
     type: ClassVar[str] = "diffusion"
     builtin = True
     implementation = Implementation(model="paceline.policies.diffusion.model:DiffusionPolicy")
 
     n_obs_steps: int = 2
     """Frames of history that the policy sees."""
-    horizon: int = 64
+    horizon: int = flag(64, min=1)
     """Actions in each denoised window, which starts at the oldest observed frame."""
     n_action_steps: int = 32
     """Actions executed from each predicted chunk."""
@@ -37,93 +40,87 @@ class DiffusionConfig(BuiltinConfig):
         default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
     )
     """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
-    drop_n_last_frames: int = 7
+    drop_n_last_frames: int = flag(7, min=0, training_only=True)
     """Frames at the end of each episode that anchor no sample."""
 
-    vision_backbone: str = "resnet18"
+    vision_backbone: str = flag("resnet18", choices=RESNETS)
     """resnet18, resnet34, resnet50, resnet101 or resnet152."""
-    resize_shape: tuple[int, int] | None = None
+    resize_shape: tuple[int, int] | None = flag(None, reinterprets_weights=True)
     """Height and width that images are resized to, before any crop."""
-    crop_ratio: float = 1.0
+    crop_ratio: float = flag(1.0, reinterprets_weights=True)
     """With resize_shape: the share of each side that the crop keeps."""
-    crop_shape: tuple[int, int] | None = None
+    crop_shape: tuple[int, int] | None = flag(None, reinterprets_weights=True)
     """Without resize_shape: height and width of the crop."""
-    crop_is_random: bool = True
+    crop_is_random: bool = flag(True, training_only=True)
     """Crop at a random place in training. Evaluation always takes the centre."""
-    pretrained_backbone_weights: str | None = IMAGENET_RESNET18
+    pretrained_backbone_weights: str | None = flag(IMAGENET_RESNET18, NEW_WEIGHTS, training_only=True)
     """The backbone's first weights: torchvision's name, a Hub id or a .safetensors file; null for random ones."""
     use_group_norm: bool = False
     """GroupNorm in place of BatchNorm, which makes training the same on any number of ranks."""
-    spatial_softmax_num_keypoints: int = 32
+    spatial_softmax_num_keypoints: int = flag(32, min=1)
     """Image points that each frame is reduced to."""
     use_separate_rgb_encoder_per_camera: bool = True
     """False shares one image encoder between the cameras."""
 
     down_dims: tuple[int, ...] = (512, 1024, 2048)
     """Channels at each level of the U-Net."""
-    kernel_size: int = 5
+    kernel_size: int = flag(5, min=1)
     """Length of the U-Net's convolutions; odd."""
-    n_groups: int = 8
+    n_groups: int = flag(8, min=1, reinterprets_weights=True)
     """Groups of the U-Net's GroupNorm."""
-    diffusion_step_embed_dim: int = 128
+    diffusion_step_embed_dim: int = flag(128, min=4)
     """Size of the noise level's embedding."""
     use_film_scale_modulation: bool = True
     """Let the observation scale the U-Net's features as well as shift them."""
     gradient_checkpointing: bool = False
     """The same as --accelerator.activation_checkpointing.mode=full."""
 
-    noise_scheduler_type: str = "DDPM"
+    noise_scheduler_type: str = flag("DDPM", choices=("DDPM", "DDIM"))
     """The sampler: DDPM or DDIM. Training is the same for both."""
-    num_train_timesteps: int = 100
+    num_train_timesteps: int = flag(100, min=1, reinterprets_weights=True)
     """Noise levels."""
-    beta_schedule: str = "squaredcos_cap_v2"
+    beta_schedule: str = flag("squaredcos_cap_v2", reinterprets_weights=True)
     """squaredcos_cap_v2, linear, scaled_linear or, for DDPM, sigmoid."""
-    beta_start: float = 0.0001
+    beta_start: float = flag(0.0001, _OWN_BETAS, reinterprets_weights=True)
     """Variance added at the first level; squaredcos_cap_v2 has its own."""
-    beta_end: float = 0.02
+    beta_end: float = flag(0.02, _OWN_BETAS, reinterprets_weights=True)
     """Variance added at the last level; squaredcos_cap_v2 has its own."""
-    prediction_type: str = "epsilon"
+    prediction_type: str = flag("epsilon", choices=("epsilon", "sample"), reinterprets_weights=True)
     """What the U-Net predicts: the noise (epsilon) or the clean actions (sample)."""
     clip_sample: bool = True
     """Clip each estimate of the clean actions while sampling."""
-    clip_sample_range: float = 1.0
+    clip_sample_range: float = flag(1.0, needs_on("policy.clip_sample"), min=0)
     """The bound of that clipping, in normalized units."""
-    num_inference_steps: int | None = None
+    num_inference_steps: int | None = flag(None, min=1)
     """Denoising steps in a prediction; by default num_train_timesteps."""
 
     compile_model: bool = False
     """The same as --accelerator.compile.enable."""
     compile_mode: str = "reduce-overhead"
     """The mode of torch.compile for compile_model, without CUDA graphs: reduce-overhead runs as default."""
-    do_mask_loss_for_padding: bool = False
+    do_mask_loss_for_padding: bool = flag(False, training_only=True)
     """Leave actions that lie outside the episode out of the loss."""
 
-    optimizer_lr: float = 1e-4
+    optimizer_lr: float = flag(1e-4, min=0)
     """Adam's peak learning rate."""
     optimizer_betas: tuple[float, float] = (0.95, 0.999)
     """Adam's decay rates."""
-    optimizer_eps: float = 1e-8
+    optimizer_eps: float = flag(1e-8, min=0)
     """Adam's epsilon."""
-    optimizer_weight_decay: float = 1e-6
+    optimizer_weight_decay: float = flag(1e-6, min=0)
     """Adam's weight decay."""
-    scheduler_name: str = "cosine"
+    scheduler_name: str = flag("cosine", choices=DIFFUSER_SHAPES)
     """The schedule, as for --scheduler.name."""
-    scheduler_warmup_steps: int = 500
+    scheduler_warmup_steps: int = flag(500, min=0)
     """Steps over which the rate rises to its peak."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(0, self, "policy.", "drop_n_last_frames", "clip_sample_range", "scheduler_warmup_steps")
-        at_least(0, self, "policy.", "optimizer_lr", "optimizer_eps", "optimizer_weight_decay")
-        one_of(RESNETS, self, "policy.", "vision_backbone")
-        one_of(DIFFUSER_SHAPES, self, "policy.", "scheduler_name")
         self._check_unet()
         self._check_noise()
         self._check_crop()
 
     def _check_unet(self) -> None:
-        at_least(1, self, "policy.", "horizon", "kernel_size", "n_groups", "spatial_softmax_num_keypoints")
-        at_least(4, self, "policy.", "diffusion_step_embed_dim")
         if not self.down_dims or any(dim < 1 or dim % self.n_groups for dim in self.down_dims):
             raise UserError(
                 f"--policy.down_dims={list(self.down_dims)} must list positive multiples of "
@@ -151,9 +148,6 @@ class DiffusionConfig(BuiltinConfig):
             )
 
     def _check_noise(self) -> None:
-        at_least(1, self, "policy.", "num_train_timesteps", "num_inference_steps")
-        one_of(("DDPM", "DDIM"), self, "policy.", "noise_scheduler_type")
-        one_of(("epsilon", "sample"), self, "policy.", "prediction_type")
         ddpm_only = ("sigmoid",) if self.noise_scheduler_type == "DDPM" else ()
         one_of(("squaredcos_cap_v2", "linear", "scaled_linear", *ddpm_only), self, "policy.", "beta_schedule")
         if not (0 < self.beta_start < 1 and 0 < self.beta_end < 1):

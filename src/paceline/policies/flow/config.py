@@ -1,18 +1,22 @@
 """The settings that SmolVLA, pi0 and pi0.5 share."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from paceline.config.checks import at_least, one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.properties import Needs, flag
 from paceline.config.schema import hidden
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig
 
+WITHOUT_PEFT = Needs("peft.r", "Use --peft.full_training_modules", operator.not_, "never")
+_WHOLE_VLM = Needs("policy.train_expert_only", "Add --policy.train_expert_only=false", operator.not_)
+
 
 @dataclass
-class FlowConfig(BuiltinConfig):
+class FlowConfig(BuiltinConfig, prefix="policy."):
     builtin = True
     large: ClassVar[bool] = True
     pads_vectors: ClassVar[bool] = True
@@ -24,29 +28,30 @@ class FlowConfig(BuiltinConfig):
     tokenizer_files: dict[str, bytes] | None = hidden(None)  # noqa: RUF009
     """A checkpoint's copy of `tokenizer`. In memory, since it may be pruned, and other hosts may not see it."""
 
+    n_obs_steps: int = flag(1, choices=(1,))
     n_action_steps: int = 50
     """Actions executed from each predicted chunk."""
     normalization_mapping: dict[str, str] = field(
         default_factory=lambda: {"VISUAL": "IDENTITY", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     )
     """For STATE and ACTION: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. VISUAL stays IDENTITY."""
-    chunk_size: int = 50
+    chunk_size: int = flag(50, min=1)
     """Actions in each predicted chunk."""
-    max_state_dim: int = 32
+    max_state_dim: int = flag(32, min=1)
     """The state is padded with zeros to this size."""
-    max_action_dim: int = 32
+    max_action_dim: int = flag(32, min=1)
     """Actions are padded with zeros to this size."""
-    empty_cameras: int = 0
+    empty_cameras: int = flag(0, min=0, only_pads=True)
     """Masked placeholders after the cameras. Nothing attends to them, so their images are never computed."""
-    tokenizer_max_length: int = 48
+    tokenizer_max_length: int = flag(48, min=1)
     """Prompts are cut to this many tokens."""
-    min_period: float = 4e-3
+    min_period: float = flag(4e-3, min=1e-9, reinterprets_weights=True)
     """The shortest period in the embedding of the flow's time."""
-    max_period: float = 4.0
+    max_period: float = flag(4.0, min=1e-9, reinterprets_weights=True)
     """The longest period in the embedding of the flow's time."""
-    freeze_vision_encoder: bool = False
+    freeze_vision_encoder: bool = flag(False, WITHOUT_PEFT, _WHOLE_VLM, training_only=True, neutral=True)
     """Don't train the vision tower."""
-    train_expert_only: bool = False
+    train_expert_only: bool = flag(False, WITHOUT_PEFT, training_only=True)
     """Don't train any of the vision-language model."""
     rtc_config: dict[str, Any] | None = None
     """LeRobot's real-time chunking, which can't be enabled here."""
@@ -55,32 +60,25 @@ class FlowConfig(BuiltinConfig):
     compile_mode: str = "max-autotune"
     """The mode of torch.compile, with compile_model."""
 
-    optimizer_lr: float = 1e-4
+    optimizer_lr: float = flag(1e-4, min=0)
     """AdamW's peak learning rate."""
     optimizer_betas: tuple[float, float] = (0.9, 0.95)
     """AdamW's decay rates."""
-    optimizer_eps: float = 1e-8
+    optimizer_eps: float = flag(1e-8, min=0)
     """AdamW's epsilon."""
-    optimizer_weight_decay: float = 1e-10
+    optimizer_weight_decay: float = flag(1e-10, min=0)
     """AdamW's weight decay."""
-    optimizer_grad_clip_norm: float = 10.0
+    optimizer_grad_clip_norm: float = flag(10.0, min=0)
     """Largest gradient norm."""
-    scheduler_warmup_steps: int = 1_000
+    scheduler_warmup_steps: int = flag(1_000, min=0)
     """Steps over which the rate rises to its peak."""
-    scheduler_decay_steps: int = 30_000
+    scheduler_decay_steps: int = flag(30_000, min=1)
     """The step at which the rate reaches scheduler_decay_lr. A shorter run shrinks the schedule to fit."""
-    scheduler_decay_lr: float = 2.5e-6
+    scheduler_decay_lr: float = flag(2.5e-6, min=0)
     """The final learning rate."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(1, self, "policy.", "chunk_size", "max_state_dim", "max_action_dim", "tokenizer_max_length")
-        at_least(1, self, "policy.", "scheduler_decay_steps")
-        at_least(1e-9, self, "policy.", "min_period", "max_period")
-        at_least(0, self, "policy.", "empty_cameras", "scheduler_warmup_steps", "scheduler_decay_lr")
-        at_least(0, self, "policy.", "optimizer_lr", "optimizer_eps", "optimizer_weight_decay")
-        at_least(0, self, "policy.", "optimizer_grad_clip_norm")
-        one_of((1,), self, "policy.", "n_obs_steps")
         if self.n_action_steps > self.chunk_size:
             raise UserError(
                 f"--policy.n_action_steps={self.n_action_steps} is more than a chunk holds. "

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Implementation
-from paceline.config.checks import at_least, one_of
+from paceline.config.checks import one_of
 from paceline.config.policy import PolicyConfig, RunFacts
+from paceline.config.properties import flag, needs_on
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows, pad_key
 from paceline.policies.flow.config import FlowConfig
@@ -19,7 +20,7 @@ _MOST_CHUNKS = 20_000
 
 
 @dataclass
-class Pi0Config(FlowConfig):
+class Pi0Config(FlowConfig, prefix="policy."):
     type: ClassVar[str] = "pi0"
     builtin = True
     implementation = Implementation(
@@ -28,35 +29,37 @@ class Pi0Config(FlowConfig):
         format="paceline.compat.formats:TokenizerFormat",
     )
 
-    paligemma_variant: str = "gemma_2b"
+    paligemma_variant: str = flag("gemma_2b", choices=("gemma_2b", "dummy"))
     """gemma_2b; or dummy, a tiny model for tests, with 1,024 tokens, which LeRobot can't load."""
     action_expert_variant: str = "gemma_300m"
     """gemma_300m or gemma_2b; dummy goes with a dummy PaliGemma."""
     tokenizer_name: str = PALIGEMMA
     """LeRobot's text_tokenizer_name: a folder, or a Hub id[@revision]. PaliGemma's is gated."""
-    dtype: str = "float32"
+    dtype: str = flag("float32", choices=("float32", "bfloat16"))
     """bfloat16 trains in mixed precision. Weights that train are always kept in float32."""
     gradient_checkpointing: bool = False
     """The same as --accelerator.activation_checkpointing.mode=full."""
     image_resolution: tuple[int, int] = (224, 224)
     """The square that images are fitted into."""
-    centre_images: bool = True
+    centre_images: bool = flag(True, reinterprets_weights=True)
     """false pads at the top left, as LeRobot did up to 0.3.3. Today's LeRobot refuses such a checkpoint."""
-    num_inference_steps: int = 10
+    num_inference_steps: int = flag(10, min=1)
     """Euler steps in a prediction."""
-    time_sampling_beta_alpha: float = 1.5
+    time_sampling_beta_alpha: float = flag(1.5, min=1e-9, training_only=True)
     """Training draws the flow's time as offset + scale × Beta(alpha, beta)."""
-    time_sampling_beta_beta: float = 1.0
+    time_sampling_beta_beta: float = flag(1.0, training_only=True)
     """Must be 1."""
-    time_sampling_scale: float = 0.999
+    time_sampling_scale: float = flag(0.999, min=0, training_only=True)
     """The scale of those times."""
-    time_sampling_offset: float = 0.001
+    time_sampling_offset: float = flag(0.001, min=0, training_only=True)
     """The least of those times."""
-    use_relative_actions: bool = False
+    use_relative_actions: bool = flag(False, chooses_stats=True)
     """Predict each action's difference from the present state."""
-    relative_exclude_joints: list[str] = field(default_factory=lambda: ["gripper"])
+    relative_exclude_joints: list[str] = flag(
+        lambda: ["gripper"], needs_on("policy.use_relative_actions"), chooses_stats=True
+    )
     """Joints whose names contain one of these stay absolute."""
-    action_feature_names: list[str] | None = None
+    action_feature_names: list[str] | None = flag(None, chooses_stats=True)
     """The names of the joints; by default the dataset's."""
 
     optimizer_lr: float = 2.5e-5
@@ -68,11 +71,6 @@ class Pi0Config(FlowConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(1, self, "policy.", "num_inference_steps")
-        at_least(1e-9, self, "policy.", "time_sampling_beta_alpha")
-        at_least(0, self, "policy.", "time_sampling_scale", "time_sampling_offset")
-        one_of(("float32", "bfloat16"), self, "policy.", "dtype")
-        one_of(("gemma_2b", "dummy"), self, "policy.", "paligemma_variant")
         experts = ("dummy",) if self.paligemma_variant == "dummy" else ("gemma_300m", "gemma_2b")
         one_of(experts, self, "policy.", "action_expert_variant")
         if self.time_sampling_beta_beta != 1:
@@ -161,7 +159,7 @@ class Pi0Config(FlowConfig):
 
 
 @dataclass
-class Pi05Config(Pi0Config):
+class Pi05Config(Pi0Config, prefix="policy."):
     type: ClassVar[str] = "pi05"
     builtin = True
     implementation = Implementation(

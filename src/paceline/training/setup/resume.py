@@ -4,10 +4,10 @@ import contextlib
 import json
 import logging
 import os
+import re
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from paceline.checkpoint.checksums import find_damage
 from paceline.checkpoint.folder import CheckpointFolder, set_aside
 from paceline.checkpoint.state import SavedRun, read_state, refuse_newer_format
 from paceline.config.codec import decode, encode
+from paceline.config.conventions import run_settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.training.plan import Batching, Progress
@@ -22,21 +23,6 @@ from paceline.training.setup.upgrades import as_it_ran
 
 logger = logging.getLogger(__name__)
 
-# Settings that leave the training's mathematics alone. Any that isn't listed is guarded, new ones too.
-_FREE = """
-    steps epochs output_dir job_name resume dry_run allow_changes max_skipped_steps
-    nproc max_restarts parallelism.* cudnn_deterministic num_workers prefetch_factor tolerance_s batch_size
-    accelerator.gradient_accumulation.* accelerator.fsdp.* accelerator.ddp.* accelerator.compile.*
-    accelerator.cuda_graphs accelerator.resident_gb
-    accelerator.activation_checkpointing.* save_* keep_last log_freq wandb.* trackio.* tensorboard.* profiler.*
-    env env.* env_eval_freq eval.* eval_* max_eval_samples validation.* ema.use_for_eval ema.type
-    dataset.root dataset.repo_id dataset.revision dataset.cache_* dataset.video_backend
-    dataset.new_robot dataset.joint_map dataset.sources.*.new_robot dataset.sources.*.joint_map
-    dataset.sources.*.root dataset.sources.*.repo_id dataset.sources.*.revision
-    policy.device policy.use_amp policy.compile_* policy.gradient_checkpointing
-    policy.push_to_hub policy.repo_id policy.private policy.tags policy.license
-    use_policy_training_preset finetune.restart_resized finetune.allow_new_fps
-""".split()  # noqa: SIM905
 _MOST_LISTED = 12
 
 
@@ -135,7 +121,8 @@ def _check_changes(
             f"{folder} was written by a newer Paceline ({error}). Upgrade to resume it."
         ) from error
     old, causes = as_it_ran(saved, old)
-    before, now = dict(_guarded(encode(old))), dict(_guarded(encode(config)))
+    free = {name for name, each in run_settings(TrainConfig, type(config.policy)).items() if each.may_change}
+    before, now = dict(_guarded(encode(old), free)), dict(_guarded(encode(config), free))
     if old.policy.type != config.policy.type:
         raise UserError(
             f"{folder} holds a run of --policy.type={old.policy.type}. Choose another --output_dir."
@@ -189,8 +176,8 @@ def _batch_change(old_total: int, batching: Batching) -> str:
     return f"the global batch was {old_total} and is now {batching}; to keep it, {remedy}"
 
 
-def _guarded(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    if any(fnmatchcase(name, pattern) for pattern in _FREE):
+def _guarded(value: Any, free: set[str], name: str = "") -> Iterator[tuple[str, Any]]:
+    if re.sub(r"^dataset\.sources\.\d+", "dataset", name) in free:
         return
     if name == "dataset.sources":
         value = dict(enumerate(value))
@@ -198,6 +185,6 @@ def _guarded(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
         yield name, OrderedDict(value or {})  # the first pattern that matches applies
     elif isinstance(value, dict) and name != "rename_map":
         for key, inner in value.items():
-            yield from _guarded(inner, f"{name}.{key}" if name else key)
+            yield from _guarded(inner, free, f"{name}.{key}" if name else key)
     else:
         yield name, value

@@ -9,6 +9,7 @@ from torch import Tensor
 from paceline.checkpoint.paths import WEIGHTS
 from paceline.compat.formats import format_of
 from paceline.compat.pretrained import Pretrained, read_pretrained
+from paceline.config.conventions import run_settings
 from paceline.config.dataset import SourceConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
@@ -24,14 +25,6 @@ from paceline.policies.processor import Processor
 from paceline.training.setup.lora import WithFreshAdapters
 from paceline.training.setup.model import WeightSource
 from paceline.training.setup.resume import Resume
-
-_CHOOSE_STATISTICS = {
-    "dataset.use_imagenet_stats",
-    "finetune.stats",
-    "policy.use_relative_actions",
-    "policy.relative_exclude_joints",
-    "policy.action_feature_names",
-}
 
 
 def _base(config: TrainConfig) -> Pretrained:
@@ -94,7 +87,8 @@ def _processor_files(config: TrainConfig, resume: Resume | None) -> Any:
 
 def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | None) -> Stats:
     features = config.policy.features
-    if resume is not None and not resume.changed & _CHOOSE_STATISTICS:
+    known = run_settings(TrainConfig, type(config.policy))
+    if resume is not None and not any(known[name].chooses_stats for name in resume.changed & known.keys()):
         # The weights have learnt the saved ones, even if the user has since allowed the data to change.
         saved = read_pretrained(resume.checkpoint / WEIGHTS).stats
         return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
