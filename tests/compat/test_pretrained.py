@@ -16,13 +16,14 @@ from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.policies.features import bind_features
 from paceline.rng import draw
-from tests.policies.tiny import make_batch, make_config, make_features, make_stats
+from tests.policies.tiny import make_batch, make_config, make_features, make_stats, set_rename_map
 
 
 def save(folder, kind="act", features=None, rename_map=None, **fields):
     config = make_config(kind, features, **fields)
     policy = config.build()
-    save_pretrained(folder, config, policy.state_dict(), make_stats(config.features), rename_map=rename_map)
+    save_pretrained(folder, config, policy.state_dict(), make_stats(config.features))
+    set_rename_map(folder, rename_map or {})
     return policy
 
 

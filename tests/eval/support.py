@@ -6,7 +6,7 @@ import torch
 from paceline.config.evaluation import EnvConfig
 from paceline.features import ENV_STATE
 from paceline.inference.predictor import PolicyPredictor
-from tests.policies.tiny import make_config, make_features, make_stats
+from tests.policies.tiny import make_config, make_features, make_stats, set_rename_map
 
 # Its reward is a function of every action so far, so that any difference in them shows.
 DRIFT = EnvConfig("gym", task="tests.envs.toy_envs:Drift-v0", episode_length=11)
@@ -33,9 +33,10 @@ def make_predictor(kind, features=DRIFT_FEATURES, stats=None, seed=0, **fields):
     return PolicyPredictor(config.build(), processor, torch.device("cpu"))
 
 
-def save(predictor, folder, **options):
+def save(predictor, folder, rename_map=None):
     from paceline.compat.pretrained import save_pretrained
 
     policy = predictor.policy
-    save_pretrained(folder, policy.config, policy.state_dict(), predictor.processor.stats, **options)
+    save_pretrained(folder, policy.config, policy.state_dict(), predictor.processor.stats)
+    set_rename_map(folder, rename_map or {})
     return folder

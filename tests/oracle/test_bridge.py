@@ -194,7 +194,7 @@ def test_training_is_lerobots_own_on_the_same_batches(data, trained):
 def test_an_agent_acts_as_lerobots_policy_does(trained):
     from lerobot.configs.train import TrainPipelineConfig
 
-    from paceline.inference.seeding import seed_generators
+    from paceline.inference.predictor import seed_generators
 
     kind, folder, *_ = trained
     saved = folder / "checkpoints/last/pretrained_model"
@@ -257,7 +257,7 @@ def test_a_checkpoints_own_code_runs_only_with_trust(trained, tmp_path, monkeypa
 def test_a_vla_carries_its_tokenizer_and_keeps_its_anchor(data, tmp_path):
     from lerobot.processor import bind_relative_anchor
 
-    from paceline.inference.seeding import seed_generators
+    from paceline.inference.predictor import seed_generators
 
     tokenizer = shutil.copytree(data["tokenizer"], tmp_path / "tokenizer")
     first = run(flags(data | {"tokenizer": tokenizer}, "xvla", tmp_path / "first", "--steps=1"))
@@ -289,7 +289,7 @@ def test_a_cosmos_that_lerobot_wrote_is_fine_tuned_and_acts_alike(data, tmp_path
     from lerobot.policies.cosmos3.processor_cosmos3 import START_OF_GENERATION
     from transformers import AutoTokenizer
 
-    from paceline.inference.seeding import seed_generators
+    from paceline.inference.predictor import seed_generators
 
     tokenizer = AutoTokenizer.from_pretrained(data["tokenizer"], eos_token="<eos>", unk_token="<unk>")
     tokenizer.add_tokens([START_OF_GENERATION])

@@ -9,10 +9,12 @@ import torch
 from paceline.compat.adapters import adapter_for
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained, save_pretrained
+from paceline.compat.robot import write_robot
 from paceline.config.registry import config_class
 from paceline.features import ACTION, ENV_STATE, Feature, FeatureType
 from paceline.policies.features import bind_features
 from paceline.rng import draw
+from paceline.robot import Robot
 from tests.oracle.lerobot_policies import (
     lerobot_actions,
     lerobot_batch,
@@ -260,9 +262,8 @@ def test_a_compiled_lerobot_checkpoint_loads(tmp_path):
 def test_lerobot_renames_and_normalizes_an_exported_camera(tmp_path):
     config, stats = make_config("act", ONE_CAMERA), make_stats(ONE_CAMERA)
     policy, raw = config.build(), make_batch(config)
-    save_pretrained(
-        tmp_path, config, policy.state_dict(), stats, rename_map={"observation.images.cam": config.cameras[0]}
-    )
+    save_pretrained(tmp_path, config, policy.state_dict(), stats)
+    write_robot(tmp_path, config, Robot(rename_map={"observation.images.cam": config.cameras[0]}))
     actions, draws = our_actions(policy, config.build_processor(stats), raw)
     batch = lerobot_batch(config, raw)
     batch["observation.images.cam"] = batch.pop(config.cameras[0])

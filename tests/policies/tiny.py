@@ -1,5 +1,7 @@
 """The cheapest real policies, and features, statistics and batches to run them on."""
 
+import json
+
 import numpy as np
 
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, pad_key
@@ -46,6 +48,14 @@ def make_config(kind, features=None, **fields):
     from paceline.policies.features import bind_features
 
     return bind_features(config_class(kind)(**TINY[kind] | fields), features or make_features())
+
+
+def set_rename_map(folder, rename_map):
+    """As lerobot-train --rename_map leaves a checkpoint."""
+    path = folder / "policy_preprocessor.json"
+    pipeline = json.loads(path.read_text())
+    pipeline["steps"][0]["config"]["rename_map"] = rename_map
+    path.write_text(json.dumps(pipeline))
 
 
 def make_stats(features, seed=0):

@@ -16,6 +16,7 @@ from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, S
 from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.registry import POLICY_TYPES
 from paceline.config.schema import alternatives, hidden, own_settings
+from paceline.data.interface import Dataset
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 
@@ -77,7 +78,7 @@ class BridgedConfig(PolicyConfig):
                 theirs._runtime_dataset_meta = self.data_facts
         return theirs
 
-    def with_data(self, dataset: Any) -> Self:
+    def with_data(self, dataset: Dataset) -> Self:
         """For training on `dataset`, unless that needs more of LeRobot's loop than ours can give."""
         from lerobot.policies import PreTrainedPolicy, get_policy_class
 

@@ -1,7 +1,7 @@
 """A pretrained_model folder that LeRobot's own config, pipelines and loader write and read."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,9 +47,7 @@ class BridgedFormat(Format):
         pipelines = read_pipelines(saved, keep_stats=True)
         return BridgedProcessor(replace(config, device=device), saved.stats, pipelines)
 
-    def save(
-        self, folder: Path, policy: Any, weights: Mapping[str, Tensor], processor: Any, joints: Sequence[str]
-    ) -> None:
+    def save(self, folder: Path, policy: Any, weights: Mapping[str, Tensor], processor: Any) -> None:
         policy.module.config.save_pretrained(folder)
         repeats = {name for names in tied_names(policy) for name in names[1:]}
         write_weights(folder, policy.config, {k: v for k, v in weights.items() if k not in repeats})
@@ -57,9 +55,7 @@ class BridgedFormat(Format):
         processor.after.save_pretrained(folder, config_filename=f"{POSTPROCESSOR}.json")
 
 
-def _through_own_loader(
-    pretrained: Pretrained, policy: BridgedPolicy, misfit: UserError
-) -> dict[str, Tensor]:
+def _through_own_loader(saved: Pretrained, policy: BridgedPolicy, misfit: UserError) -> dict[str, Tensor]:
     """Such loaders only warn of what they miss, so they fill a model of NaNs, where that shows."""
     plain: Any = type(policy.module)
 
@@ -71,12 +67,12 @@ def _through_own_loader(
 
     try:
         with refusals(policy.config.type):
-            weights = Blank.from_pretrained(pretrained.folder, config=policy.config.theirs()).state_dict()
+            weights = Blank.from_pretrained(saved.folder, config=policy.config.theirs()).state_dict()
     except RuntimeError as error:  # torch's, for names and shapes
         raise misfit from error
     if unset := [name for name, tensor in weights.items() if tensor.isnan().any()]:
         raise UserError(
-            f"LeRobot's loader finds no values in {pretrained.folder} for {abridge(unset)}. "
+            f"LeRobot's loader finds no values in {saved.folder} for {abridge(unset)}. "
             "Use a whole checkpoint, and leave the policy's architecture as it was saved."
         )
     logger.info("The checkpoint has older names, which LeRobot has translated. Every tensor got a value.")

@@ -8,8 +8,7 @@ import torch
 
 from paceline.features import TASK, Batch
 from paceline.inference.interface import Situation
-from paceline.inference.predictor import PolicyPredictor
-from paceline.inference.seeding import seed_generators
+from paceline.inference.predictor import PolicyPredictor, seed_generators
 
 
 class BridgedPredictor(PolicyPredictor):

@@ -1,7 +1,7 @@
 """How a policy is read from a checkpoint and written to one. Its config's `implementation` names the class."""
 
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +39,8 @@ class Format:
         """For inference. Its `config` is the one to build the model from."""
         return saved.with_tokenizer(config).build_processor(saved.stats)
 
-    def save(
-        self, folder: Path, policy: Any, weights: Mapping[str, Tensor], processor: Any, joints: Sequence[str]
-    ) -> None:
-        save_pretrained(folder, policy.config, weights, processor.stats, action_names=joints)
+    def save(self, folder: Path, policy: Any, weights: Mapping[str, Tensor], processor: Any) -> None:
+        save_pretrained(folder, policy.config, weights, processor.stats)
 
 
 class TokenizerFormat(Format):

@@ -9,9 +9,7 @@ from torch import Tensor, nn
 
 from paceline.compat.adapters import adapter_for
 from paceline.compat.files import write_json
-from paceline.compat.policy_config import write_policy_fields
-from paceline.compat.pretrained import CONFIG
-from paceline.compat.processors import write_processors
+from paceline.compat.pretrained import write_all_but_weights
 from paceline.compat.stored import ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Base
 from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
@@ -56,7 +54,7 @@ def save_adapter(
     tensors = {stored_name(config, name): weight for name, weight in whole.items()}
     for layer, pair in factors.items():
         tensors |= {f"{_their_name(config, layer)}.{part}.weight": weight for part, weight in pair.items()}
-    folder.mkdir(parents=True)
+    write_all_but_weights(folder, config, stats, use_peft=True)
     save_file(
         {ADAPTER_PREFIX + name: weight for name, weight in tensors.items()},
         folder / ADAPTER_WEIGHTS,
@@ -72,8 +70,6 @@ def save_adapter(
         "modules_to_save": sorted({stored_name(config, name).rpartition(".")[0] for name in whole}),
     }
     write_json(folder / ADAPTER_SETTINGS, description)
-    write_json(folder / CONFIG, write_policy_fields(config) | {"use_peft": True})
-    write_processors(folder, config, stats, {}, None)
 
 
 def _their_name(config: PolicyConfig, module: str) -> str:

@@ -1,6 +1,6 @@
 """LeRobot's pretrained_model folder, both ways. Reading its settings imports no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -96,26 +96,24 @@ class Pretrained:
 
 
 def save_pretrained(
-    folder: Path,
-    config: PolicyConfig,
-    weights: Mapping[str, "Tensor"],
-    stats: Stats,
-    *,
-    rename_map: Mapping[str, str] | None = None,
-    action_names: Sequence[str] | None = None,
+    folder: Path, config: PolicyConfig, weights: Mapping[str, "Tensor"], stats: Stats
 ) -> None:
-    import torch
-
     from paceline.compat.weights import write_weights
+
+    write_all_but_weights(folder, config, stats)
+    write_weights(folder, config, weights)
+
+
+def write_all_but_weights(folder: Path, config: PolicyConfig, stats: Stats, **more_fields: Any) -> None:
+    import torch
 
     folder.mkdir(parents=True, exist_ok=True)
     config = replace(config, device=config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    fields = write_policy_fields(config)
+    fields = write_policy_fields(config) | more_fields
     if "pretrained_backbone_weights" in fields:
         fields["pretrained_backbone_weights"] = None  # or LeRobot would download them, only to overwrite them
     write_json(folder / CONFIG, fields)
-    write_weights(folder, config, weights)
-    write_processors(folder, config, stats, rename_map or {}, action_names)
+    write_processors(folder, config, stats)
 
 
 def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: bool = False) -> Pretrained:

@@ -1,7 +1,7 @@
 """LeRobot's processor files, which hold a checkpoint's statistics and renamed features."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,9 +39,7 @@ class Processing:
     """The subfolders and files that steps read, such as the tokenizer, by the setting that names each."""
 
 
-def _pipelines(
-    config: PolicyConfig, rename_map: Mapping[str, str], action_names: Sequence[str] | None
-) -> dict[str, list[Json]]:
+def _pipelines(config: PolicyConfig) -> dict[str, list[Json]]:
     adapter, modes = adapter_for(config.type), config.normalization_mapping
     normalizer = step(
         _NORMALIZER, eps=NORMALIZATION_EPSILON, features=encode(config.features), norm_map=modes
@@ -49,9 +47,9 @@ def _pipelines(
     device = step("device_processor", device=config.device, float_dtype=None)
     return {
         PREPROCESSOR: [
-            step(RENAMER, rename_map=dict(rename_map)),
+            step(RENAMER, rename_map={}),
             step("to_batch_processor"),
-            *adapter.input_steps(config, device, normalizer, action_names),
+            *adapter.input_steps(config, device, normalizer),
         ],
         POSTPROCESSOR: [
             step(
@@ -66,13 +64,7 @@ def _pipelines(
     }
 
 
-def write_processors(
-    folder: Path,
-    config: PolicyConfig,
-    stats: Stats,
-    rename_map: Mapping[str, str],
-    action_names: Sequence[str] | None,
-) -> None:
+def write_processors(folder: Path, config: PolicyConfig, stats: Stats) -> None:
     arrays = {
         f"{key}.{name}": np.ascontiguousarray(values, dtype=np.float32)
         for key in config.features
@@ -80,7 +72,7 @@ def write_processors(
     }
     if isinstance(config, FlowConfig):
         write_folder(folder / TOKENIZER, config.tokenizer_files or pack_tokenizer(config))
-    for pipeline, steps in _pipelines(config, rename_map, action_names).items():
+    for pipeline, steps in _pipelines(config).items():
         for index, each in enumerate(steps):
             if each["registry_name"] in (_NORMALIZER, _UNNORMALIZER):
                 each["state_file"] = f"{pipeline}_step_{index}_{each['registry_name']}.safetensors"
@@ -93,7 +85,7 @@ def read_processors(folder: Path, config: PolicyConfig) -> Processing:
     processing, path = Processing(), folder / f"{PREPROCESSOR}.json"
     try:
         processing.robot = take_robot(folder, config, saved[PREPROCESSOR], saved[POSTPROCESSOR])
-        for pipeline, ours in _pipelines(config, {}, None).items():
+        for pipeline, ours in _pipelines(config).items():
             path = folder / f"{pipeline}.json"
             known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
             for each in saved[pipeline]:

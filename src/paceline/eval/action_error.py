@@ -13,7 +13,7 @@ from paceline.envs.pool import Check
 from paceline.eval.standing_still import Baseline
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.inference.interface import Predictor
-from paceline.inference.seeding import seed_generators
+from paceline.inference.predictor import seed_generators
 from paceline.inference.translation import observed_keys
 from paceline.metrics import STANDING_STILL
 from paceline.policies.interface import LossTerm

@@ -21,7 +21,6 @@ from paceline.formatting import counted
 from paceline.inference.agent import Agent
 from paceline.inference.interface import Autocast, Predictor
 from paceline.inference.predictor import PolicyPredictor
-from paceline.inference.seeding import SeededPredictor
 from paceline.policies.build import build_policy
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
@@ -69,10 +68,8 @@ def load_predictor(
 def make_predictor(
     policy: Policy, processor: Processor, device: torch.device, autocast: Autocast
 ) -> Predictor:
-    config = policy.config
-    kind = PolicyPredictor if config.capabilities.seeded_by_draws else SeededPredictor
-    if config.implementation.predictor:
-        kind = pkgutil.resolve_name(config.implementation.predictor)
+    own = policy.config.implementation.predictor
+    kind = pkgutil.resolve_name(own) if own else PolicyPredictor
     return kind(policy, processor, device, autocast)
 
 

@@ -1,6 +1,7 @@
 """The predictor for a policy that has `predict`."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -74,6 +75,9 @@ class PolicyPredictor(Predictor):
         for first in range(0, len(situations), width):
             group = list(situations[first : first + width])
             padded = group + group[:1] * (width - len(group))
+            if not self.policy.config.capabilities.seeded_by_draws:
+                # `evaluating` puts the generators back, so without a seed it would repeat one noise for ever.
+                seed_generators(f"{group[0].seed}/{group[0].step}")
             raw_batch = self.to_device(self.processor.on_host(self._batch(padded)))
             chunks.extend(self.actions(raw_batch, self._draws(padded))[: len(group)].cpu().numpy())
         return chunks
@@ -94,6 +98,14 @@ class PolicyPredictor(Predictor):
         specs = self.policy.predict_draws()
         rows = [draw(specs, seed=each.seed, step=each.step, first=0, count=1) for each in situations]
         return {name: torch.cat([row[name] for row in rows]) for name in specs}
+
+
+def seed_generators(key: str) -> None:
+    """For models that draw numbers of their own. Only inside `evaluating`, which puts the generators back."""
+    seed = zlib.crc32(key.encode())
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
 
 
 def _predict(

@@ -15,7 +15,6 @@ from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained
 from paceline.compat.robot import write_robot
 from paceline.compat.settings.train_config import write_train_config
 from paceline.errors import UserError
-from paceline.features import ACTION
 from paceline.policies.processor import Processor
 from paceline.robot import Robot
 from paceline.training.context import RunContext
@@ -37,8 +36,7 @@ class Exporter:
             trainable = set(self.train_step.optimizer.parameters)
             export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
             write_robot(folder.with_name(ADAPTER), config.policy, context.dataset.robot)
-        plain, joints = merged(weights, config.peft), context.dataset.names(ACTION)
-        format_of(config.policy).save(folder, self.train_step.policy, plain, processor, joints)
+        format_of(config.policy).save(folder, self.train_step.policy, merged(weights, config.peft), processor)
         write_robot(folder, config.policy, context.dataset.robot)
         if folder.name == scored_weights(config.ema):
             folder.with_name(SCORED).symlink_to(folder.name)

@@ -67,7 +67,7 @@ class Adapter:
         """Whether we have no use for a stored tensor."""
         return False
 
-    def input_steps(self, config: Any, device: Json, normalizer: Json, action_names: Any) -> list[Json]:
+    def input_steps(self, config: Any, device: Json, normalizer: Json) -> list[Json]:
         """The preprocessor's steps after renaming and batching."""
         return [device, normalizer]
 

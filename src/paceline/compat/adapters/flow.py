@@ -1,7 +1,7 @@
 """SmolVLA, pi0 and pi0.5 in a LeRobot checkpoint."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from paceline.compat.adapters.base import TOKENIZER, Adapter, Json, rewrite, step
 from paceline.errors import UserError
@@ -86,9 +86,7 @@ class SmolVLAAdapter(Adapter):
     def is_extra(self, stored: str, saved_config: SmolVLAConfig, config: SmolVLAConfig) -> bool:
         return stored == f"{_SMOLVLM}lm_head.weight"
 
-    def input_steps(
-        self, config: SmolVLAConfig, device: Json, normalizer: Json, action_names: Any
-    ) -> list[Json]:
+    def input_steps(self, config: SmolVLAConfig, device: Json, normalizer: Json) -> list[Json]:
         return [
             step("smolvla_new_line_processor"),
             _tokenizer(config, config.pad_language_to),
@@ -128,7 +126,7 @@ class Pi0Adapter(Adapter):
     def is_extra(self, stored: str, saved_config: Pi0Config, config: Pi0Config) -> bool:
         return stored == f"{_GEMMA}lm_head.weight"
 
-    def input_steps(self, config: Pi0Config, device: Json, normalizer: Json, action_names: Any) -> list[Json]:
+    def input_steps(self, config: Pi0Config, device: Json, normalizer: Json) -> list[Json]:
         return [step("pi0_new_line_processor"), _tokenizer(config), device, _relative(config), normalizer]
 
     def output_steps(self, config: Pi0Config) -> list[Json]:
@@ -144,7 +142,7 @@ class Pi05Adapter(Pi0Adapter):
             {name: value for name, value in fields.items() if not name.startswith("memory_")}
         )
 
-    def input_steps(self, config: Pi0Config, device: Json, normalizer: Json, action_names: Any) -> list[Json]:
+    def input_steps(self, config: Pi0Config, device: Json, normalizer: Json) -> list[Json]:
         prompt = step("pi05_prepare_state_tokenizer_processor_step")
         return [_relative(config), normalizer, prompt, _tokenizer(config), device]
 

@@ -6,7 +6,6 @@ of training, the policy is a plain one: it is evaluated and exported with the fa
 
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -118,16 +117,7 @@ def export_adapter(
         for layer in _adapted_layers(weights)
     }
     trained_whole = {name: weights[name] for name in sorted(trainable) if not name.endswith((_DOWN, _UP))}
-    device = config.policy.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    save_adapter(
-        folder,
-        replace(config.policy, device=device),
-        config.peft,
-        base,
-        factors,
-        trained_whole,
-        stats,
-    )
+    save_adapter(folder, config.policy, config.peft, base, factors, trained_whole, stats)
 
 
 def _adapted_layers(weights: Mapping[str, Tensor]) -> list[str]:
