@@ -329,4 +329,4 @@ def test_a_script_with_its_own_config_class_trains_resumes_and_acts(data, tmp_pa
 def test_a_modules_run_has_a_report(tmp_path):
     run = paceline.train(settings(tmp_path / "run"), policy=Net(), dataset=Pairs(), held_out=Pairs())
     main(["report", str(run)])
-    assert "val/loss" in (run / "report.html").read_text() or "held-out" in (run / "report.html").read_text()
+    assert "dashed: held-out episodes" in (run / "report.html").read_text()

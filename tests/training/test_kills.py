@@ -72,7 +72,7 @@ def strike(command, folder, rng, moment, resumed_at):
             victim.kill()
     assert command.finish() != 0
     wait_until(lambda: not command.descendants())
-    return bool(drafts(folder))
+    return moment != "start-up" and bool(drafts(folder))  # at start-up, they are an earlier kill's
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -96,6 +96,7 @@ def test_every_run_ends_with_the_reference_weights(tmp_path, layout):
         # Whatever trained went on from the newest checkpoint: it neither restarted nor fell back.
         taken = [int(step) for step in re.findall(r"^step (\d+)/", command.output, re.MULTILINE)]
         assert "damaged" not in command.output
+        assert "Can't write" not in command.output  # or the kill would hide that the run was failing
         if taken and resumed_at:
             assert f"Resuming from step {resumed_at}," in command.output
             assert taken[0] in (resumed_at, resumed_at + 1)
