@@ -76,7 +76,7 @@ def pixel_stats(histogram: np.ndarray) -> FeatureStats:
 def of_rows(key: str, rows: np.ndarray, joints: list[str], origin: str) -> FeatureStats:
     """Bounded, in float32. A warning names the `origin` of the rows."""
     findings = Findings(SourceConfig(root=origin))
-    stats = bounded(key, vector_stats(rows), joints, key == ACTION, findings)
+    stats = bounded(key, vector_stats(rows), joints, findings)
     findings.report()
     return as_float32(stats)
 
@@ -85,9 +85,7 @@ def as_float32(stats: FeatureStats) -> FeatureStats:
     return {name: values.astype(np.float32) for name, values in stats.items()}
 
 
-def bounded(
-    key: str, stats: FeatureStats, joints: list[str], is_action: bool, findings: Findings
-) -> FeatureStats:
+def bounded(key: str, stats: FeatureStats, joints: list[str], findings: Findings) -> FeatureStats:
     """Widen the scale of joints that hardly move, which would otherwise magnify noise without limit.
 
     Doing it in the statistics means that LeRobot normalizes the exported policy's inputs in the same way.
@@ -98,7 +96,7 @@ def bounded(
     reach = np.maximum(high - mean, mean - low)
     constant = np.minimum(stats["std"], high - low) < CONSTANT * magnitude
     # A wide scale makes the policy ignore an input; a narrow one keeps a commanded joint still.
-    scale = np.maximum(magnitude * (_STILL_ACTION_SCALE if is_action else 1), reach)
+    scale = np.maximum(magnitude * (_STILL_ACTION_SCALE if key == ACTION else 1), reach)
 
     if (still := constant | (reach > BOUND * stats["std"])).any():
         names = abridge(

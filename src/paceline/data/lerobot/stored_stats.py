@@ -12,7 +12,6 @@ from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.source import Source
 from paceline.data.statistics import CONSTANT, FULL_RANGE, MOMENTS, QUANTILES, FeatureStats, vector_stats
 from paceline.data.storage.files import parse_line, read_json, read_lines
-from paceline.features import ACTION
 
 Stored = dict[str, Any]
 
@@ -80,7 +79,7 @@ def _usable(stored: Stored | None, source: Source, key: str) -> FeatureStats | N
 
 def of_vectors(key: str, rows: np.ndarray, stored: Stored | None, source: Source) -> FeatureStats:
     stats = _confirmed(key, rows, _usable(stored, source, key), source)
-    return statistics.bounded(key, stats, source.specs[key].joints, key == ACTION, source.findings)
+    return statistics.bounded(key, stats, source.specs[key].joints, source.findings)
 
 
 def _confirmed(key: str, rows: np.ndarray, stored: FeatureStats | None, source: Source) -> FeatureStats:

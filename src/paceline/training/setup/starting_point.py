@@ -10,12 +10,10 @@ from paceline.checkpoint.paths import WEIGHTS
 from paceline.compat.formats import format_of
 from paceline.compat.pretrained import Pretrained, read_pretrained
 from paceline.config.conventions import run_settings
-from paceline.config.dataset import SourceConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.train import TrainConfig
-from paceline.data.findings import Findings
+from paceline.data import statistics
 from paceline.data.interface import Dataset
-from paceline.data.statistics import bounded, vector_stats
 from paceline.distributed.world import World
 from paceline.errors import UserError
 from paceline.features import ACTION, Stats
@@ -99,8 +97,5 @@ def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | No
     stats = dataset.stats_of(features)
     if (actions := config.policy.derived_actions(dataset)) is None:
         return stats
-    findings = Findings(SourceConfig(root="relative actions"))
     names = getattr(config.policy, "action_feature_names", None) or dataset.names(ACTION)
-    found = bounded(ACTION, vector_stats(actions), names, True, findings)
-    findings.report()
-    return stats | {ACTION: {name: values.astype("float32") for name, values in found.items()}}
+    return stats | {ACTION: statistics.of_rows(ACTION, actions, names, "relative actions")}
