@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 from paceline.checkpoint.checksums import verify_processors, verify_weights
 from paceline.checkpoint.paths import AVERAGED_WEIGHTS, SCORED, WEIGHTS, locate, through_links
 from paceline.compat.adapters.base import Json
-from paceline.compat.files import damaged, read_json, write_json
+from paceline.compat.files import OUR_NAME, damaged, read_json, write_json
 from paceline.compat.hub import download_parts, download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
 from paceline.compat.robot import in_policy_order
-from paceline.compat.settings.train_config import OUR_NAME
 from paceline.compat.settings.trust import refuse_code
 from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weight_files
 from paceline.config.codec import decode, encode

@@ -89,7 +89,7 @@ class Simulator(Protocol):
         raise NotImplementedError("it has no method film")
 
     def close(self) -> None:
-        pass
+        return None
 
 
 def camera(height: int, width: int, channels: int = 3) -> Feature:
