@@ -23,11 +23,11 @@ import torch
 
 from benchmarks import harness
 from benchmarks.gpu.synthetic import SyntheticDataset, write_vlm
+from paceline.config.registry import config_class
 from paceline.device import kernel_swap
 from paceline.device.kernels.onednn import onednn_is_faster
 from paceline.policies.features import bind_features
 from paceline.policies.interface import Policy
-from paceline.policies.registry import config_class
 from paceline.rng import draw
 
 FRAMES = 250  # two episodes of PushT's usual length, which decides how many actions are padding
