@@ -60,6 +60,7 @@ class Samples(Protocol):
 
     def prepare(self) -> None:
         """Open any cache. `gather` gives the same without."""
+        return
 
     def cached_frames(self) -> Mapping[str, CachedFrames]:
         """The cameras that are cached whole, and so can be kept on the device."""
@@ -67,16 +68,12 @@ class Samples(Protocol):
 
     def close(self) -> None:
         """Let go of what `prepare` opened."""
+        return
 
 
 class Dataset(Protocol):
     features: dict[str, Feature]
     robot: Robot
-    tasks: list[str]
-    known_names: set[str]
-    """Every name that a feature had along the way."""
-    fingerprint: str
-    """Identifies the content, wherever it lies."""
     cuts_windows: bool
     """`samples` can give any frames around an anchor. Otherwise each sample comes with its own."""
     is_cacheable: bool
@@ -85,6 +82,17 @@ class Dataset(Protocol):
     held_out_episodes: Sequence[EpisodeId] = ()
     split_has_moved: bool = False
     """The run holds out other episodes than its settings would choose today."""
+
+    @property
+    def tasks(self) -> list[str]: ...
+
+    @property
+    def known_names(self) -> set[str]:
+        """Every name that a feature had along the way."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the content, wherever it lies."""
 
     def samples(self, windows: Windows) -> Samples:
         """Refuses any fault in what these windows read."""

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -195,7 +195,8 @@ def _read_records(
     is_text, limit = path.suffix == ".jsonl", len(errors) + _MOST_BAD_LINES
     unit = "line" if is_text else "row"
     try:
-        for place, record in read_lines(path) if is_text else _table_rows(path):
+        records: Iterable[tuple[int, Any]] = read_lines(path) if is_text else _table_rows(path)
+        for place, record in records:
             try:
                 take(parse_line(place, record) if is_text else record, f"{unit} {place}")
             except Unreadable as error:
@@ -206,7 +207,7 @@ def _read_records(
         errors.append((path, error))
 
 
-def _table_rows(path: Path) -> Iterator[tuple[int, Any]]:
+def _table_rows(path: Path) -> Iterator[tuple[int, Record]]:
     with opened_table(path) as file:
         check_count(file.metadata.num_rows)
         wanted = [name for name in file.schema_arrow.names if not name.startswith("stats")]

@@ -95,7 +95,6 @@ class LeRobotDataset(Dataset):
         self._sources = list(dict.fromkeys(episode.source for episode in self._episodes))
         self._cameras: dict[str, Camera] = {}
         self._stats: Stats = {}
-        self.known_names = {name for source in self._sources for name in source.known_names}
         self.num_episodes = len(self._episodes)
         self.num_frames = sum(episode.length for episode in self._episodes)
         fps = self._sources[0].info.fps
@@ -106,6 +105,10 @@ class LeRobotDataset(Dataset):
         """In order of first appearance."""
         ids = (i for e in self._episodes for i in np.unique(self._table.task_ids[e.rows]).tolist())
         return [self._table.tasks[i] for i in dict.fromkeys(ids)]
+
+    @property
+    def known_names(self) -> set[str]:
+        return {name for source in self._sources for name in source.known_names}
 
     def describe(self) -> str:
         mixed = len(self._sources) > 1

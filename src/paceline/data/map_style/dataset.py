@@ -87,7 +87,7 @@ class MapStyleDataset(Dataset):
         return batch if self.opaque else translate(batch, self.robot)
 
     @cached_property
-    def features(self) -> dict[str, Feature]:
+    def features(self) -> dict[str, Feature]:  # type: ignore[override]
         first = {} if self.opaque else self.read([0], [0])
         return {
             key: _feature(key, value)
@@ -101,7 +101,7 @@ class MapStyleDataset(Dataset):
         indices = self._spread(_SURVEY_BATCH)
         return [] if self.opaque else list(dict.fromkeys(self.read(indices, indices).get(TASK, [])))
 
-    @cached_property
+    @property
     def known_names(self) -> set[str]:
         return {
             *self.features,
