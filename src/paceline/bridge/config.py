@@ -7,7 +7,7 @@ import typing
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from paceline.bridge.data import DataFacts
 from paceline.config.capabilities import Capabilities, Implementation
@@ -16,9 +16,11 @@ from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, S
 from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.registry import POLICY_TYPES
 from paceline.config.schema import alternatives, hidden, own_settings
-from paceline.data.interface import Dataset
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
+
+if TYPE_CHECKING:
+    from paceline.data.interface import Dataset
 
 REWARD = "next.reward"
 REWARD_AS_OBSERVED = "observation.next_reward"
@@ -78,7 +80,7 @@ class BridgedConfig(PolicyConfig):
                 theirs._runtime_dataset_meta = self.data_facts
         return theirs
 
-    def with_data(self, dataset: Dataset) -> Self:
+    def with_data(self, dataset: "Dataset") -> Self:
         """For training on `dataset`, unless that needs more of LeRobot's loop than ours can give."""
         from lerobot.policies import PreTrainedPolicy, get_policy_class
 

@@ -1,10 +1,12 @@
 """What LeRobot's policies ask of a dataset's metadata, answered for the data as it is after our loader."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from paceline.data.interface import Dataset
 from paceline.features import FeatureType
+
+if TYPE_CHECKING:
+    from paceline.data.interface import Dataset
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class DataFacts:
     features: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, dataset: Dataset) -> Self:
+    def of(cls, dataset: "Dataset") -> Self:
         features: dict[str, dict[str, Any]] = {}
         for key, feature in dataset.features.items():
             if feature.type is FeatureType.VISUAL:
