@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from paceline.config.dataset import DatasetConfig as DatasetConfig
     from paceline.config.evaluation import EnvConfig as EnvConfig
     from paceline.config.evaluation import EvalRunConfig as EvalRunConfig
+    from paceline.config.finetune import PeftConfig as PeftConfig
     from paceline.config.optimizer import OptimizerConfig as OptimizerConfig
     from paceline.config.optimizer import SchedulerConfig as SchedulerConfig
-    from paceline.config.peft import PeftConfig as PeftConfig
     from paceline.config.policy import PolicyConfig as PolicyConfig
     from paceline.config.train import TrainConfig as TrainConfig
     from paceline.envs.interface import EpisodeStart as EpisodeStart
@@ -59,7 +59,7 @@ _HOMES = {
     "OptimizerConfig": "config.optimizer",
     "Outcome": "envs.interface",
     "PacelineError": "errors",
-    "PeftConfig": "config.peft",
+    "PeftConfig": "config.finetune",
     "Pi05Config": "policies.pi0.config",
     "Pi0Config": "policies.pi0.config",
     "Policy": "policies.interface",

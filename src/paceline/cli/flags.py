@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from paceline.bridge.config import BridgedConfig, refusals
 from paceline.cli.output import parsing, show_help
+from paceline.compat.idle import settle_idle
 from paceline.compat.settings import flags as lerobot_flags
 from paceline.compat.settings import hydra
 from paceline.compat.settings.config_files import ConfigFile, read_config_file, saved_simulator
-from paceline.compat.settings.idle import settle_idle
 from paceline.compat.settings.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
 from paceline.config.codec import decode, encode

@@ -11,7 +11,7 @@ from paceline.compat.adapters import adapter_for
 from paceline.compat.files import write_json
 from paceline.compat.pretrained import write_all_but_weights
 from paceline.compat.stored import ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Base
-from paceline.config.peft import PeftConfig
+from paceline.config.finetune import PeftConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats

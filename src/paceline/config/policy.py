@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Capabilities, Implementation
-from paceline.config.checks import one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.properties import Needs, Overruled, flag, needs_on, switch_for
-from paceline.config.section import Section
+from paceline.config.section import Section, one_of
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
 
@@ -81,7 +80,7 @@ class PolicyConfig(Section, prefix="policy."):
     normalization_mapping: dict[str, str] = field(
         default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     )
-    """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY."""
+    """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
     device: str | None = flag(None, may_change=True, per_run=True, aliases=["device"])
     """cuda or cpu; by default cuda where there is one."""
     dtype: str | None = flag(None, _SAME_PRECISION)

@@ -2,10 +2,9 @@
 
 import numbers
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, get_origin
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, cast, get_origin
 
-from paceline.config.checks import at_least, one_of
 from paceline.config.schema import alternatives, declared, own_settings, retired, settings, suggest
 from paceline.errors import UserError
 
@@ -27,7 +26,7 @@ class Section:
             cls._flag_prefix = prefix
 
     def __post_init__(self) -> None:
-        for name, properties in declared(type(self)).items():
+        for name, properties in declared(cast(type, type(self))).items():
             if "min" in properties:
                 at_least(properties["min"], self, self._flag_prefix, name)
             if "choices" in properties:
@@ -38,6 +37,20 @@ class Section:
         def __setattr__(self, name: str, value: Any) -> None:
             is_checked = "_flag_prefix" in vars(type(self))
             super().__setattr__(name, _fitted(type(self), name, value) if is_checked else value)
+
+
+def at_least(minimum: float, section: object, prefix: str, name: str) -> None:
+    """Refuse a field that is set and lies below `minimum`, or is NaN."""
+    value = getattr(section, name)
+    if value is not None and not value >= minimum:
+        raise UserError(f"--{prefix}{name}={value} is out of range. Use {minimum} or more.")
+
+
+def one_of(choices: Collection[object], section: object, prefix: str, name: str) -> None:
+    """Refuse a field that is set to none of `choices`."""
+    value = getattr(section, name)
+    if value is not None and value not in choices:
+        raise UserError(f"--{prefix}{name}={value} is unknown. Use one of: {', '.join(map(str, choices))}.")
 
 
 def check_sections(config: Any) -> None:

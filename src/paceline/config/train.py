@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
-from paceline.config.finetune import FinetuneConfig
+from paceline.config.finetune import FinetuneConfig, PeftConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, ProfilerConfig
-from paceline.config.peft import PeftConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.properties import Needs, flag, needs_on, switch_for
 from paceline.config.section import Section, check_sections

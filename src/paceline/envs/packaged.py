@@ -4,8 +4,8 @@ import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paceline.config.checks import one_of
 from paceline.config.evaluation import EnvConfig
+from paceline.config.section import one_of
 from paceline.envs.gym import make
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature

@@ -15,7 +15,7 @@ from paceline.compat.lora import choose_modules
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.stored import read_base
-from paceline.config.peft import PeftConfig
+from paceline.config.finetune import PeftConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
 from paceline.policies.flow.pretrained import read_config

@@ -10,6 +10,7 @@ from paceline.compat.files import LEROBOT_NAME, OUR_NAME, write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.config.codec import encode
 from paceline.config.dataset import DatasetConfig
+from paceline.config.finetune import FinetuneConfig
 from paceline.config.optimizer import EMA_TYPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
 from paceline.config.schema import own_settings
@@ -165,11 +166,11 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
     """The flags that shaped the training, and that LeRobot's file can't hold."""
     flags = [
         f"--{section}.{name}"
-        for section, values in (("dataset", config.dataset), ("finetune", config.finetune))
-        for name, setting in own_settings(type(values)).items()
+        for section, kind in (("dataset", DatasetConfig), ("finetune", FinetuneConfig))
+        for name, setting in own_settings(kind).items()
         if name not in _DATASET.split()
         and not setting.lerobot_can_omit
-        and getattr(values, name) != setting.default
+        and getattr(getattr(config, section), name) != setting.default
     ]
     has_groups = config.policy.preset_has_groups and config.use_policy_training_preset
     others = {

@@ -1,13 +1,13 @@
 """ACT's settings, with LeRobot's names and defaults."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
-from paceline.config.checks import at_least
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import NEW_WEIGHTS
 from paceline.config.properties import flag, needs_on
+from paceline.config.section import at_least
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig
@@ -24,11 +24,6 @@ class ACTConfig(BuiltinConfig, prefix="policy."):
     chunk_size: int = flag(100, min=1)
     """Actions in each prediction."""
     n_action_steps: int = 100
-    """Actions executed from each predicted chunk."""
-    normalization_mapping: dict[str, str] = field(
-        default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
-    )
-    """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
 
     vision_backbone: str = flag("resnet18", choices=RESNETS)
     """resnet18, resnet34, resnet50, resnet101 or resnet152; all cameras share it."""

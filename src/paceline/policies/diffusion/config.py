@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
-from paceline.config.checks import one_of
 from paceline.config.optimizer import DIFFUSER_SHAPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import NEW_WEIGHTS
 from paceline.config.properties import flag, needs_on, needs_other
+from paceline.config.section import one_of
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig
@@ -31,15 +31,12 @@ class DiffusionConfig(BuiltinConfig, prefix="policy."):
     implementation = Implementation(model="paceline.policies.diffusion.model:DiffusionPolicy")
 
     n_obs_steps: int = 2
-    """Frames of history that the policy sees."""
     horizon: int = flag(64, min=1)
     """Actions in each denoised window, which starts at the oldest observed frame."""
     n_action_steps: int = 32
-    """Actions executed from each predicted chunk."""
     normalization_mapping: dict[str, str] = field(
         default_factory=lambda: {"VISUAL": "MEAN_STD", "STATE": "MIN_MAX", "ACTION": "MIN_MAX"}
     )
-    """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
     drop_n_last_frames: int = flag(7, min=0, training_only=True)
     """Frames at the end of each episode that anchor no sample."""
 

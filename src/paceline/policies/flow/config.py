@@ -30,7 +30,6 @@ class FlowConfig(BuiltinConfig, prefix="policy."):
 
     n_obs_steps: int = flag(1, choices=(1,))
     n_action_steps: int = 50
-    """Actions executed from each predicted chunk."""
     normalization_mapping: dict[str, str] = field(
         default_factory=lambda: {"VISUAL": "IDENTITY", "STATE": "MEAN_STD", "ACTION": "MEAN_STD"}
     )

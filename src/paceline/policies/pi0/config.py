@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Implementation
-from paceline.config.checks import one_of
 from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.properties import flag, needs_on
+from paceline.config.section import one_of
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows, pad_key
 from paceline.policies.flow.config import FlowConfig
@@ -63,11 +63,8 @@ class Pi0Config(FlowConfig, prefix="policy."):
     """The names of the joints; by default the dataset's."""
 
     optimizer_lr: float = 2.5e-5
-    """AdamW's peak learning rate."""
     optimizer_weight_decay: float = 0.01
-    """AdamW's weight decay."""
     optimizer_grad_clip_norm: float = 1.0
-    """Largest gradient norm."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

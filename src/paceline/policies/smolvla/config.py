@@ -31,7 +31,6 @@ class SmolVLAConfig(FlowConfig, prefix="policy."):
     freeze_vision_encoder: bool = True
     """Don't train the vision tower. To train it, train_expert_only must be false too."""
     train_expert_only: bool = True
-    """Don't train any of the vision-language model."""
     train_state_proj: bool = flag(True, WITHOUT_PEFT, training_only=True)
     """Train the projection of the state."""
     num_vlm_layers: int = 16
