@@ -135,3 +135,5 @@ def test_the_best_stays_while_nothing_is_scored(vectors, tmp_path):
         again["avg_sum_reward"],
     )
     assert 1 in saved_steps(folder)
+    run([*arguments, "--steps=4", "--eval.n_episodes=2", "--eval.max_episode_steps=1"])
+    assert again["avg_sum_reward"] not in [row["eval/avg_sum_reward"] for row in board(folder)["rows"]]

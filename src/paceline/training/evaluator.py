@@ -170,6 +170,8 @@ class Evaluator:
         if self.metric.startswith("eval/"):
             known = own_settings(EnvConfig)
             env = {name: value for name, value in encode(config.env).items() if known[name].affects_score}
+            if config.eval.max_episode_steps is not None:  # stored scores have no entry for it
+                env["max_episode_steps"] = config.eval.max_episode_steps
             return weights | {"env": json.dumps(env, sort_keys=True), "n_episodes": config.eval.n_episodes}
         return weights | (self._validation.measure if self._validation else {})
 
