@@ -53,7 +53,7 @@ def test_its_checkpoint_acts_alike(written, kind, monkeypatch):
     def no_noise(specs, count, **_):
         return {name: torch.zeros(count, *spec.shape) for name, spec in specs.items()}
 
-    monkeypatch.setattr("paceline.inference.agent.draw", no_noise)
+    monkeypatch.setattr("paceline.inference.predictor.draw", no_noise)
     seen = {key: value.numpy() for key, value in load_file(written / f"{kind}.safetensors").items()}
     expected, agent = seen.pop("action"), paceline.load_policy(written / kind, device="cpu")
     for action in expected:

@@ -318,7 +318,7 @@ def test_relative_actions_keep_their_anchor_while_the_robot_moves(kind, vlm, nar
     def no_noise(specs, count, **_):
         return {name: torch.zeros(count, *spec.shape) for name, spec in specs.items()}
 
-    monkeypatch.setattr("paceline.inference.agent.draw", no_noise)
+    monkeypatch.setattr("paceline.inference.predictor.draw", no_noise)
     config = narrow_config(kind, vlm, **RELATIVE)
     save_pretrained(tmp_path, config, scrambled(config.build()).state_dict(), make_stats(config))
     policy, preprocess, postprocess = load_in_lerobot(tmp_path)
