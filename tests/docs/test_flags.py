@@ -1,13 +1,13 @@
 from pathlib import Path
 
+from docs.flags import reference
 from paceline.cli.help import CONFIGS, command_flags
-from paceline.cli.reference import reference
 from paceline.config.registry import POLICY_TYPES, config_class
 
 
 def test_the_page_of_flags_is_current():
     page = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
-    assert page == reference(), "Run: python -m paceline.cli.reference > docs/flags.md"
+    assert page == reference(), "Run: python -m docs.flags > docs/flags.md"
 
 
 def test_every_flag_is_explained():

@@ -1,4 +1,4 @@
-"""Prints docs/flags.md: `python -m paceline.cli.reference > docs/flags.md`."""
+"""Prints docs/flags.md: `python -m docs.flags > docs/flags.md`."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,7 @@ from paceline.launch.slurm.config import SlurmConfig
 _INTRODUCTION = """\
 # Flags
 
-<!-- Generated from the config dataclasses by `python -m paceline.cli.reference > docs/flags.md`. -->
+<!-- Generated from the config dataclasses by `python -m docs.flags > docs/flags.md`. -->
 
 Write `--name=value` or `--name value`. The last of a repeated flag wins, and a boolean flag with no value is true.
 Lists and mappings are JSON or YAML, in quotes: `--dataset.episodes='[0, 2]'`. `null` unsets a flag, or a whole
