@@ -31,7 +31,7 @@ NOISE = 1.25
 
 
 def write_template(root: Path) -> Path:
-    from paceline.data.lerobot.writer import write_dataset
+    from paceline.data.lerobot.writer import DatasetWriter
 
     rng = np.random.default_rng(0)
     stripes = (np.arange(LENGTH)[:, None, None, None] + np.arange(64 * 3).reshape(64, 3)).astype(np.uint8)
@@ -39,7 +39,7 @@ def write_template(root: Path) -> Path:
         key: rng.normal(size=(LENGTH, 14)).astype(np.float32) for key in ("observation.state", "action")
     }
     episode |= dict.fromkeys(CAMERAS, stripes.repeat(64, axis=1))
-    return write_dataset(root, [episode | {"task": "sort"}], fps=30)
+    return DatasetWriter(root, fps=30).write([episode | {"task": "sort"}])
 
 
 def multiply(template: Path, root: Path, episodes: int) -> Path:
@@ -91,7 +91,7 @@ def measure(root: str) -> None:
     dataset = open_dataset(DatasetConfig(root=root, cache_gb=0))
     samples = dataset.samples(Windows(dict.fromkeys(dataset.features) | {"action": tuple(range(100))}))
     samples.prepare()
-    assert dataset.stats and dataset.fingerprint
+    assert dataset.stats_of(dataset.features) and dataset.fingerprint
     stream = samples.sampler(seed=0)
     positions = itertools.count(0, BATCH_SIZE)
     batches = prefetch(

@@ -20,9 +20,8 @@ from paceline import UserError
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
 from paceline.data.lerobot.dataset import open_dataset
-from paceline.data.lerobot.writer import write_dataset
 from tests.api.support import FLOW, ROOT, Net, Pairs, settings
-from tests.data.synthetic import make_dataset
+from tests.data.synthetic import make_dataset, write_dataset
 from tests.training.support import assert_identical, distance, loss_gap, metrics, series, torchrun, weights
 
 STATE = "observation.state"

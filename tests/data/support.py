@@ -16,11 +16,11 @@ import torch
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data.lerobot.dataset import open_dataset
-from paceline.data.lerobot.writer import Encoding, write_video
+from paceline.data.lerobot.writer import Encoding
 from paceline.data.statistics import MOMENTS, vector_stats
 from paceline.errors import UserError
 from paceline.features import STATE, Windows
-from tests.data.synthetic import CAMERA, make_dataset, make_episodes
+from tests.data.synthetic import CAMERA, all_stats, make_dataset, make_episodes, write_video
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 V3_EPISODES = "meta/episodes/*/*.parquet"
@@ -156,9 +156,11 @@ def assert_twins(dataset, twin, ignore=()):
     assert dataset.features == twin.features
     assert_batches_equal(all_samples(dataset), all_samples(twin), ignore)
     for key in (STATE, "action"):
-        assert dataset.stats[key].keys() == twin.stats[key].keys()
-        for name, values in twin.stats[key].items():
-            np.testing.assert_allclose(dataset.stats[key][name], values, atol=1e-5, err_msg=f"{key} {name}")
+        assert all_stats(dataset)[key].keys() == all_stats(twin)[key].keys()
+        for name, values in all_stats(twin)[key].items():
+            np.testing.assert_allclose(
+                all_stats(dataset)[key][name], values, atol=1e-5, err_msg=f"{key} {name}"
+            )
 
 
 def refusal(root, **flags):

@@ -1,12 +1,48 @@
 """Small, real datasets for every area's tests."""
 
+import io
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+from PIL import Image
 
-from paceline.data.lerobot.writer import write_dataset
+from paceline.data.lerobot.writer import DatasetWriter, Encoding, VideoFile, is_camera
 
 CAMERA = "observation.images.top"
+
+
+class PngWriter(DatasetWriter):
+    """Keeps the cameras as images in the tables."""
+
+    def _declare(self, key, values):
+        declared = super()._declare(key, values)
+        return declared | {"dtype": "image"} if declared.pop("info", None) else declared
+
+    def _column(self, values):
+        if not is_camera(values):
+            return super()._column(values)
+        cells = []
+        for pixels in values:
+            buffer = io.BytesIO()
+            Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+            cells.append({"bytes": buffer.getvalue(), "path": None})
+        return pa.array(cells, pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
+
+
+def write_dataset(root, episodes, *, fps, storage="video", names=None, encoding=None, episodes_per_file=100):
+    writer = {"video": DatasetWriter, "png": PngWriter}[storage]
+    return writer(Path(root), fps, names or {}, encoding or Encoding(), episodes_per_file).write(episodes)
+
+
+def write_video(path, frames, fps, encoding):
+    video = VideoFile(path, fps, encoding)
+    video.append(frames)
+    video.close()
+
+
+def all_stats(dataset):
+    return dataset.stats_of(dataset.features)
 
 
 def make_frames(rng, length, size):

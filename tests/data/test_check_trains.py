@@ -13,11 +13,10 @@ from paceline.compat.pretrained import read_pretrained
 from paceline.config.dataset import DatasetConfig
 from paceline.data.lerobot import stored_stats
 from paceline.data.lerobot.check import check_dataset
-from paceline.data.lerobot.writer import write_dataset
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.inference.loading import choose_weights, load_predictor
 from tests.data.support import EPISODES, FPS, V3_EPISODES, all_samples, edit_info, load, rows_of, set_column
-from tests.data.synthetic import CAMERA, make_episodes
+from tests.data.synthetic import CAMERA, all_stats, make_episodes, write_dataset
 from tests.policies.vla import runs as vla_runs
 from tests.policies.vla.tiny import CAMERAS, TASKS, VLAS, write_vlm
 from tests.training.support import flags, narrow_resnet, run, series
@@ -119,7 +118,7 @@ def test_any_value_in_the_metadata_is_refused_or_read_rightly(originals, tmp_pat
         if is_trainable(root):
             dataset, read = load(root, use_imagenet_stats=False), read + 1
             got = all_samples(dataset)
-            for key, stats in dataset.stats.items():
+            for key, stats in all_stats(dataset).items():
                 assert np.array_equal(got[key], wanted[key]), (seed, key)
                 assert all(np.isfinite(values).all() for values in stats.values()), (seed, key)
             assert all(task in ("stack", "pour", "x", "3") for task in got["task"]), seed

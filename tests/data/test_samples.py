@@ -8,13 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.data.lerobot.writer import write_dataset
 from paceline.data.prefetch import prefetch
 from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
 from paceline.features import STATE, Feature, FeatureType, Windows, pad_key
 from tests.data.support import EPISODES, all_samples, assert_batches_equal, load
-from tests.data.synthetic import CAMERA
+from tests.data.synthetic import CAMERA, all_stats, write_dataset
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 offsets = st.none() | st.lists(st.integers(-20, 20), min_size=1, max_size=5).map(tuple)
@@ -57,7 +56,7 @@ def test_what_a_dataset_says_of_itself(clean, notices):
     assert (clean.fps, clean.num_episodes, clean.num_frames, clean.tasks) == (10, 3, 36, ["stack", "pour"])
     assert clean.names("action") == ["joint_0", "joint_1", "joint_2"]
     assert all_samples(clean)["index"].tolist() == list(range(36))
-    assert clean.stats and clean.held_out is None and not notices()
+    assert all_stats(clean) and clean.held_out is None and not notices()
 
 
 def test_unusable_windows_are_refused(clean):

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import pytest
 
-from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.data.statistics import BOUND, QUANTILES, vector_stats
 from paceline.features import STATE
 from tests.data.support import (
@@ -24,17 +23,17 @@ from tests.data.support import (
     video_file,
     write_lines,
 )
-from tests.data.synthetic import CAMERA, make_episodes
+from tests.data.synthetic import CAMERA, all_stats, make_episodes, write_dataset, write_video
 
 
 @pytest.mark.parametrize("layout", ["v2", "v3"])
 def test_a_subset_keeps_the_whole_datasets_moments(originals, layout):
-    stats = load(originals / layout, episodes=[1]).stats[STATE]
+    stats = all_stats(load(originals / layout, episodes=[1]))[STATE]
     assert_describes(stats, rows_of(EPISODES, STATE), names=("mean", "std", "min", "max"))
 
 
 def test_excluded_episodes_are_left_out_of_the_statistics(v3):
-    assert_describes(load(v3, exclude_episodes=[1]).stats[STATE], rows_of(EPISODES[::2], STATE))
+    assert_describes(all_stats(load(v3, exclude_episodes=[1]))[STATE], rows_of(EPISODES[::2], STATE))
 
 
 def test_held_out_episodes_are_each_tasks_last_and_shape_no_statistic(tmp_path):
@@ -45,14 +44,14 @@ def test_held_out_episodes_are_each_tasks_last_and_shape_no_statistic(tmp_path):
     assert held["action"][:, 1].tolist() == rows_of(episodes[4:], "action").tolist()
     assert training["index"].tolist() + held["index"].tolist() == list(range(42))
     for part in (dataset, dataset.held_out):
-        assert_describes(part.stats["action"], rows_of(episodes[:4], "action"))
+        assert_describes(all_stats(part)["action"], rows_of(episodes[:4], "action"))
         pixels = rows_of(episodes[:4], CAMERA).reshape(-1, 3) / 255
-        assert_describes(part.stats[CAMERA], pixels, names=("mean", "std", "min", "max"))
+        assert_describes(all_stats(part)[CAMERA], pixels, names=("mean", "std", "min", "max"))
     assert "holds out every episode" in refusal(tmp_path / "data", eval_split=0.1, episodes=[0, 1])
 
 
 def test_imagenet_statistics_are_the_default(clean):
-    np.testing.assert_allclose(clean.stats[CAMERA]["std"], [[[0.229]], [[0.224]], [[0.225]]])
+    np.testing.assert_allclose(all_stats(clean)[CAMERA]["std"], [[[0.229]], [[0.224]], [[0.225]]])
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_imagenet_statistics_are_the_default(clean):
 def test_what_cannot_be_trusted_is_computed(v3, notices, change, notice):
     with edit_json(v3 / "meta/stats.json") as stats:
         change(stats)
-    stats = load(v3, use_imagenet_stats=False).stats
+    stats = all_stats(load(v3, use_imagenet_stats=False))
     assert_describes(stats[STATE], rows_of(EPISODES, STATE))
     assert_describes(stats[CAMERA], rows_of(EPISODES, CAMERA).reshape(-1, 3) / 255, names=("mean", "std"))
     assert len(notices(notice)) == 1
@@ -88,7 +87,7 @@ def test_joints_that_hardly_move_stay_bounded_in_every_mode(tmp_path, notices):
     ]
     rows = np.stack(joints, axis=1).astype(np.float32)
     root = write_dataset(tmp_path / "data", [{STATE: rows, "action": rows, "task": ""}], fps=FPS)
-    stats = load(root).stats
+    stats = all_stats(load(root))
     for own in stats.values():
         assert np.abs((rows - own["mean"]) / (own["std"] + 1e-8)).max() <= BOUND * 1.001
         for low, high in (("min", "max"), ("q01", "q99"), ("q10", "q90")):
@@ -135,9 +134,9 @@ def widest(each, share):
 @pytest.mark.parametrize("pool", [averaged, widest], ids=["LeRobot 0.6", "LeRobot 0.7"])
 def test_quantiles_are_those_of_the_rows(v3, notices, pool):
     pooled_quantiles(v3, pool)
-    assert_describes(load(v3).stats["action"], rows_of(EPISODES, "action"), names=QUANTILES)
+    assert_describes(all_stats(load(v3))["action"], rows_of(EPISODES, "action"), names=QUANTILES)
     assert len(notices("quantiles are computed from the rows")) == 1
-    assert_describes(load(v3, episodes=[1]).stats["action"], EPISODES[1]["action"], names=QUANTILES)
+    assert_describes(all_stats(load(v3, episodes=[1]))["action"], EPISODES[1]["action"], names=QUANTILES)
 
 
 @pytest.mark.parametrize("episodes", [None, [0, 2]])
@@ -146,7 +145,7 @@ def test_a_wrong_moment_is_seen_from_some_episodes_too(v3, name, factor, episode
     with edit_json(v3 / "meta/stats.json") as stats:
         stats[STATE][name] = [abs(value) * factor for value in stats[STATE][name]]
     rows = rows_of(EPISODES[::2] if episodes else EPISODES, STATE)
-    assert_describes(load(v3, episodes=episodes).stats[STATE], rows)
+    assert_describes(all_stats(load(v3, episodes=episodes))[STATE], rows)
 
 
 @pytest.mark.parametrize("claim", [{"std": 0.006}, {"std": 0.9}, {"mean": 0.1}])
@@ -154,7 +153,7 @@ def test_a_cameras_stored_moments_are_checked(v3, notices, claim):
     with edit_json(v3 / "meta/stats.json") as stats:
         stats[CAMERA] |= {name: [[[value]]] * 3 for name, value in claim.items()}
     pixels = rows_of(EPISODES, CAMERA).reshape(-1, 3) / 255
-    assert_describes(load(v3, use_imagenet_stats=False).stats[CAMERA], pixels, names=("mean", "std"))
+    assert_describes(all_stats(load(v3, use_imagenet_stats=False))[CAMERA], pixels, names=("mean", "std"))
     assert len(notices(f"statistics of {CAMERA} don't fit its frames")) == 1
 
 
@@ -162,7 +161,7 @@ def test_stored_moments_that_the_data_bears_out_are_kept(v3, notices):
     with edit_json(v3 / "meta/stats.json") as stored:
         for key in (STATE, CAMERA):
             stored[key]["std"] = (1.02 * np.array(stored[key]["std"])).tolist()
-    stats = load(v3, use_imagenet_stats=False).stats
+    stats = all_stats(load(v3, use_imagenet_stats=False))
     for key in (STATE, CAMERA):
         np.testing.assert_allclose(stats[key]["std"], stored[key]["std"], rtol=1e-6)
     assert not notices("computed")

@@ -4,9 +4,9 @@ import struct
 
 import numpy as np
 
-from paceline.data.lerobot.writer import Encoding, write_video
+from paceline.data.lerobot.writer import Encoding
 from tests.data.support import b_frames, remux
-from tests.data.synthetic import make_frames
+from tests.data.synthetic import make_frames, write_video
 
 FRAMES = make_frames(np.random.default_rng(0), 33, (64, 66))
 KINDS = {

@@ -14,10 +14,10 @@ from paceline import EnvConfig, UserError, evaluate
 from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
 from paceline.config.evaluation import EvalConfig
-from paceline.data.lerobot.writer import write_dataset
 from paceline.envs.registry import open_simulator
 from paceline.eval.rollout import Simulators
 from paceline.features import ACTION, ENV_STATE, STATE, TASK
+from tests.data.synthetic import write_dataset
 from tests.eval.support import make_predictor, save
 from tests.training.support import flags, run, series
 

@@ -14,10 +14,10 @@ from examples import pusht_flow
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.evaluation import EnvConfig
-from paceline.data.lerobot.writer import write_dataset
 from paceline.envs.interface import EpisodeStart
 from paceline.envs.registry import open_simulator
 from paceline.features import ACTION, ENV_STATE, STATE
+from tests.data.synthetic import write_dataset
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ALOHA = f"--config_path={EXAMPLES / 'aloha_transfer_cube.yaml'}"

@@ -8,10 +8,10 @@ import pytest
 from paceline.config.dataset import DatasetConfig
 from paceline.config.train import TrainConfig
 from paceline.data.lerobot.dataset import open_dataset
-from paceline.data.lerobot.writer import write_dataset
 from paceline.distributed.world import join_world
 from paceline.eval.validation import Validation
 from paceline.features import ACTION, ENV_STATE, STATE
+from tests.data.synthetic import all_stats, write_dataset
 from tests.eval.support import make_predictor
 
 LENGTH, EXECUTED = 150, 4
@@ -33,7 +33,7 @@ def scores_of(root, make, names=None):
     write_dataset(root, episodes, fps=10, names={ACTION: names} if names else {})
     source = DatasetConfig(root=str(root), eval_split=0.5)
     dataset = open_dataset(source)
-    predictor = make_predictor("act", dataset.features, dataset.stats)
+    predictor = make_predictor("act", dataset.features, all_stats(dataset))
     config = TrainConfig(predictor.policy.config, source, batch_size=64)
     assert config.policy.n_action_steps == EXECUTED
     with (

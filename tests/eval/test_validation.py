@@ -23,7 +23,7 @@ from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.inference.interface import Situation
 from paceline.rng import draw
 from paceline.training.run import train
-from tests.data.synthetic import make_dataset, make_episodes
+from tests.data.synthetic import all_stats, make_dataset, make_episodes
 from tests.eval.support import DRIFT, DRIFT_NAMES, make_predictor
 from tests.policies.tiny import TINY
 
@@ -45,7 +45,7 @@ def root(tmp_path_factory):
 def validate(root, folder, kind, stopping=lambda: False, **settings):
     source = DatasetConfig(root=str(root), eval_split=0.5)
     dataset = open_dataset(source)
-    predictor = make_predictor(kind, dataset.features, dataset.stats)
+    predictor = make_predictor(kind, dataset.features, all_stats(dataset))
     config = TrainConfig(predictor.policy.config, source, **settings)
     with (
         join_world("cpu") as world,

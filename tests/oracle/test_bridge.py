@@ -27,11 +27,10 @@ from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.codec import decode, encode
 from paceline.config.registry import POLICY_TYPES, config_class
-from paceline.data.lerobot.writer import write_dataset
 from paceline.data.sampler import EpochSampler
 from paceline.eval.simulation import CHOOSING_SEED
 from paceline.training.run import train
-from tests.data.synthetic import CAMERA, make_episodes
+from tests.data.synthetic import CAMERA, make_episodes, write_dataset
 from tests.policies.vla.tiny import features
 from tests.training.support import (
     around_steps,

@@ -10,7 +10,7 @@ from paceline.data.statistics import MOMENTS
 from paceline.data.transforms.augment import BATCHED
 from paceline.features import FeatureType, Windows, pad_key
 from tests.data.support import load, shared
-from tests.data.synthetic import CAMERA, make_dataset
+from tests.data.synthetic import CAMERA, all_stats, make_dataset
 
 pytestmark = pytest.mark.oracle
 
@@ -51,7 +51,7 @@ def compare(root, tmp_path, *, episodes=None, backend="torchcodec", count=12):
     for key, feature in ours.features.items():
         if feature.type is FeatureType.VISUAL:
             frames = torch.stack([theirs[index][key][-1] for index in indices.tolist()])
-            compare_camera_stats(ours.stats[key], theirs.meta.stats[key], frames)
+            compare_camera_stats(all_stats(ours)[key], theirs.meta.stats[key], frames)
         else:
             rows = np.asarray(theirs.hf_dataset.with_format("numpy")[key][:], dtype=np.float64)
             # Stored quantiles are pooled from each episode's, so ours come from the rows.
@@ -60,7 +60,7 @@ def compare(root, tmp_path, *, episodes=None, backend="torchcodec", count=12):
             }
             wanted |= {name: theirs.meta.stats[key][name] for name in MOMENTS}
             for name, values in wanted.items():
-                np.testing.assert_allclose(ours.stats[key][name], values, atol=1e-4, rtol=0)
+                np.testing.assert_allclose(all_stats(ours)[key][name], values, atol=1e-4, rtol=0)
 
 
 def compare_camera_stats(ours, stored, frames):

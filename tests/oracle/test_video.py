@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from paceline.data.findings import Unreadable
-from paceline.data.lerobot.writer import Encoding, write_video
+from paceline.data.lerobot.writer import Encoding
 from paceline.data.media.video import open_video
 from tests.data.support import decode_plainly
+from tests.data.synthetic import write_video
 from tests.data.videos import EDITS, FRAMES, KINDS, MATRICES, set_edits, set_matrix, write_kind
 
 pytestmark = pytest.mark.oracle

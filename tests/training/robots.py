@@ -4,10 +4,9 @@ import json
 
 import numpy as np
 
-from paceline.data.lerobot.writer import write_dataset
 from paceline.features import ACTION, STATE
 from tests.data.support import lossless
-from tests.data.synthetic import make_episodes
+from tests.data.synthetic import make_episodes, write_dataset
 
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
 JOINTS = ["pan", "lift", "roll", "grip"]

@@ -12,13 +12,13 @@ from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.config.evaluation import EnvConfig
 from paceline.data.interface import Inherited
 from paceline.data.lerobot.dataset import open_dataset
-from paceline.data.lerobot.writer import write_dataset
 from paceline.data.map_style.dataset import open_map_style
 from paceline.errors import UserError
 from paceline.eval.matching import compare_frame_rates
 from paceline.features import ACTION, STATE, Windows
 from paceline.images import resize
 from paceline.robot import Origin, Robot
+from tests.data.synthetic import write_dataset
 from tests.training.robots import (
     EPISODES,
     JOINTS,

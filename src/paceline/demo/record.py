@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.data.lerobot.writer import write_dataset
+from paceline.data.lerobot.writer import DatasetWriter
 from paceline.envs.demo import FPS, IMAGE, Discs
 from paceline.envs.interface import EpisodeStart
 from paceline.features import ACTION, STATE, TASK
@@ -16,13 +16,9 @@ from paceline.features import ACTION, STATE, TASK
 def record_demonstrations(root: Path, env: EnvConfig, seeds: Iterable[int]) -> Path:
     """Write a v3.0 video dataset with an episode for each seed."""
     simulator = Discs(env)
-    return write_dataset(
-        root,
-        (_demonstrate(simulator, seed) for seed in seeds),
-        fps=FPS,
-        names={STATE: ["x", "y"], ACTION: ["x", "y"]},
-        episodes_per_file=1000,
-    )
+    names = {STATE: ["x", "y"], ACTION: ["x", "y"]}
+    writer = DatasetWriter(root, FPS, names, episodes_per_file=1000)
+    return writer.write(_demonstrate(simulator, seed) for seed in seeds)
 
 
 def _demonstrate(simulator: Discs, seed: int) -> dict[str, Any]:

@@ -130,7 +130,6 @@ def _open_data(
             asked.dataset,
             rename_map=asked.rename_map | asked.policy.data_renames(),
             tolerance_s=asked.tolerance_s,
-            checks_renames=False,
             inherited=inherited,
         )
         check_frame_rate(asked, inherited, data.fps)

@@ -18,7 +18,6 @@ from PIL import Image
 from paceline.data.cache.folder import Cache, NotCached
 from paceline.data.cache.resident_frames import ResidentFrames
 from paceline.data.lerobot.cameras.frames import Frames
-from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.data.media import pictures
 from paceline.features import Windows
 from tests.data.support import (
@@ -33,7 +32,7 @@ from tests.data.support import (
     set_column,
     video_file,
 )
-from tests.data.synthetic import CAMERA
+from tests.data.synthetic import CAMERA, write_dataset, write_video
 
 FRAME_GB = 32 * 32 * 3 / 1e9
 

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.features import STATE, Windows
 from tests.data.support import (
     EPISODES,
@@ -32,7 +31,7 @@ from tests.data.support import (
     video_file,
     write_lines,
 )
-from tests.data.synthetic import CAMERA
+from tests.data.synthetic import CAMERA, all_stats, write_dataset, write_video
 
 
 def times(table):
@@ -295,7 +294,7 @@ def test_scalar_boolean_and_matrix_columns(tmp_path, notices):
     batch = dataset.samples(Windows(dict.fromkeys(extra))).gather(np.arange(12))
     assert batch["observation.grip"].tolist() == [[1.0], [0.0]] * 6
     assert batch["observation.pose"].tolist() == extra["observation.pose"].tolist()
-    assert dataset.stats["observation.pose"]["mean"].tolist() == [[33, 34, 35], [36, 37, 38]]
+    assert all_stats(dataset)["observation.pose"]["mean"].tolist() == [[33, 34, 35], [36, 37, 38]]
     assert len(notices("scalar column observation.grip")) == 1
 
 
@@ -326,7 +325,7 @@ def test_real_datasets_show_the_frames_of_a_plain_decode(name, frames):
     dataset = load(root, **pasted(refusal(root)) if name == "gr1_v20" else {})
     (camera,) = (key for key in dataset.features if "image" in key)
     samples = dataset.samples(Windows({camera: None}))
-    assert len(samples) == frames and all(np.isfinite(s["std"]).all() for s in dataset.stats.values())
+    assert len(samples) == frames and all(np.isfinite(s["std"]).all() for s in all_stats(dataset).values())
     got = samples.gather(np.array([9, 0, 4, 3]))[camera].permute(0, 2, 3, 1).numpy()
     if videos := sorted(root.rglob("*.mp4")):
         assert (got == decode_plainly(videos[0], 10)[[9, 0, 4, 3]]).all()

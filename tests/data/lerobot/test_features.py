@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.config.dataset import MixedSourceConfig
-from paceline.data.lerobot.writer import write_dataset
+from paceline.config.dataset import DatasetConfig, MixedSourceConfig
+from paceline.data.lerobot.check import check_dataset
 from paceline.features import STATE, Windows
 from tests.data.support import (
     EPISODES,
@@ -19,7 +19,7 @@ from tests.data.support import (
     rows_of,
     video_file,
 )
-from tests.data.synthetic import CAMERA, make_episodes
+from tests.data.synthetic import CAMERA, all_stats, make_episodes, write_dataset
 
 OPENPI = {"state": STATE, "image": CAMERA, "actions": "action"}
 
@@ -71,8 +71,8 @@ def test_an_unused_state_is_pointed_out(tmp_path, notices):
 def test_renamed_features_keep_their_statistics_and_may_swap(v3, clean):
     dataset = load(v3, {STATE: "action", "action": STATE, CAMERA: "observation.images.left"})
     assert list(dataset.features) == ["action", "observation.images.left", STATE]
-    np.testing.assert_array_equal(dataset.stats["action"]["mean"], clean.stats[STATE]["mean"])
-    assert dataset.stats["observation.images.left"]["std"].shape == (3, 1, 1)
+    np.testing.assert_array_equal(all_stats(dataset)["action"]["mean"], all_stats(clean)[STATE]["mean"])
+    assert all_stats(dataset)["observation.images.left"]["std"].shape == (3, 1, 1)
 
 
 def test_names_that_match_nothing_or_collide(v3, notices):
@@ -80,7 +80,9 @@ def test_names_that_match_nothing_or_collide(v3, notices):
     assert "names wrist, which is no feature" in refusal(v3, drop_features=["wrist"])
     assert "the same name, action" in refusal(v3, rename_map={STATE: "action"})
     load(v3, {"pixels": CAMERA}, video_backend="torchcodec")
-    assert notices("--rename_map names pixels") and notices("decoded with PyAV, not with torchcodec")
+    assert notices("decoded with PyAV, not with torchcodec")
+    assert check_dataset(DatasetConfig(root=str(v3)), rename_map={"pixels": CAMERA}).trainable
+    assert notices("--rename_map names pixels")
 
 
 @pytest.mark.parametrize("cache_gb", [0, 1])
@@ -108,7 +110,7 @@ def test_weights_set_the_shares_of_the_stream(v2, v3):
     samples = dataset.samples(Windows({"action": None}))
     tasks = samples.gather(samples.sampler(0).take(0, 48))["task"]
     assert tasks.count("pour") == 36 and tasks[:18].count("pour") < 18
-    assert_describes(dataset.stats["action"], rows_of(EPISODES[1:], "action"))
+    assert_describes(all_stats(dataset)["action"], rows_of(EPISODES[1:], "action"))
 
 
 def test_each_dataset_holds_out_its_own_episodes(v2, v3):

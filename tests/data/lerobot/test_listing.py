@@ -10,7 +10,6 @@ import pytest
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data.lerobot.check import check_dataset
-from paceline.data.lerobot.writer import write_video
 from paceline.features import STATE
 from tests.data.support import (
     EPISODES,
@@ -29,7 +28,7 @@ from tests.data.support import (
     set_column,
     video_file,
 )
-from tests.data.synthetic import CAMERA
+from tests.data.synthetic import CAMERA, write_video
 from tests.mock_hub import serve_hub
 
 VIDEO = f"videos/{CAMERA}"

@@ -10,7 +10,6 @@ from huggingface_hub import snapshot_download
 from paceline.cli.main import main
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.data.lerobot.check import check_dataset
-from paceline.data.lerobot.writer import write_dataset, write_video
 from paceline.features import STATE
 from tests.data.support import (
     EPISODES,
@@ -36,7 +35,7 @@ from tests.data.support import (
     video_file,
     write_lines,
 )
-from tests.data.synthetic import CAMERA
+from tests.data.synthetic import CAMERA, all_stats, write_dataset, write_video
 from tests.mock_hub import serve_hub
 
 VIDEO = f"videos/{CAMERA}/chunk-000/file-000.mp4"
@@ -118,7 +117,7 @@ def test_statistics_that_are_too_wide(v3, notices):
     with edit_json(v3 / "meta/stats.json") as stats:
         stats[STATE] |= {"min": [-180] * 4, "max": [180] * 4, "mean": [40] * 4, "std": [60] * 4}
         stats["action"] |= {"min": [-99] * 3, "max": [99] * 3}
-    assert_describes(load(v3).stats[STATE], rows_of(EPISODES, STATE))
+    assert_describes(all_stats(load(v3))[STATE], rows_of(EPISODES, STATE))
     assert len(notices("don't fit its rows")) == 2 and notices("action is constant")
 
 

@@ -13,7 +13,6 @@ from PIL import ExifTags, Image
 
 from paceline.data.lerobot.cameras.timing import Timeline
 from paceline.data.lerobot.catalog import Span
-from paceline.data.lerobot.writer import write_video
 from paceline.errors import UserError
 from paceline.features import Windows
 from tests.data.support import (
@@ -30,7 +29,7 @@ from tests.data.support import (
     set_column,
     video_file,
 )
-from tests.data.synthetic import CAMERA, make_episodes, make_frames
+from tests.data.synthetic import CAMERA, make_episodes, make_frames, write_video
 from tests.data.videos import MATRICES, set_edits, set_matrix
 
 WRIST = "observation.images.wrist"

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
-from paceline.data.lerobot.writer import write_video
 from paceline.errors import UserError
 from paceline.features import STATE, Windows
 from tests.data.support import (
@@ -33,7 +32,7 @@ from tests.data.support import (
     table_file,
     video_file,
 )
-from tests.data.synthetic import CAMERA
+from tests.data.synthetic import CAMERA, all_stats, write_video
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -154,7 +153,7 @@ def test_non_finite_rows_matter_only_where_they_are_read(v3):
     set_cell(v3, STATE, 2, 0, [math.nan] * 4)
     dataset = load(v3, eval_split=0.0, exclude_episodes=[0])
     assert len(dataset.samples(Windows({"action": None}))) == 24
-    assert np.isfinite(dataset.stats[STATE]["std"]).all()
+    assert np.isfinite(all_stats(dataset)[STATE]["std"]).all()
 
 
 @pytest.mark.parametrize(("values", "problem"), [(None, "isn't there"), ("text", "but holds string")])

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from paceline.data.findings import Unreadable
 from paceline.data.lerobot.cameras.timing import Timeline
 from paceline.data.lerobot.catalog import Span
-from paceline.data.lerobot.writer import Encoding, write_video
+from paceline.data.lerobot.writer import Encoding
 from paceline.data.media import video
 from paceline.data.media.mp4 import read_packets
 from tests.data.support import decode_plainly
+from tests.data.synthetic import write_video
 from tests.data.videos import EDITS, FRAMES, KINDS, MATRICES, set_edits, set_matrix, write_kind
 
 seeded = settings(derandomize=True, deadline=None, max_examples=15, database=None)

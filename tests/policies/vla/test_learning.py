@@ -12,7 +12,6 @@ import torch
 from paceline.cli.flags import parse_eval
 from paceline.compat.pretrained import save_pretrained
 from paceline.config.evaluation import EnvConfig
-from paceline.data.lerobot.writer import write_dataset
 from paceline.envs.demo import IMAGE, Discs
 from paceline.envs.interface import EpisodeStart
 from paceline.eval.run import evaluate
@@ -20,6 +19,7 @@ from paceline.features import ACTION, STATE, TASK
 from paceline.policies.flow.blocks import Projection
 from paceline.policies.smolvla.config import SmolVLAConfig
 from paceline.policies.smolvla.model import vlm_name
+from tests.data.synthetic import write_dataset
 from tests.device.support import build_plain
 from tests.policies.vla.runs import load
 from tests.policies.vla.tiny import features, make_stats, write_vlm

@@ -11,7 +11,7 @@ from paceline.data.lerobot import stored_stats
 from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.cameras.clips import Clip
 from paceline.data.lerobot.joints import match_joints
-from paceline.data.lerobot.mixing import check_flags_matched, shared_features
+from paceline.data.lerobot.mixing import check_flags_matched, shared_features, warn_of_unmatched
 from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.table import Table, load_table
 from paceline.data.prefetch import on_all_cores
@@ -70,7 +70,7 @@ def check_dataset(
     if len(sources) == len(config.each_source()):
         together = Findings(config)
         for check in (
-            lambda: check_flags_matched(config, rename_map or {}, sources),
+            lambda: check_flags_matched(config, sources),
             lambda: (shared_features(sources, config.image_size), match_joints(sources, config, Robot())),
         ):
             try:
@@ -78,6 +78,7 @@ def check_dataset(
             except UserError as error:
                 together.fault("conflict", str(error), "")
         report.add(together)
+        warn_of_unmatched(rename_map or {}, {name for source in sources for name in source.known_names})
     return report
 
 

@@ -37,7 +37,6 @@ def open_dataset(
     *,
     rename_map: Mapping[str, str] | None = None,
     tolerance_s: float = 1e-4,
-    checks_renames: bool = True,
     inherited: Inherited | None = None,
 ) -> "LeRobotDataset":
     """Read the metadata and the rows. Cameras are left alone until `samples` asks for them."""
@@ -51,7 +50,7 @@ def open_dataset(
         open_source(source, config, rename_map or {}, inherited.robot_for(number, len(each)))
         for number, source in enumerate(each)
     ]
-    check_flags_matched(config, (rename_map or {}) if checks_renames else {}, sources)
+    check_flags_matched(config, sources)
     _report(sources)
     check_limits(sources)  # before anything is made for each joint
     features = shared_features(sources, config.image_size)
@@ -118,10 +117,6 @@ class LeRobotDataset(Dataset):
 
     def names(self, key: str) -> list[str]:
         return self._sources[0].specs[key].joints
-
-    @property
-    def stats(self) -> Stats:
-        return self.stats_of(self.features)
 
     def stats_of(self, keys: Iterable[str]) -> Stats:
         """Held-out episodes have the training episodes'."""

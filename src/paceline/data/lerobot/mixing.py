@@ -59,7 +59,7 @@ def shared_features(sources: list[Source], image_size: tuple[int, int] | None) -
     return shared
 
 
-def check_flags_matched(config: DatasetConfig, rename_map: Mapping[str, str], sources: list[Source]) -> None:
+def check_flags_matched(config: DatasetConfig, sources: list[Source]) -> None:
     """A name that matches no feature is most likely mistyped."""
     everywhere = {name for source in sources for name in source.known_names}
     _require(everywhere, config.drop_features, "--dataset.drop_features")
@@ -69,7 +69,6 @@ def check_flags_matched(config: DatasetConfig, rename_map: Mapping[str, str], so
                 _require(
                     source.known_names, getattr(source.config, field), f"{field} of {source.findings.name}"
                 )
-    warn_of_unmatched(rename_map, everywhere)
 
 
 def warn_of_unmatched(rename_map: Mapping[str, str], known: set[str]) -> None:

@@ -1,26 +1,24 @@
 """Writes episodes as a LeRobot v3.0 dataset."""
 
-import io
 import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
+from paceline.data.lerobot.catalog import STANDARD_PATHS
 from paceline.data.statistics import pixel_histogram, pixel_stats, vector_stats
 from paceline.errors import UserError
 from paceline.features import TASK
 
-_DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+_DATA_PATH, _VIDEO_PATH = STANDARD_PATHS[3]
 _FILES_PER_CHUNK = 1000
 _BOOKKEEPING = ("frame_index", "episode_index", "index", "task_index")
 
@@ -36,41 +34,7 @@ class Encoding:
     options: Mapping[str, str] = field(default_factory=lambda: {"g": "2", "crf": "18", "preset": "veryfast"})
 
 
-def write_dataset(
-    root: str | Path,
-    episodes: Iterable[Episode],
-    *,
-    fps: int,
-    storage: Literal["video", "png"] = "video",
-    names: Mapping[str, Sequence[str]] | None = None,
-    encoding: Encoding | None = None,
-    episodes_per_file: int = 100,
-) -> Path:
-    """Write a new dataset, and return its folder.
-
-    An episode maps "task" to its text and each feature to an array (T, …); images are uint8 (T, H, W, 3).
-    `names` gives the names of a feature's joints.
-    """
-    root = Path(root)
-    if root.exists() and any(root.iterdir()):
-        raise UserError(f"{root} isn't empty. Write the dataset to a new folder.")
-    writer = _Writer(root, fps, storage, names or {}, encoding or Encoding())
-    for number, group in itertools.groupby(enumerate(episodes), lambda pair: pair[0] // episodes_per_file):
-        writer.write_files(number, (episode for _, episode in group))
-    if not writer.records:
-        raise UserError(f"There are no episodes to write to {root}. Record at least one.")
-    writer.write_metadata()
-    return root
-
-
-def write_video(path: Path, frames: Iterable[np.ndarray], fps: float, encoding: Encoding) -> None:
-    """Encode uint8 frames (H, W, 3) at a constant rate."""
-    video = _Video(path, fps, encoding)
-    video.append(frames)
-    video.close()
-
-
-class _Video:
+class VideoFile:
     def __init__(self, path: Path, fps: float, encoding: Encoding) -> None:
         self.frames = 0
         self._container = av.open(str(_with_folder(path)), "w")
@@ -94,11 +58,16 @@ class _Video:
         self._container.close()
 
 
-class _Writer:
-    def __init__(
-        self, root: Path, fps: int, storage: str, names: Mapping[str, Sequence[str]], encoding: Encoding
-    ) -> None:
-        self.root, self.fps, self.storage, self.names, self.encoding = root, fps, storage, names, encoding
+@dataclass
+class DatasetWriter:
+    root: Path
+    fps: int
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Of each feature's joints."""
+    encoding: Encoding = field(default_factory=Encoding)
+    episodes_per_file: int = 100
+
+    def __post_init__(self) -> None:
         self.records: list[dict[str, Any]] = []
         self.frames = 0
         self.tasks: dict[str, int] = {}
@@ -106,11 +75,22 @@ class _Writer:
         self.vectors: dict[str, list[np.ndarray]] = {}
         self.histograms: dict[str, np.ndarray] = {}
 
-    def write_files(self, number: int, episodes: Iterable[Episode]) -> None:
+    def write(self, episodes: Iterable[Episode]) -> Path:
+        """An episode maps "task" to its text and each feature to an array (T, …); images are uint8 (T, H, W, 3)."""
+        if self.root.exists() and any(self.root.iterdir()):
+            raise UserError(f"{self.root} isn't empty. Write the dataset to a new folder.")
+        for number, group in itertools.groupby(enumerate(episodes), lambda e: e[0] // self.episodes_per_file):
+            self._write_files(number, (episode for _, episode in group))
+        if not self.records:
+            raise UserError(f"There are no episodes to write to {self.root}. Record at least one.")
+        self._write_metadata()
+        return self.root
+
+    def _write_files(self, number: int, episodes: Iterable[Episode]) -> None:
         """One table, and one video for each camera, holding these episodes end to end."""
         chunk, file = divmod(number, _FILES_PER_CHUNK)
         place = {"chunk_index": chunk, "file_index": file}
-        videos: dict[str, _Video] = {}
+        videos: dict[str, VideoFile] = {}
         tables = [self._add(episode, place, videos) for episode in episodes]
         for video in videos.values():
             video.close()
@@ -118,7 +98,7 @@ class _Writer:
             for table in tables:
                 out.write_table(table)
 
-    def _add(self, episode: Episode, place: dict[str, int], videos: dict[str, _Video]) -> pa.Table:
+    def _add(self, episode: Episode, place: dict[str, int], videos: dict[str, VideoFile]) -> pa.Table:
         arrays = {key: np.asarray(value) for key, value in episode.items() if key != TASK}
         length = len(next(iter(arrays.values())))
         number, steps = len(self.records), np.arange(length)
@@ -141,18 +121,16 @@ class _Writer:
         record |= {"dataset_from_index": self.frames, "dataset_to_index": self.frames + length}
         columns = {}
         for key, values in arrays.items():
-            kind = features[key]["dtype"]
-            if kind not in ("image", "video"):
+            if is_camera(values):
+                self.histograms[key] = self.histograms.get(key, 0) + pixel_histogram(values)
+            else:
                 self.vectors.setdefault(key, []).append(values.reshape(length, *features[key]["shape"]))
-                columns[key] = _vector_column(values)
-                continue
-            self.histograms[key] = self.histograms.get(key, 0) + pixel_histogram(values)
-            if kind == "image":
-                columns[key] = _png_column(values)
+            if features[key]["dtype"] != "video":
+                columns[key] = self._column(values)
                 continue
             if key not in videos:
                 path = self.root / _VIDEO_PATH.format(video_key=key, **place)
-                videos[key] = _Video(path, self.fps, self.encoding)
+                videos[key] = VideoFile(path, self.fps, self.encoding)
             start = videos[key].frames
             videos[key].append(values)
             span = {"from_timestamp": start / self.fps, "to_timestamp": (start + length) / self.fps}
@@ -163,12 +141,9 @@ class _Writer:
 
     def _declare(self, key: str, values: np.ndarray) -> dict[str, Any]:
         shape = list(values.shape[1:]) or [1]
-        if values.dtype != np.uint8 or values.ndim != 4:
+        if not is_camera(values):
             names = list(self.names[key]) if key in self.names else None
             return {"dtype": values.dtype.name, "shape": shape, "names": names}
-        image = {"shape": shape, "names": ["height", "width", "channels"]}
-        if self.storage == "png":
-            return {"dtype": "image", **image}
         info = {
             "video.height": shape[0],
             "video.width": shape[1],
@@ -179,9 +154,16 @@ class _Writer:
             "video.is_depth_map": False,
             "has_audio": False,
         }
-        return {"dtype": "video", **image, "info": info}
+        return {"dtype": "video", "shape": shape, "names": ["height", "width", "channels"], "info": info}
 
-    def write_metadata(self) -> None:
+    def _column(self, values: np.ndarray) -> pa.Array:
+        column = pa.array(values.ravel())
+        if values.shape[1:] != (1,):  # LeRobot stores a single number as a scalar
+            for width in reversed(values.shape[1:]):
+                column = pa.FixedSizeListArray.from_arrays(column, width)
+        return column
+
+    def _write_metadata(self) -> None:
         meta = self.root / "meta"
         episodes = _with_folder(meta / "episodes/chunk-000/file-000.parquet")
         pq.write_table(pa.Table.from_pylist(self.records), episodes)
@@ -218,21 +200,8 @@ def _with_folder(path: Path) -> Path:
     return path
 
 
-def _vector_column(values: np.ndarray) -> pa.Array:
-    column = pa.array(values.ravel())
-    if values.shape[1:] != (1,):  # LeRobot stores a single number as a scalar
-        for width in reversed(values.shape[1:]):
-            column = pa.FixedSizeListArray.from_arrays(column, width)
-    return column
-
-
-def _png_column(frames: np.ndarray) -> pa.Array:
-    cells = []
-    for pixels in frames:
-        buffer = io.BytesIO()
-        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
-        cells.append({"bytes": buffer.getvalue(), "path": None})
-    return pa.array(cells, pa.struct([("bytes", pa.binary()), ("path", pa.string())]))
+def is_camera(values: np.ndarray) -> bool:
+    return values.dtype == np.uint8 and values.ndim == 4
 
 
 def _task_table(tasks: list[str]) -> pa.Table:
