@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from paceline.compat.pretrained import Pretrained, save_pretrained
 from paceline.config.policy import PolicyConfig
 from paceline.features import Stats
+from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.pretrained import pack_tokenizer
 from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
@@ -37,7 +39,7 @@ class Format:
 
     def load_processor(self, saved: Pretrained, config: Any, device: str) -> Processor:
         """For inference. Its `config` is the one to build the model from."""
-        return saved.with_tokenizer(config).build_processor(saved.stats)
+        return config.build_processor(saved.stats)
 
     def save(self, folder: Path, policy: Any, weights: Mapping[str, Tensor], processor: Any) -> None:
         save_pretrained(folder, policy.config, weights, processor.stats)
@@ -47,8 +49,19 @@ class TokenizerFormat(Format):
     """With a copy of the tokenizer."""
 
     def processor_files(self, config: Any, start: Pretrained | None, keep_stats: bool, resumes: bool) -> Any:
-        return pack_tokenizer(start.with_tokenizer(config) if start else config)
+        return pack_tokenizer(with_tokenizer(start, config) if start else config)
 
     def processor(self, config: Any, stats: Stats, files: Any) -> Processor:
         config.tokenizer_files = files  # in place, since the evaluator shares this config
         return config.build_processor(stats)
+
+    def load_processor(self, saved: Pretrained, config: Any, device: str) -> Processor:
+        return with_tokenizer(saved, config).build_processor(saved.stats)
+
+
+def with_tokenizer(saved: Pretrained, config: FlowConfig) -> FlowConfig:
+    """`config` with the tokenizer that the checkpoint carries, unless it names another."""
+    if not isinstance(theirs := saved.config, FlowConfig):
+        return config
+    files = theirs.tokenizer_files if config.tokenizer == theirs.tokenizer else None
+    return replace(config, tokenizer_files=files)

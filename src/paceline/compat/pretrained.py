@@ -79,14 +79,6 @@ class Pretrained:
         base.fetch_tensors()
         return base.folder
 
-    def with_tokenizer(self, config: PolicyConfig) -> PolicyConfig:
-        """`config` with the tokenizer that this checkpoint carries, unless it names another."""
-        saved = self.config
-        if isinstance(config, FlowConfig) and isinstance(saved, FlowConfig):
-            files = saved.tokenizer_files if config.tokenizer == saved.tokenizer else None
-            return replace(config, tokenizer_files=files)
-        return config
-
     def fetch_tensors(self) -> None:
         needed = [*weight_files(self.folder), *(self.processing.stat_files if self.processing else ())]
         if self.repo_id is not None and not all(path.exists() for path in needed):

@@ -8,6 +8,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from paceline.compat.formats import with_tokenizer
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.upload import upload_policy
 from paceline.config.train import TrainConfig
@@ -71,8 +72,8 @@ def test_the_tokenizer_and_shards_pass_through_the_hub(tmp_path, monkeypatch):
 
 def test_a_tokenizer_that_the_user_names_replaces_the_carried_one(tmp_path, vlm):
     saved = read_pretrained(write_base(tmp_path / "base", "pi0", vlm))
-    assert saved.with_tokenizer(tiny_config("pi0", vlm)).tokenizer_files
-    assert saved.with_tokenizer(tiny_config("pi0", "me/other")).tokenizer_files is None
+    assert with_tokenizer(saved, tiny_config("pi0", vlm)).tokenizer_files
+    assert with_tokenizer(saved, tiny_config("pi0", "me/other")).tokenizer_files is None
 
 
 def test_what_pi05_lacks_is_refused_in_its_file_and_idle_fields_are_not(tmp_path, vlm):
