@@ -169,7 +169,7 @@ def mixing(folder, *sources):
     return [*flags("", folder, "--steps=2", RESIZE)[1:], as_flag("dataset.sources", listed)]
 
 
-def test_a_mixture_matches_joints_and_each_of_its_robots_gets_its_own(tmp_path, data):
+def test_a_mixture_matches_joints_and_each_of_its_robots_gets_its_own(tmp_path, data, caplog):
     def form(episode):
         return renamed(FRONT)(shuffled(episode))
 
@@ -185,8 +185,9 @@ def test_a_mixture_matches_joints_and_each_of_its_robots_gets_its_own(tmp_path, 
     alike = run(mixing(tmp_path / "alike", {"root": data}, {"root": record_shuffled(tmp_path / "third")}))
     np.testing.assert_array_equal(act(alike, first_frame(shuffled), source=1), expected[SHUFFLE])
     np.testing.assert_array_equal(act(alike, first_frame(), source=0), expected)
-    with pytest.raises(UserError, match=r"fit several.*source=N"):
-        act(alike, first_frame())
+    assert "source=N" not in caplog.text
+    np.testing.assert_array_equal(act(alike, first_frame()), expected)
+    assert "source=N" in caplog.text
     with pytest.raises(UserError, match="trained on 2 datasets"):
         act(alike, first_frame(), source=2)
 

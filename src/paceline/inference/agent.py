@@ -84,11 +84,6 @@ class Agent:
             )
         translator = self._translator or Translator(self.config, self._robot, observation)
         frame = self._frame(observation, translator)
-        if translator.is_ambiguous:
-            raise UserError(
-                "These names fit several of the datasets that the policy was trained on, whose joints or cameras "
-                "are in different orders. Say which robot this is: load_policy(…, source=N)."
-            )
         self._translator = translator
         self._history.extend([frame] * (1 if self._history else history_depth(self.config)))
         if not self._queue:

@@ -1,5 +1,6 @@
 """Between a robot's or a simulator's own observations and actions, and the policy's: what training did to the data."""
 
+import logging
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,6 +11,8 @@ from paceline.config.policy import PolicyConfig
 from paceline.features import ACTION, Observation
 from paceline.images import resize
 from paceline.robot import Origin, Recording, Robot
+
+logger = logging.getLogger(__name__)
 
 
 def observed_keys(config: PolicyConfig) -> list[str]:
@@ -32,8 +35,12 @@ class Translator:
         keys = observed_keys(config)
         actions = [name for origin in robot.origins(ACTION) for name in origin.columns]
         reading, *others = robot.readings([*offered, *actions], [*keys, ACTION], rename_map)
-        self.is_ambiguous = any(_effect(other) != _effect(reading) for other in others)
-        """The names fit several of a mixture's datasets, which were read in different ways. The first applies."""
+        if any(_effect(other) != _effect(reading) for other in others):
+            # Arrays carry no names, so a mixture's policy has one order: here, in eval and in LeRobot.
+            logger.warning(
+                "The policy's datasets order their joints or cameras differently, and it takes the first one's "
+                "order. For the robot of another, use load_policy(…, source=N)."
+            )
         self.action = reading.pop(ACTION, Origin({}))
         self.origins = reading
         self.missing = [key for key in keys if key not in reading]
