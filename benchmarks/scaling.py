@@ -1,4 +1,4 @@
-"""Full ACT on several ranks: memory under FSDP, speed on two ranks, and an estimate for 8 to 256 GPUs.
+"""Full ACT on several ranks: memory under FSDP, and speed on two ranks.
 
 python -m benchmarks.scaling [memory] [speed] [--rounds=3] [--batch=8]
 """
@@ -17,10 +17,6 @@ from benchmarks import harness
 PHASES = ("forward", "backward", "optimizer")
 ACT = ["--policy.type=act", "--policy.pretrained_backbone_weights=null", "--policy.device=cpu"]
 ONE_STEP = [f"--dataset.root={harness.DATA / 'pusht_png_v30'}", "--batch_size=1", "--steps=1"]
-
-# The estimate's assumptions: H100s, eight to a machine, with one 400 Gb/s port each or one for all.
-PEAK_TFLOPS, ASSUMED_MFU, GPUS_PER_MACHINE, HOP_S = 989, 0.10, 8, 10e-6
-NVLINK_GB_S, NETWORKS_GB_S = 350, {"3.2 Tb/s": 350, "400 Gb/s": 45, "100 Gb/s": 11}
 
 
 def report_bytes(flags):
@@ -41,7 +37,7 @@ def report_bytes(flags):
             storages = {(held := local(each).untyped_storage()).data_ptr(): held.nbytes() for each in tensors}
         sizes = world.gather(sum(storages.values()))
         if world.is_main:
-            harness.report(most_bytes=max(sizes), gradient_bytes=4 * sum(each.numel() for each in weights))
+            harness.report(most_bytes=max(sizes))
         step(optimizer, *arguments, **keywords)
 
     with join_world("cpu") as world, mock.patch.object(Optimizer, "step", weigh):
@@ -72,22 +68,19 @@ def memory():
         print(
             f"  FSDP on {ranks}: at most {most / 1e6:.1f} MB a rank, {most * ranks / whole['most_bytes']:.3f} of 1/N"
         )
-    return whole["gradient_bytes"]
 
 
 def timed_run(ranks, batch):
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--dataset.root={harness.DATA / 'g1_v30'}", f"--batch_size={batch}", f"--nproc={ranks}"]
-        flags += ["--steps=4", "--log_freq=1", "--save_checkpoint=false", "--profiler.peak_tflops=1"]
+        flags += ["--steps=4", "--log_freq=1", "--save_checkpoint=false"]
         command = ("-m", "paceline", "train", *ACT, *flags, f"--output_dir={folder}")
         harness.run("paceline", *command, env={"OMP_NUM_THREADS": "1"})
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[2:]]
     step_s = statistics.mean(row["step_s"] for row in rows)
     return {
         "samples_per_s": ranks * batch / step_s,
-        "backward_share": statistics.mean(row["time/backward_s"] / row["step_s"] for row in rows),
         **{f"{phase}_s": statistics.mean(row[f"time/{phase}_s"] for row in rows) for phase in PHASES},
-        "gflop_per_sample": 1e3 * rows[0]["tflops"] * rows[0]["step_s"] / batch,
     }
 
 
@@ -109,28 +102,6 @@ def speed(rounds, batch):
     ratio = harness.median_ratio(two, one, "samples_per_s")
     print(f"Two one-thread ranks: {rates[0]:.3f} samples/s against {rates[1]:.3f} on one; ratio {ratio:.2f}")
     print(f"Two unconnected runs at once: ratio {harness.median_ratio(pair, one, 'samples_per_s'):.2f}")
-    return harness.median(one, "gflop_per_sample"), harness.median(one, "backward_share")
-
-
-def estimate(gradient_bytes, gflop_per_sample, backward_share, batch=8):
-    """A ring all-reduce, of which only the part that outlasts the backward pass lengthens the step."""
-    compute_s = batch * gflop_per_sample / 1e3 / (PEAK_TFLOPS * ASSUMED_MFU)
-    print(
-        f"\nMeasured: {gradient_bytes / 1e6:.0f} MB of gradients, {gflop_per_sample:.0f} GFLOP a sample, ",
-        end="",
-    )
-    print(
-        f"{backward_share:.0%} of a step in backward. Assumed: {1e3 * compute_s:.1f} ms a step at batch {batch}."
-    )
-    print(f"| GPUs | {' | '.join(NETWORKS_GB_S)} |\n|---|{'---|' * len(NETWORKS_GB_S)}")
-    for gpus in (8, 16, 32, 64, 128, 256):
-        cells, machines = [], gpus // GPUS_PER_MACHINE
-        for network in NETWORKS_GB_S.values():
-            bandwidth = 1e9 * (NVLINK_GB_S if machines == 1 else network)
-            reduce_s = 2 * (gpus - 1) / gpus * gradient_bytes / bandwidth + 2 * (gpus - 1) * HOP_S
-            step_s = compute_s + max(0, reduce_s - backward_share * compute_s)
-            cells.append(f"{gpus * batch / step_s:,.0f} ({compute_s / step_s:.0%})")
-        print(f"| {gpus} | {' | '.join(cells)} |")
 
 
 def main():
@@ -140,10 +111,10 @@ def main():
     parser.add_argument("--batch", type=int, default=8, help="samples on each rank")
     options = parser.parse_args()
     harness.print_hardware()
-    gradient_bytes = memory() if "memory" in options.parts else None
-    timings = speed(options.rounds, options.batch) if "speed" in options.parts else None
-    if gradient_bytes and timings:
-        estimate(gradient_bytes, *timings)
+    if "memory" in options.parts:
+        memory()
+    if "speed" in options.parts:
+        speed(options.rounds, options.batch)
 
 
 if __name__ == "__main__":
