@@ -73,6 +73,22 @@ def test_a_job_that_would_fail_is_refused_before_it_queues(flag, message):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env.type=gym", "needs a Gymnasium id"),
+        ("--env.type=demo --env.obs_type=pixels", "doesn't take --env.obs_type"),
+        ("--env.type=gym --env.task=A-v0 --env.visualization_width=99", "take --env.visualization_width"),
+    ],
+)
+def test_a_simulators_settings_are_checked_before_it_queues_and_without_its_package(
+    flags, message, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "paceline.envs.gym", None)
+    with pytest.raises(UserError, match=message):
+        write(*flags.split())
+
+
 def test_submitting_without_slurm(monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match="there is no sbatch here"):

@@ -24,7 +24,7 @@ from paceline.config.registry import config_class, import_config_class
 from paceline.config.schema import Setting, alternatives, retired, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
-from paceline.envs.registry import simulator_names
+from paceline.envs.registry import check_settings, simulator_names
 from paceline.errors import UserError
 from paceline.launch.accelerate import launcher_settings
 from paceline.launch.placement import find_placement
@@ -135,6 +135,8 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     # A bridged policy's nested sections are LeRobot's own classes, with their own checks.
     with refusals(policy_class.type) if issubclass(policy_class, BridgedConfig) else contextlib.nullcontext():
         config: Any = decode(cls, dotted.nest(values))
+    if config.env is not None:
+        check_settings(config.env)
     settle_idle(config, known, flags, written)
     if "policy.use_amp" in flags and not config.policy.use_amp and not _has_precision(config):
         config.accelerator.mixed_precision = "no"

@@ -8,15 +8,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import (
-    OPTIONAL_SETTINGS,
-    EpisodeStart,
-    Outcome,
-    Simulator,
-    SimulatorSpec,
-    Task,
-    camera,
-)
+from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.opengl import select_egl_device
 from paceline.envs.packaged import SIZE_KWARGS, make_unwrapped, offered
 from paceline.errors import UserError
@@ -31,8 +23,6 @@ _OBS_TYPES = {"pixels_agent_pos": (TOP, STATE), "pixels": (TOP,)}
 
 
 class Aloha(Simulator):
-    settings = OPTIONAL_SETTINGS
-
     def __init__(self, config: EnvConfig) -> None:
         if sys.platform == "linux":
             os.environ.setdefault("MUJOCO_GL", "egl")

@@ -27,7 +27,6 @@ _TABLE, _RED, _BLUE, _CURSOR = (236, 236, 230), (220, 50, 47), (38, 110, 220), (
 
 
 class Discs(Simulator):
-    settings = ("task", "kwargs")
     in_process = True
 
     def __init__(self, config: EnvConfig) -> None:

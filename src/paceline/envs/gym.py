@@ -35,13 +35,8 @@ def make(gym_id: str, **kwargs: Any) -> Any:
 
 
 class GymSimulator(Simulator):
-    settings = ("task", "kwargs")
-
     def __init__(self, config: EnvConfig) -> None:
-        if not config.task:
-            raise UserError(
-                "--env.type=gym needs a Gymnasium id. Pass --env.task=ID or --env.task=module:ID."
-            )
+        assert config.task  # see `check_settings`
         if ":" in config.task and str(Path.cwd()) not in sys.path:
             sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides no library
         select_egl_device()

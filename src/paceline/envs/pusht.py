@@ -6,15 +6,7 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import (
-    OPTIONAL_SETTINGS,
-    EpisodeStart,
-    Outcome,
-    Simulator,
-    SimulatorSpec,
-    Task,
-    camera,
-)
+from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.packaged import SIZE_KWARGS, make_unwrapped, offered
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
@@ -28,8 +20,6 @@ _OBS_TYPES = {
 
 
 class PushT(Simulator):
-    settings = OPTIONAL_SETTINGS
-
     def __init__(self, config: EnvConfig) -> None:
         # It steps in the mode that costs least, and is switched to another for each observation.
         self.env = make_unwrapped(config, [_TASK], (384, 384), obs_type="state")

@@ -1,7 +1,7 @@
 """The simulators by the name that follows --env.type. Each is imported when it is first asked for."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.metadata import EntryPoint, entry_points
 
 from paceline.config.evaluation import EnvConfig
@@ -16,6 +16,13 @@ _BUILT_IN = (
     EntryPoint("demo", "paceline.envs.demo:Discs", GROUP),
     EntryPoint("gym", "paceline.envs.gym:GymSimulator [gym]", GROUP),
 )
+# Here and not on the classes, so that the flags are checked without importing a simulator.
+_BUILT_IN_SETTINGS = {
+    "pusht": OPTIONAL_SETTINGS,
+    "aloha": OPTIONAL_SETTINGS,
+    "demo": ("task", "kwargs"),
+    "gym": ("task", "kwargs"),
+}
 
 
 def simulator_names() -> list[str]:
@@ -36,8 +43,18 @@ def find_simulator(name: str) -> EntryPoint:
     return found[0]
 
 
+def check_settings(config: EnvConfig, declared: Collection[str] = OPTIONAL_SETTINGS) -> None:
+    """Refuse what the simulator doesn't read. Another package's has `declared` that, once it is imported."""
+    taken = _BUILT_IN_SETTINGS.get(config.type, declared)
+    for name in OPTIONAL_SETTINGS:
+        if name not in taken and getattr(config, name) not in (None, {}):
+            other = ", or use --env.kwargs" if "kwargs" in taken else ""
+            raise UserError(f"--env.type={config.type} doesn't take --env.{name}. Leave it out{other}.")
+    if config.type == "gym" and not config.task:
+        raise UserError("--env.type=gym needs a Gymnasium id. Pass --env.task=ID or --env.task=module:ID.")
+
+
 def simulator_class(config: EnvConfig) -> type[Simulator]:
-    """Refuses the settings that it doesn't read."""
     entry = find_simulator(config.type)
     with _reporting_missing_packages(entry):
         try:
@@ -46,10 +63,7 @@ def simulator_class(config: EnvConfig) -> type[Simulator]:
             raise UserError(f"{entry.value} can't be loaded: {error}. Check its entry point.") from error
     if Simulator not in getattr(found, "__mro__", ()):
         raise UserError(f"{entry.value} is no subclass of paceline.Simulator. Check its entry point.")
-    for name in OPTIONAL_SETTINGS:
-        if name not in found.settings and getattr(config, name) not in (None, {}):
-            other = ", or use --env.kwargs" if "kwargs" in found.settings else ""
-            raise UserError(f"--env.type={config.type} doesn't take --env.{name}. Leave it out{other}.")
+    check_settings(config, found.settings)
     return found
 
 
