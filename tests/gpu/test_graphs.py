@@ -11,7 +11,7 @@ from benchmarks.gpu.tape import HostAccess, TapeRecorder
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.parallel import AccumulationConfig, ActivationCheckpointingConfig
 from paceline.device.cuda_graphs import WARM_UP_CALLS, Graphed
-from paceline.distributed.batch_norm import RunningStats
+from paceline.distributed.buffers import RunningStats
 from paceline.distributed.world import World
 from paceline.launch.placement import Placement
 from paceline.training.step import TrainStep

@@ -46,7 +46,7 @@ def flat(model):
 
 def train_ours(model, settings, scaled=False, poisoned=()):
     optimizer = Optimizer(model, resolve(optimizer=settings)[0])
-    guard = GradientGuard(settings.get("grad_clip_norm", 0), scaled, CPU)
+    guard = GradientGuard(settings.get("grad_clip_norm", 0), scaled, CPU, GradScalerConfig())
     for step in range(8):
         (loss_of(model, step) * guard.scale * (torch.inf if step in poisoned else 1)).backward()
         _, divisor, skip = guard.assess(optimizer.gradient_norm(CPU))
@@ -84,7 +84,7 @@ def test_equals_torchs_scaler_clipping_and_optimizer(kind, theirs, settings, sca
 
 
 def test_the_loss_scale_grows_after_2000_good_steps():
-    guard = GradientGuard(0, True, CPU)
+    guard = GradientGuard(0, True, CPU, GradScalerConfig())
     for _ in range(1999):
         guard.assess(torch.tensor(1.0))
     assert guard.scale == 65536

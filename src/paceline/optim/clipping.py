@@ -10,13 +10,9 @@ class GradientGuard:
     """The norm that it judges is that of the reduced gradient, so all ranks decide alike."""
 
     def __init__(
-        self,
-        clip_norm: float,
-        scales_loss: bool,
-        device: torch.device,
-        scaler: GradScalerConfig | None = None,
+        self, clip_norm: float, scales_loss: bool, device: torch.device, scaler: GradScalerConfig
     ) -> None:
-        self._clip_norm, self.scales_loss, self._scaler = clip_norm, scales_loss, scaler or GradScalerConfig()
+        self._clip_norm, self.scales_loss, self._scaler = clip_norm, scales_loss, scaler
         self.scale = torch.full((), float(self._scaler.init_scale) if scales_loss else 1.0, device=device)
         self.skipped, self._streak, self.longest_streak, self._clean = (
             torch.zeros((), dtype=torch.int64, device=device) for _ in range(4)

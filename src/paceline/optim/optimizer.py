@@ -7,6 +7,7 @@ layout. Unscaling, clipping and the skipping of a step all happen inside the fus
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,13 +82,15 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate_factor: float | Tensor, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
         """Update with the gradients divided by `divisor`, unless `skip` is 1. Then drop the gradients."""
+        common = {"fused": True, "grad_scale": divisor, "found_inf": skip, "maximize": False}
         for rule, config, group in self._groups:
             names = [name for name in group if self.parameters[name].grad is not None]
             rate = (config.lr or 0.0) * rate_factor
+            fused = common | {"lr": rate, "weight_decay": config.weight_decay or 0.0}
             if rule == "adam":
-                self._adam(config, names, rate, divisor, skip)
+                self._adam(config, names, fused)
             elif rule == "sgd":
-                self._sgd(config, names, rate, divisor, skip, is_first)
+                self._sgd(config, names, fused, is_first)
             else:
                 for name in names:
                     momentum = self.state[f"{name}/momentum"]
@@ -95,9 +98,7 @@ class Optimizer:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def _adam(
-        self, config: OptimizerConfig, names: list[str], rate: float | Tensor, divisor: Tensor, skip: Tensor
-    ) -> None:
+    def _adam(self, config: OptimizerConfig, names: list[str], fused: dict[str, Any]) -> None:
         assert config.betas is not None and config.eps is not None
         weights, gradients, means, squares, steps = self._lists(names, "exp_avg", "exp_avg_sq", "step")
         adam(
@@ -107,43 +108,25 @@ class Optimizer:
             squares,
             [],
             steps,
-            fused=True,
-            grad_scale=divisor,
-            found_inf=skip,
             decoupled_weight_decay=config.type != "adam",
             amsgrad=False,
             beta1=config.betas[0],
             beta2=config.betas[1],
-            lr=rate,
-            weight_decay=config.weight_decay or 0.0,
             eps=config.eps,
-            maximize=False,
+            **fused,
         )
 
-    def _sgd(
-        self,
-        config: OptimizerConfig,
-        names: list[str],
-        rate: float | Tensor,
-        divisor: Tensor,
-        skip: Tensor,
-        is_first: bool,
-    ) -> None:
+    def _sgd(self, config: OptimizerConfig, names: list[str], fused: dict[str, Any], is_first: bool) -> None:
         weights, gradients, *momenta = self._lists(names, *(["momentum"] if config.momentum else []))
         sgd(
             weights,
             gradients,
             [*momenta[0]] if momenta else [None] * len(names),
-            fused=True,
-            grad_scale=divisor,
-            found_inf=skip,
-            weight_decay=config.weight_decay or 0.0,
             momentum=config.momentum or 0.0,
-            lr=rate,
             # torch.optim.SGD starts the momentum at the first gradient, undamped.
             dampening=0.0 if is_first else config.dampening or 0.0,
             nesterov=bool(config.nesterov),
-            maximize=False,
+            **fused,
         )
 
     def _lists(self, names: list[str], *slots: str) -> Iterator[list[Tensor]]:

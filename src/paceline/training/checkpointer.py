@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,20 +14,22 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from paceline.checkpoint import state as saved_run
-from paceline.checkpoint.folder import CheckpointFolder, sync
+from paceline.checkpoint.folder import sync
 from paceline.checkpoint.state import SavedRun
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.weights import is_sound
+from paceline.config.codec import encode
 from paceline.distributed.shards import copy_to_main, fill
 from paceline.errors import PacelineError, UserError
 from paceline.formatting import counted
 from paceline.metrics import METRICS
-from paceline.training.setup.resume import Resume
+from paceline.training.context import RunContext
+from paceline.training.export import Exporter
+from paceline.training.measure.reporter import Reporter
+from paceline.training.setup.starting_point import Resume
 from paceline.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
-
-Export = Callable[[Path, dict[str, Tensor]], None]
 
 
 class Checkpointer:
@@ -35,20 +37,19 @@ class Checkpointer:
 
     def __init__(
         self,
+        context: RunContext,
         train_step: TrainStep,
-        checkpoints: CheckpointFolder,
-        spared: Collection[int],
-        describe: Callable[[], SavedRun],
-        export: Export,
-        on_written: Callable[[int, Path], None],
+        export: Exporter,
+        reporter: Reporter,
         on_saved: Callable[[int, Path], None],
     ) -> None:
-        """`on_written` gets the scored weights, in the background; `on_saved` the checkpoint, in the loop."""
-        self._train_step, self._world, self._config = train_step, train_step.world, train_step.config
-        self._checkpoints, self._spared, self._describe = checkpoints, spared, describe
-        self._export, self._on_written, self._on_saved = export, on_written, on_saved
+        """`on_saved` gets each checkpoint once it is whole, in the loop's thread."""
+        self._context, self._export, self._reporter, self._on_saved = context, export, reporter, on_saved
+        self._world, self._config, self._checkpoints = context.world, context.config, context.checkpoints
+        self._train_step, self._spared = train_step, context.evaluator.board.kept
         self._buffers = {name for name, _ in train_step.policy.named_buffers(remove_duplicate=False)}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        context.stack.callback(self._writer.shutdown)
         self._pending: list[Future[int | None]] = []
         self._saved_step, self._saved_at = train_step.progress.step, time.monotonic()
         self.best_weights: dict[str, Tensor] | None = None
@@ -102,8 +103,17 @@ class Checkpointer:
 
         self._world.from_main(finish)
 
-    def close(self) -> None:
-        self._writer.shutdown()
+    def _describe(self) -> SavedRun:
+        train_step, dataset = self._train_step, self._context.dataset
+        return SavedRun(
+            step=train_step.progress.step,
+            samples=train_step.progress.samples,
+            elapsed_s=self._reporter.elapsed_s,
+            config=encode(self._config),
+            data_fingerprint=dataset.fingerprint,
+            unlogged=dict(train_step.meter.totals),
+            held_out=list(dataset.held_out_episodes),
+        )
 
     def _finish_oldest(self) -> None:
         if (step := self._pending.pop(0).result()) is not None:
@@ -153,7 +163,7 @@ class Checkpointer:
         except (OSError, SafetensorError) as error:
             raise write_failure(final, error) from error
         logger.info("Saved %s", final)
-        self._on_written(run.step, final / saved_run.scored_weights(self._config.ema))
+        self._reporter.trackers.log_checkpoint(run.step, final / saved_run.scored_weights(self._config.ema))
         self._checkpoints.prune(self._config.keep_last, self._spared)
         return run.step
 

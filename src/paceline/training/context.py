@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +12,12 @@ from paceline.compat.robot import why_lerobot_refuses
 from paceline.compat.upload import check_upload
 from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.train import TrainConfig
-from paceline.data.interface import Dataset, Inherited, Samples
+from paceline.data.interface import Dataset, Inherited
 from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.mixing import warn_of_unmatched
 from paceline.data.map_style.dataset import open_map_style
-from paceline.device.precision import Precision, resolve_precision
-from paceline.distributed.layout import Layout, resolve_layout
+from paceline.device.precision import resolve_precision
+from paceline.distributed.layout import resolve_layout
 from paceline.distributed.world import World
 from paceline.errors import UserError
 from paceline.features import ACTION
@@ -27,38 +27,56 @@ from paceline.policies.features import bind_features
 from paceline.policies.module import check_module
 from paceline.tracking.trackers import check_trackers
 from paceline.training.evaluator import Evaluator
-from paceline.training.plan import Batching, resolve_batching
+from paceline.training.plan import resolve_batching
 from paceline.training.setup.inheritance import check_frame_rate, find_inherited
 from paceline.training.setup.starting_point import base_config
-from paceline.training.setup.upgrades import corrections
 from paceline.training.setup.user_inputs import UserInputs
 
 
-@dataclass(frozen=True)
 class RunContext:
-    asked: TrainConfig
-    config: TrainConfig
-    """With presets, precision, features and the global batch filled in."""
-    inputs: UserInputs
-    folder: Path
-    world: World
-    stack: contextlib.ExitStack
-    """Closes what the run opens."""
-    launcher_note: str | None
-    layout: Layout
-    batching: Batching
-    precision: Precision
-    dataset: Dataset
-    samples: Samples
-    evaluator: Evaluator
-
-    @property
-    def checkpoints(self) -> CheckpointFolder:
-        return CheckpointFolder(self.folder / CHECKPOINTS)
-
-    @property
-    def corrections(self) -> list[str]:
-        return corrections(self.config) + self.samples.corrections()
+    def __init__(
+        self,
+        asked: TrainConfig,
+        inputs: UserInputs,
+        folder: Path,
+        world: World,
+        stack: contextlib.ExitStack,
+        ranks: int,
+    ) -> None:
+        """Nothing is written yet. `stack` closes what the run opens. A dry run hasn't started its `ranks`."""
+        self.asked, self.inputs, self.folder, self.world, self.stack = asked, inputs, folder, world, stack
+        self.checkpoints = CheckpointFolder(folder / CHECKPOINTS)
+        check_upload(asked)
+        world.from_main(partial(check_trackers, asked))
+        self.launcher = launcher = launcher_settings(world.placement.local_size)
+        self.layout = resolve_layout(asked, launcher, ranks)
+        if inputs.policy is not None:
+            check_module(inputs.policy, self.layout.uses_fsdp)  # before it is copied
+        self.batching = resolve_batching(asked, ranks, launcher.accumulation)
+        flag = asked.accelerator.mixed_precision
+        self.precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
+        inherited = world.from_main(partial(find_inherited, asked, folder / CHECKPOINTS))
+        with world.patient():
+            self.dataset = dataset = _open_data(asked, inputs, inherited, world, stack)
+            policy = _fit_to_data(asked, dataset, inherited, world)
+            # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
+            optimizer, scheduler = resolve_optimization(
+                replace(asked, policy=policy), launcher.grad_clip_norm
+            )
+            self.samples = dataset.samples(policy.windows())
+            stack.callback(self.samples.close)
+            self.config = replace(
+                asked,
+                policy=policy,
+                optimizer=optimizer,
+                scheduler=scheduler,
+                global_batch_size=self.batching.total,
+                accelerator=replace(asked.accelerator, mixed_precision=self.precision.name),
+            )
+            """What was `asked`, with presets, precision, features and the global batch filled in."""
+            self.evaluator = Evaluator(self.config, dataset, folder, self.precision.autocast, world, stack)
+        known = dataset.known_names | self.evaluator.simulated_names
+        _check_renames(asked.rename_map, known, dataset.features, inherited.is_own)
 
     @property
     def export_notes(self) -> list[str]:
@@ -66,60 +84,6 @@ class RunContext:
         policy = self.config.policy
         reason = policy.capabilities.loads_in_lerobot and why_lerobot_refuses(policy, self.dataset.robot)
         return [f"LeRobot will refuse this policy: {reason}. paceline.load_policy runs it."] if reason else []
-
-
-def set_up(
-    asked: TrainConfig,
-    inputs: UserInputs,
-    folder: Path,
-    world: World,
-    stack: contextlib.ExitStack,
-    ranks: int | None = None,
-) -> RunContext:
-    """Nothing is written yet. A dry run plans for `ranks` that it hasn't started."""
-    check_upload(asked)
-    world.from_main(partial(check_trackers, asked))
-    launcher = launcher_settings(world.placement.local_size)
-    layout = resolve_layout(asked, launcher, ranks or world.size)
-    if inputs.policy is not None:
-        check_module(inputs.policy, layout.uses_fsdp)  # before it is copied
-    batching = resolve_batching(asked, ranks or world.size, launcher.accumulation)
-    flag = asked.accelerator.mixed_precision
-    precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
-    inherited = world.from_main(partial(find_inherited, asked, folder / CHECKPOINTS))
-    with world.patient():
-        dataset = _open_data(asked, inputs, inherited, world, stack)
-        policy = _fit_to_data(asked, dataset, inherited, world)
-        # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
-        optimizer, scheduler = resolve_optimization(replace(asked, policy=policy), launcher.grad_clip_norm)
-        samples = dataset.samples(policy.windows())
-        stack.callback(samples.close)
-        config = replace(
-            asked,
-            policy=policy,
-            optimizer=optimizer,
-            scheduler=scheduler,
-            global_batch_size=batching.total,
-            accelerator=replace(asked.accelerator, mixed_precision=precision.name),
-        )
-        evaluator = Evaluator(config, dataset, world, stack)
-    known = dataset.known_names | evaluator.simulated_names
-    _check_renames(asked.rename_map, known, dataset.features, inherited.is_own)
-    return RunContext(
-        asked,
-        config,
-        inputs,
-        folder,
-        world,
-        stack,
-        launcher.note,
-        layout,
-        batching,
-        precision,
-        dataset,
-        samples,
-        evaluator,
-    )
 
 
 def _open_data(

@@ -12,13 +12,13 @@ from paceline.config.train import TrainConfig
 from paceline.distributed.world import join_world
 from paceline.features import Batch
 from paceline.formatting import counted
-from paceline.training.context import RunContext, set_up
+from paceline.training.context import RunContext
 from paceline.training.measure.banner import describe_policy, table
 from paceline.training.measure.footprint import estimate_footprint
 from paceline.training.measure.profiler import check_profiler
 from paceline.training.plan import Plan
+from paceline.training.resume import find_resume, progress_at
 from paceline.training.setup.model import build_trainable
-from paceline.training.setup.resume import find_resume, progress_at
 from paceline.training.setup.starting_point import first_processor, first_weights
 from paceline.training.setup.user_inputs import UserInputs
 
@@ -30,7 +30,7 @@ def dry_run(config: TrainConfig, inputs: UserInputs, folder: Path) -> None:
     # A cluster's login node, where the downloads happen, has no GPU.
     device = config.policy.device if torch.cuda.is_available() else "cpu"
     with join_world(device, config.parallelism.timeout_s) as world, contextlib.ExitStack() as stack:
-        context = set_up(config, inputs, folder, world, stack, ranks=max(config.nproc, world.size))
+        context = RunContext(config, inputs, folder, world, stack, ranks=max(config.nproc, world.size))
         with world.patient():
             logger.info(_examine(context))
 
@@ -38,9 +38,7 @@ def dry_run(config: TrainConfig, inputs: UserInputs, folder: Path) -> None:
 def _examine(context: RunContext) -> str:
     config, dataset = context.config, context.dataset
     refuse_foreign(context.folder)
-    resume = find_resume(
-        context.checkpoints, config, context.batching, dataset.fingerprint, context.corrections, dry=True
-    )
+    resume = find_resume(context, dry=True)
     progress = progress_at(resume)
     plan = Plan(config, context.batching, len(context.samples), progress)
     check_profiler(config.profiler, plan.steps)
@@ -71,9 +69,7 @@ def _examine(context: RunContext) -> str:
 def _memory(context: RunContext, batch: Batch) -> str:
     config = context.config
     try:
-        footprint = estimate_footprint(
-            config, batch, context.batching.size, context.layout, context.precision
-        )
+        footprint = estimate_footprint(context, batch)
     except Exception as error:
         if config.policy.builtin:
             raise

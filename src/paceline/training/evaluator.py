@@ -32,13 +32,14 @@ from paceline.errors import UserError
 from paceline.eval.simulation import Simulation
 from paceline.eval.validation import Validation
 from paceline.features import ACTION
-from paceline.inference.interface import Autocast
+from paceline.inference.interface import Autocast, Predictor
 from paceline.inference.loading import CANNOT_ACT, make_predictor
 from paceline.policies.build import build_policy
 from paceline.policies.processor import Processor
 from paceline.training.plan import Plan, Progress
 from paceline.training.setup.lora import merged
 from paceline.training.setup.model import whole_copy
+from paceline.training.setup.starting_point import Resume
 from paceline.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
@@ -48,9 +49,15 @@ _ROLLOUT_METRICS = ("pc_success", "pc_success_low", "avg_max_reward", "avg_sum_r
 
 class Evaluator:
     def __init__(
-        self, config: TrainConfig, dataset: Dataset, world: World, stack: contextlib.ExitStack
+        self,
+        config: TrainConfig,
+        dataset: Dataset,
+        folder: Path,
+        autocast: Autocast,
+        world: World,
+        stack: contextlib.ExitStack,
     ) -> None:
-        self._config, self._world = config, world
+        self._config, self._folder, self._autocast, self._world = config, folder, autocast, world
         self._simulation: Simulation | None = None
         self._validation: Validation | None = None
         self._metrics: list[str] = []
@@ -88,43 +95,30 @@ class Evaluator:
         scorers = ((self._validation, plan.validates(at)), (self._simulation, plan.simulates(at)))
         return [scorer for scorer, is_due in scorers if scorer is not None and is_due]
 
-    def score(
-        self, train_step: TrainStep, processor: Processor, folder: Path, stopping: Stopping
-    ) -> dict[str, float]:
+    def score(self, train_step: TrainStep, processor: Processor, stopping: Stopping) -> dict[str, float]:
         scores: dict[str, float] = {}
         if scorers := self.due(train_step.plan, train_step.progress):
             weights = train_step.weights(averaged=self._config.ema.use_for_eval)
-            policy = whole_copy(self._config.policy, merged(weights, self._config.peft), train_step.world)
-            predictor = make_predictor(
-                policy, processor, train_step.world.device, train_step.precision.autocast
-            )
+            predictor = self._predictor(merged(weights, self._config.peft), processor)
             for scorer in scorers:
-                scores |= scorer.score(predictor, train_step.progress.step, folder, stopping)
+                scores |= scorer.score(predictor, train_step.progress.step, self._folder, stopping)
         return scores
 
-    def observe(self, metrics: Mapping[str, Any], folder: Path) -> bool:
+    def observe(self, metrics: Mapping[str, Any]) -> bool:
         """Put a logged step on record, if it has a score. True if it is the best so far."""
         if self.metric not in metrics or (metrics["step"] == 0 and not self.counts_start):
             return False
         improved = self.board.add(metrics)
-        self._record(folder)
+        self._record()
         return improved
 
-    def take_over(
-        self,
-        earlier: Scoreboard,
-        step: int,
-        has_changed: bool,
-        folder: Path,
-        processor: Callable[[], Processor],
-        autocast: Autocast,
-    ) -> None:
-        """Go on from the scores up to `step`. If they were measured otherwise, the best is scored again."""
-        alike = (earlier.metric, earlier.measure) == (self.metric, self.board.measure) and not has_changed
+    def take_over(self, earlier: Scoreboard, resume: Resume, processor: Callable[[], Processor]) -> None:
+        """Go on from the scores up to the resume. If they were measured otherwise, the best is scored again."""
+        alike = (earlier.metric, earlier.measure) == (self.metric, self.board.measure) and not resume.changed
         if alike or not self.metric:
             self.board = earlier
         else:
-            self.board.since = step
+            self.board.since = resume.saved.step
             self.board.kept = sorted({*earlier.kept, *([earlier.best["step"]] if earlier.best else [])})
             if self.board.kept:
                 logger.info(
@@ -132,37 +126,37 @@ class Evaluator:
                     "are scored again, and the patience starts anew."
                 )
                 ready = processor().to(self._world.device)
-                for contender in sorted({*self.board.kept, step}):
-                    self._score_again(contender, folder, ready, autocast)
+                for contender in sorted({*self.board.kept, resume.saved.step}):
+                    self._score_again(contender, ready)
         if self.metric or self.board.kept:
-            self._record(folder)
+            self._record()
 
-    def _score_again(self, step: int, folder: Path, processor: Processor, autocast: Autocast) -> None:
+    def _score_again(self, step: int, processor: Processor) -> None:
         config, world = self._config, self._world
-        checkpoint = CheckpointFolder(folder / CHECKPOINTS).path(step)
+        checkpoint = CheckpointFolder(self._folder / CHECKPOINTS).path(step)
         stored = world.from_main(partial(_sound_weights, checkpoint, config.ema))
         if stored is None:
             return
         with world.patient():
             outline = build_policy(config.policy, meta=config.policy.large)
-            source = None
-            if world.is_main:
-                source = read_pretrained(stored).weights(outline)
+            source = read_pretrained(stored).weights(outline) if world.is_main else None
         weights: dict[str, Tensor] = {
             name: torch.empty_like(value, device=world.device) for name, value in outline.state_dict().items()
         }
         fill(world, weights, source)
-        predictor = make_predictor(
-            whole_copy(config.policy, weights, world), processor, world.device, autocast
-        )
+        predictor = self._predictor(weights, processor)
         scorer = self._simulation if self.metric.startswith("eval/") else self._validation
         assert scorer is not None
-        scores = scorer.score(predictor, step, folder / "rescored", lambda: False)
+        scores = scorer.score(predictor, step, self._folder / "rescored", lambda: False)
         self.board.add({"step": step, **scores})
         logger.info("step %d  %s %.4g", step, self.metric, scores[self.metric])
 
-    def _record(self, folder: Path) -> None:
-        self._world.from_main(partial(write_json, folder / SCOREBOARD, asdict(self.board)))
+    def _predictor(self, weights: Mapping[str, Tensor], processor: Processor) -> Predictor:
+        policy = whole_copy(self._config.policy, weights, self._world)
+        return make_predictor(policy, processor, self._world.device, self._autocast)
+
+    def _record(self) -> None:
+        self._world.from_main(partial(write_json, self._folder / SCOREBOARD, asdict(self.board)))
 
     def _measure(self) -> dict[str, Any]:
         """All that a score depends on and that a resume may change without --allow_changes."""

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -21,10 +21,8 @@ from paceline.features import Batch
 from paceline.policies.interface import LossTerm, Policy
 from paceline.policies.processor import Processor
 from paceline.rng import draw
+from paceline.training.frozen_cache import FrozenCache
 from paceline.training.plan import Plan, Progress
-
-if TYPE_CHECKING:
-    from paceline.training.frozen_cache import FrozenCache
 
 _SETTLING_STEPS = WARM_UP_CALLS + 3
 """By then the steps have taken all the memory that they will, a CUDA graph's too."""
@@ -51,7 +49,7 @@ class BatchLoader:
         plan: Plan,
         start: Progress,
         world: World,
-        frozen: "FrozenCache | None" = None,
+        frozen: FrozenCache | None,
     ) -> None:
         self._samples, self._frozen, self._world = samples, frozen, world
         self._processor = processor.to(world.device)

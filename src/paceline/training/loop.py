@@ -4,7 +4,8 @@ import contextlib
 import logging
 import signal
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,29 +14,50 @@ from paceline.errors import Interrupted
 from paceline.launch.signals import StopRequest
 from paceline.policies.processor import Processor
 from paceline.tracking.console import progress_bar
-from paceline.training.checkpointer import Checkpointer
-from paceline.training.evaluator import Evaluator
-from paceline.training.hooks import Hooks
+from paceline.training.callbacks import Callback, RunState
+from paceline.training.checkpointer import Checkpointer, restore
+from paceline.training.context import RunContext
+from paceline.training.export import Exporter
+from paceline.training.frozen_cache import open_frozen_cache
 from paceline.training.loader import BatchLoader
-from paceline.training.measure.profiler import profiling
+from paceline.training.measure.banner import banner
+from paceline.training.measure.profiler import check_profiler, profiling
 from paceline.training.measure.reporter import Reporter
+from paceline.training.plan import Plan, Progress
+from paceline.training.setup.lora import find_base
+from paceline.training.setup.model import build_model
+from paceline.training.setup.starting_point import Resume, first_processor, first_weights
 from paceline.training.step import TrainStep
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
 class Loop:
-    train_step: TrainStep
-    loader: BatchLoader
-    processor: Processor
-    checkpointer: Checkpointer
-    evaluator: Evaluator
-    reporter: Reporter
-    hooks: Hooks
-    folder: Path
-    stop: StopRequest = field(default_factory=StopRequest)
-    _has_stepped: bool = field(default=False, init=False)
+    def __init__(self, context: RunContext, plan: Plan, progress: Progress, resume: Resume | None) -> None:
+        config, world, layout, precision = context.config, context.world, context.layout, context.precision
+        self.context, self.evaluator, self.folder = context, context.evaluator, context.folder
+        self.stop, self._has_stepped = StopRequest(), False
+        check_profiler(config.profiler, plan.steps)
+        self.processor = first_processor(config, context.dataset, resume, world)
+        base = world.from_main(partial(find_base, config, resume.checkpoint if resume else None))
+        weights = first_weights(config, resume)
+        policy, model = build_model(config, weights, layout, precision, world, context.inputs.policy)
+        policy.start_at(progress.step, plan.batching.accumulation)
+        self.train_step = train_step = TrainStep(
+            config, policy, model, layout, precision, plan, progress, world
+        )
+        if resume is not None:
+            restore(train_step, resume)
+        self.loader, cache = _open_loader(context, train_step, self.processor)
+        logger.info(banner(context, train_step, cache))
+        for note in context.export_notes:
+            logger.warning(note)
+        if resume is not None:
+            logger.info("Resuming from step %d, in %s", progress.step, resume.checkpoint)
+        self.reporter = Reporter(context, train_step, self.loader, resume.saved.elapsed_s if resume else 0.0)
+        export = Exporter(context, train_step, self.processor, base)
+        self.checkpointer = Checkpointer(context, train_step, export, self.reporter, self._saved)
+        world.barrier()
 
     def run(self) -> None:
         train_step, checkpointer, evaluator = self.train_step, self.checkpointer, self.evaluator
@@ -65,7 +87,7 @@ class Loop:
         self.train_step.meter.collect()
         try:
             scores = self.evaluator.score(
-                self.train_step, self.processor, self.folder, lambda: self.stop.signal_number > 0
+                self.train_step, self.processor, lambda: self.stop.signal_number > 0
             )
         except ScoringAbandoned:
             # The resume will score this step, and log it then.
@@ -76,9 +98,11 @@ class Loop:
             raise
         metrics = self.reporter.measure() | scores
         # First, since a resume scores a step again only if it hasn't been logged.
-        improved = self.evaluator.observe(metrics, self.folder)
+        improved = self.evaluator.observe(metrics)
         self.reporter.publish(metrics)
-        self.hooks.reported(scores, metrics)
+        if scores:
+            self._notify(lambda callback, run: callback.on_validation(run, dict(scores)))
+        self._notify(lambda callback, run: callback.on_log(run, dict(metrics)))
         if improved:
             self.checkpointer.save_as_best()
         elif self.evaluator.out_of_patience:
@@ -90,7 +114,19 @@ class Loop:
         with self.train_step.world.patient() if compiles else contextlib.nullcontext():
             self.train_step.run(self.loader)
         self._has_stepped = True
-        self.hooks.stepped()
+        self._notify(lambda callback, run: callback.on_step(run))
+
+    def _saved(self, step: int, checkpoint: Path) -> None:
+        self._notify(lambda callback, run: callback.on_save(replace(run, step=step), checkpoint))
+
+    def _notify(self, call: Callable[[Callback, RunState], None]) -> None:
+        world, plan, progress = self.train_step.world, self.train_step.plan, self.train_step.progress
+        for callback in self.context.inputs.callbacks:
+            run = RunState(
+                progress.step, plan.steps, world.rank, self.train_step.policy.unwrapped, self.folder
+            )
+            with world.patient():
+                call(callback, run)
 
     @contextlib.contextmanager
     def _followed(self) -> Iterator[Callable[[], None]]:
@@ -135,3 +171,17 @@ class Loop:
         )
         name = signal.Signals(number).name
         raise Interrupted(f"Stopped by {name} after step {self.train_step.progress.step}. {outcome}", number)
+
+
+def _open_loader(context: RunContext, train_step: TrainStep, processor: Processor) -> tuple[BatchLoader, str]:
+    """With the banner's words about its cache."""
+    config, dataset, samples, policy = context.config, context.dataset, context.samples, train_step.policy
+    with context.world.patient():
+        frozen, cache = open_frozen_cache(config, dataset, samples, policy, processor, context.precision)
+    if frozen is not None:
+        context.stack.callback(frozen.close)
+    loader = BatchLoader(
+        config, samples, policy, processor, train_step.plan, train_step.progress, context.world, frozen
+    )
+    context.stack.callback(loader.close)
+    return loader, cache

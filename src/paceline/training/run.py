@@ -60,14 +60,14 @@ def train(
 def _train_rank(config: TrainConfig, inputs: UserInputs, own_choice: Path) -> Path:
     with console(find_placement().rank) as log_file:
         from paceline.distributed.world import join_world
-        from paceline.training.context import set_up
+        from paceline.training.context import RunContext
         from paceline.training.session import run_session
 
         with join_world(config.policy.device, config.parallelism.timeout_s) as world:
             folder = world.from_main(lambda: own_choice)
             stack = contextlib.ExitStack()
             try:
-                run_session(set_up(config, inputs, folder, world, stack), log_file)
+                run_session(RunContext(config, inputs, folder, world, stack, world.size), log_file)
             finally:
                 # Trackers upload what they still hold, and a checkpoint may be half written.
                 with world.patient():

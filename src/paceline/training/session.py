@@ -27,14 +27,13 @@ from paceline.errors import UserError
 from paceline.launch.signals import on_stop_signals
 from paceline.metrics import STANDING_STILL
 from paceline.tracking.console import LogFile
-from paceline.training.assemble import build_loop
 from paceline.training.checkpointer import is_disk_full, write_failure
 from paceline.training.context import RunContext
 from paceline.training.loop import Loop
 from paceline.training.measure.memory import is_out_of_memory, out_of_memory
 from paceline.training.plan import Plan, Progress
-from paceline.training.setup.resume import Resume, find_resume, progress_at
-from paceline.training.setup.starting_point import first_processor
+from paceline.training.resume import find_resume, progress_at
+from paceline.training.setup.starting_point import Resume, first_processor
 
 logger = logging.getLogger(__name__)
 
@@ -59,32 +58,24 @@ def _upload(context: RunContext) -> str:
 
 def _train(context: RunContext, log_file: LogFile) -> Loop | None:
     """None if nothing was left to do."""
-    world, evaluator = context.world, context.evaluator
+    config, world, evaluator = context.config, context.world, context.evaluator
     resume, earlier, logged = world.from_main(partial(_claim_folder, context))
     log_file.open(context.folder / "logs" / f"rank{world.rank}.log")
     progress = progress_at(resume)
-    plan = Plan(context.config, context.batching, len(context.samples), progress)
+    plan = Plan(config, context.batching, len(context.samples), progress)
     evaluator.counts_start |= context.inputs.policy is not None
+    if world.device.type == "cuda":
+        tune_kernels(config.cudnn_deterministic, config.tf32)  # before any step is scored again
     if resume is not None and earlier is not None:
-        if world.device.type == "cuda":
-            tune_kernels(
-                context.config.cudnn_deterministic, context.config.tf32
-            )  # so that it scores as the loop will
-        processor = partial(first_processor, context.config, context.dataset, resume, world)
-        evaluator.take_over(
-            earlier,
-            progress.step,
-            bool(resume.changed),
-            context.folder,
-            processor,
-            context.precision.autocast,
-        )
+        evaluator.take_over(earlier, resume, partial(first_processor, config, context.dataset, resume, world))
     world.from_main(partial(_tidy_checkpoints, context))
     owes_report = not logged and bool(plan.logs(progress) or evaluator.due(plan, progress))
     if not owes_report and (progress.step >= plan.steps or evaluator.out_of_patience):
         logger.info("This run has already finished, %s", _outcome(context, progress))
         return None
-    loop = build_loop(context, plan, progress, resume, carries_metrics=not logged)
+    loop = Loop(context, plan, progress, resume)
+    if resume is not None and not logged:
+        loop.train_step.meter.totals = dict(resume.saved.unlogged)
     with on_stop_signals(loop.stop):
         if owes_report:
             loop.report()
@@ -98,20 +89,10 @@ def _claim_folder(context: RunContext) -> tuple[Resume | None, Scoreboard | None
     context.stack.enter_context(run_folder.locked(context.folder))
     context.checkpoints.sweep()
     context.checkpoints.adopt_copies()
-    resume = find_resume(
-        context.checkpoints,
-        context.config,
-        context.batching,
-        context.dataset.fingerprint,
-        context.corrections,
-    )
-    step = resume.saved.step if resume else None
-    earlier = (
-        None
-        if step is None
-        else run_folder.scores_up_to(context.folder, step, bool(context.evaluator.metric))
-    )
-    return resume, earlier, run_folder.rewind(context.folder, step)
+    if (resume := find_resume(context)) is None:
+        return None, None, run_folder.rewind(context.folder, None)
+    earlier = run_folder.scores_up_to(context.folder, resume.saved.step, bool(context.evaluator.metric))
+    return resume, earlier, run_folder.rewind(context.folder, resume.saved.step)
 
 
 def _tidy_checkpoints(context: RunContext) -> None:
@@ -139,12 +120,8 @@ def _final(config: TrainConfig, folder: Path) -> Path:
 
 def _hand_back(context: RunContext, loop: Loop | None) -> None:
     """Leave the caller's model as a plain one, with the final weights."""
-    config, model, layout, evaluator = (
-        context.config,
-        context.inputs.policy,
-        context.layout,
-        context.evaluator,
-    )
+    config, model = context.config, context.inputs.policy
+    layout, evaluator = context.layout, context.evaluator
     weights: Mapping[str, Tensor]
     if loop is None or (evaluator.out_of_patience and evaluator.board.best):
         unsaved = loop.checkpointer.best_weights if loop else None
@@ -186,9 +163,7 @@ def _failures_explained(context: RunContext) -> Iterator[None]:
         yield
     except Exception as error:
         if is_out_of_memory(error):
-            raise out_of_memory(
-                context.world.device, context.batching, context.layout, context.precision
-            ) from error
+            raise out_of_memory(context) from error
         if is_disk_full(error):
             raise write_failure(context.folder, error) from error
         if context.layout.compile.enable and is_compiler_failure(error):

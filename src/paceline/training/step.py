@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paceline.config.train import TrainConfig
 from paceline.device.cuda_graphs import Graphed
 from paceline.device.precision import Precision
-from paceline.distributed.batch_norm import RunningStats
+from paceline.distributed.buffers import RunningStats, broadcast_buffers
 from paceline.distributed.layout import Layout
 from paceline.distributed.packed_gradients import Packed, set_mean_gradients, take_gradients
 from paceline.distributed.parallelize import accumulating
@@ -76,6 +76,8 @@ class TrainStep:
             self._launch(loader, pace)
         else:
             self._replay(self._graphed, loader, pace)
+        if self.world.size > 1 and not self.config.policy.capabilities.constant_buffers:
+            broadcast_buffers(self.policy.unwrapped)
         self.meter.count_step()
 
     def _launch(self, loader: BatchLoader, pace: _Pace) -> None:

@@ -12,7 +12,7 @@ from paceline.training.step import TrainStep
 
 def banner(context: RunContext, train_step: TrainStep, cache: str) -> str:
     config, world, plan, progress = train_step.config, train_step.world, train_step.plan, train_step.progress
-    samples, mapped = context.samples, context.launcher_note
+    samples, mapped = context.samples, context.launcher.note
     epochs = (progress.samples + (plan.steps - progress.step) * plan.batching.total) / len(samples)
     rows = {
         "policy": describe_policy(context, train_step.policy),

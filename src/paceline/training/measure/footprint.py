@@ -11,7 +11,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from paceline.config.train import TrainConfig
 from paceline.device.precision import Precision
 from paceline.distributed.layout import Layout
 from paceline.distributed.parallelize import recomputed, sharded_units
@@ -19,6 +18,7 @@ from paceline.features import Batch
 from paceline.optim.optimizer import Optimizer
 from paceline.policies.interface import Policy
 from paceline.rng import draw
+from paceline.training.context import RunContext
 from paceline.training.setup.model import build_trainable
 
 
@@ -31,12 +31,10 @@ class Footprint:
     """The whole copies that rank 0 makes for a save."""
 
 
-def estimate_footprint(
-    config: TrainConfig, sample: Batch, batch_size: int, layout: Layout, precision: Precision
-) -> Footprint:
+def estimate_footprint(context: RunContext, sample: Batch) -> Footprint:
     """`sample` is a processed batch of one."""
+    config, layout, precision = context.config, context.layout, context.precision
     policy = build_trainable(config, precision, meta=True)
-    draws = draw(policy.loss_draws(), seed=0, step=0, first=0, count=1)
     trainable = _bytes(weight for weight in policy.parameters() if weight.requires_grad)
     unsharded = _bytes(weight for module in policy.skippable() for weight in module.parameters())
     state = {
@@ -50,7 +48,7 @@ def estimate_footprint(
     on_device["weights"] = on_device.get("weights", 0) + unsharded
     if layout.uses_fsdp:
         on_device["gathered weights and gradients"] = _gathered(policy, unsharded, layout, precision)
-    on_device["activations"] = _activations(policy, sample, draws, batch_size, layout, precision)
+    on_device["activations"] = _activations(context, policy, sample)
     return Footprint(on_device, sum(state.values()) * layout.cpu_offload, checkpoint)
 
 
@@ -68,11 +66,10 @@ def _gathered(policy: Policy, unsharded: int, layout: Layout, precision: Precisi
     return 2 * root + sum(sizes[-2:] if layout.reshard_after_forward else sizes) + max(gradients, default=0)
 
 
-def _activations(
-    policy: Policy, sample: Batch, draws: Batch, batch_size: int, layout: Layout, precision: Precision
-) -> int:
+def _activations(context: RunContext, policy: Policy, sample: Batch) -> int:
     """The peak of a forward and a backward pass, with each gradient dropped once it is whole."""
-    if layout.recompute:
+    draws = draw(policy.loss_draws(), seed=0, step=0, first=0, count=1)
+    if context.layout.recompute:
         for unit in policy.units() or [policy]:
             unit.forward = recomputed(unit.forward)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -83,8 +80,8 @@ def _activations(
                 if fake.requires_grad:
                     fake.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
         with LiveBytes(apart_from=policy.parameters()) as live:
-            batch, noise = (_repeated(one, batch_size) for one in (sample, draws))
-            with replace(precision, device_type="cpu").autocast():
+            batch, noise = (_repeated(one, context.batching.size) for one in (sample, draws))
+            with replace(context.precision, device_type="cpu").autocast():
                 outputs = policy(batch, noise)
             torch.stack([outputs[name] for name in policy.loss_terms()]).sum().backward()
     return live.peak

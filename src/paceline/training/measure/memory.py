@@ -5,10 +5,8 @@ import sys
 
 import torch
 
-from paceline.device.precision import Precision
-from paceline.distributed.layout import Layout
 from paceline.errors import UserError
-from paceline.training.plan import Batching
+from paceline.training.context import RunContext
 
 
 def peak_memory_gb(device: torch.device) -> float:
@@ -27,9 +25,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def out_of_memory(
-    device: torch.device, batching: Batching, layout: Layout, precision: Precision
-) -> UserError:
+def out_of_memory(context: RunContext) -> UserError:
+    device, batching, layout = context.world.device, context.batching, context.layout
     on_gpu = device.type == "cuda"
     in_use = f"{peak_memory_gb(device):.1f} GB at the peak"
     if on_gpu:
@@ -51,7 +48,7 @@ def out_of_memory(
             "--accelerator.fsdp.reshard_after_forward=true",
             "frees weights sooner",
         ),
-        (precision.name == "no", "--accelerator.mixed_precision=bf16", "halves the activations"),
+        (context.precision.name == "no", "--accelerator.mixed_precision=bf16", "halves the activations"),
         (
             on_gpu and not layout.cpu_offload,
             "--accelerator.fsdp.cpu_offload=true",
@@ -64,5 +61,6 @@ def out_of_memory(
     lines = [f"  {flags}  ({effect})" for applies, flags, effect in remedies if applies]
     return UserError(
         f"Out of memory on {device}, with {in_use}.\n"
-        f"In use: {layout}; {precision}; batch {batching}. Any of these would help:\n" + "\n".join(lines)
+        f"In use: {layout}; {context.precision}; batch {batching}. Any of these would help:\n"
+        + "\n".join(lines)
     )

@@ -3,13 +3,16 @@
 import logging
 import math
 import time
-from pathlib import Path
 
-from paceline.checkpoint.run_folder import rollouts_folder
+from paceline.checkpoint.run_folder import CONFIG, rollouts_folder, write_json
+from paceline.config.codec import encode
 from paceline.formatting import counted
 from paceline.metrics import METRICS, append_metrics
 from paceline.tracking.console import step_line
-from paceline.tracking.trackers import Trackers
+from paceline.tracking.trackers import Trackers, open_trackers
+from paceline.training.context import RunContext
+from paceline.training.loader import BatchLoader
+from paceline.training.measure.flops import arithmetic
 from paceline.training.measure.memory import peak_memory_gb
 from paceline.training.step import TrainStep
 
@@ -18,20 +21,16 @@ logger = logging.getLogger(__name__)
 
 class Reporter:
     def __init__(
-        self,
-        train_step: TrainStep,
-        folder: Path,
-        trackers: Trackers,
-        elapsed_s: float,
-        arithmetic: tuple[float, float] | None,
+        self, context: RunContext, train_step: TrainStep, loader: BatchLoader, elapsed_s: float
     ) -> None:
-        """`arithmetic` is the FLOPs of a sample and one rank's peak TFLOP/s, where the peak is known."""
-        self._train_step, self._folder, self._trackers, self._arithmetic = (
-            train_step,
-            folder,
-            trackers,
-            arithmetic,
-        )
+        self._train_step, self._folder = train_step, context.folder
+        self.trackers = Trackers({})
+        with context.world.patient():
+            if context.world.is_main:
+                write_json(context.folder / CONFIG, encode(context.config))
+                self.trackers = open_trackers(context.config, context.folder, train_step.progress.step)
+                context.stack.callback(self.trackers.close)
+            self._arithmetic = arithmetic(train_step, loader)
         self._started = time.monotonic() - elapsed_s
         self._skipped = int(train_step.guard.skipped)
 
@@ -79,6 +78,6 @@ class Reporter:
         if world.is_main:
             append_metrics(self._folder / METRICS, metrics)
             with world.patient():
-                self._trackers.log(step, metrics)
+                self.trackers.log(step, metrics)
                 for video in sorted(rollouts_folder(self._folder, step).glob("videos/*.mp4"))[:1]:
-                    self._trackers.log_video(step, video)
+                    self.trackers.log_video(step, video)

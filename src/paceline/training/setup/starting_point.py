@@ -1,12 +1,15 @@
 """The weights and statistics that a run starts from: a checkpoint of its own, another's, or none."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from paceline.checkpoint.paths import WEIGHTS
+from paceline.checkpoint.state import SavedRun
 from paceline.compat.formats import format_of
 from paceline.compat.pretrained import Pretrained, read_pretrained
 from paceline.config.conventions import run_settings
@@ -22,7 +25,13 @@ from paceline.policies.interface import Policy
 from paceline.policies.processor import Processor
 from paceline.training.setup.lora import WithFreshAdapters
 from paceline.training.setup.model import WeightSource
-from paceline.training.setup.resume import Resume
+
+
+@dataclass(frozen=True)
+class Resume:
+    checkpoint: Path
+    saved: SavedRun
+    changed: frozenset[str]
 
 
 def _base(config: TrainConfig) -> Pretrained:

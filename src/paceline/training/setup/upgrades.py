@@ -40,7 +40,6 @@ def as_it_ran(saved: SavedRun, config: TrainConfig) -> tuple[TrainConfig, dict[s
 
 def corrections(config: TrainConfig) -> list[str]:
     """What these settings now compute otherwise than in format 1. No flag brings those faults back."""
-    found = []
     if isinstance(config.policy, Pi0Config):
-        found.append("actions past an episode's end are now left out of the loss, as in LeRobot")
-    return found
+        return ["actions past an episode's end are now left out of the loss, as in LeRobot"]
+    return []

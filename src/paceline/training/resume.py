@@ -6,50 +6,34 @@ import logging
 import os
 import re
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from paceline.checkpoint.checksums import find_damage
-from paceline.checkpoint.folder import CheckpointFolder, set_aside
+from paceline.checkpoint.folder import set_aside
 from paceline.checkpoint.state import SavedRun, read_state, refuse_newer_format
 from paceline.config.codec import decode, encode
 from paceline.config.conventions import run_settings
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
+from paceline.training.context import RunContext
 from paceline.training.plan import Batching, Progress
-from paceline.training.setup.upgrades import as_it_ran
+from paceline.training.setup.starting_point import Resume
+from paceline.training.setup.upgrades import as_it_ran, corrections
 
 logger = logging.getLogger(__name__)
 
 _MOST_LISTED = 12
 
 
-@dataclass(frozen=True)
-class Resume:
-    checkpoint: Path
-    saved: SavedRun
-    changed: frozenset[str]
-
-
 def progress_at(resume: Resume | None) -> Progress:
     return Progress(resume.saved.step, resume.saved.samples) if resume else Progress()
 
 
-def find_resume(
-    checkpoints: CheckpointFolder,
-    config: TrainConfig,
-    batching: Batching,
-    data_fingerprint: str,
-    corrections: Sequence[str] = (),
-    *,
-    dry: bool = False,
-) -> Resume | None:
-    """`config` is resolved. The folder stays untouched unless the resume is accepted, and not `dry`.
-
-    `corrections` say what this release computes otherwise than format 1's did, with the same settings.
-    """
+def find_resume(context: RunContext, *, dry: bool = False) -> Resume | None:
+    """The folder stays untouched unless the resume is accepted, and not `dry`."""
+    checkpoints = context.checkpoints
     damaged: dict[Path, str] = {}
     for checkpoint in reversed(checkpoints.all()):
         try:
@@ -66,9 +50,7 @@ def find_resume(
         saved = read_state(checkpoint)
         _refuse_shared(checkpoints.root, saved.config.get("output_dir"))
         try:
-            changed = _check_changes(
-                checkpoints.root.parent, saved, config, batching, data_fingerprint, corrections
-            )
+            changed = _check_changes(context, saved)
         except UserError:
             if saved.step or damaged:
                 raise
@@ -89,7 +71,7 @@ def find_resume(
             f"Every checkpoint of this run is damaged:\n{found}\n"
             "Restore one from a copy, or start afresh with another --output_dir."
         )
-    if config.resume:
+    if context.config.resume:
         raise UserError(f"{checkpoints.root} has no checkpoint. Check --output_dir, or leave out --resume.")
     return None
 
@@ -105,14 +87,8 @@ def _refuse_shared(checkpoints: Path, written_in: str | None) -> None:
             )
 
 
-def _check_changes(
-    folder: Path,
-    saved: SavedRun,
-    config: TrainConfig,
-    batching: Batching,
-    data_fingerprint: str,
-    corrections: Sequence[str],
-) -> frozenset[str]:
+def _check_changes(context: RunContext, saved: SavedRun) -> frozenset[str]:
+    config, folder = context.config, context.folder
     # Decoding gives a setting that is newer than the checkpoint its default.
     try:
         old = decode(TrainConfig, saved.config)
@@ -137,27 +113,26 @@ def _check_changes(
             changes[name] += f" ({causes[name]})"
         if name.startswith("policy.pretrained_"):
             changes[name] += " (which only a new run starts from)"
-    if saved.data_fingerprint != data_fingerprint:
+    if saved.data_fingerprint != context.dataset.fingerprint:
         changes = {"data": "the data's content is not what it was"} | changes
         if saved.format_version == 1 and old.dataset.eval_split and config.dataset.eval_split:
             changes["data"] += (
                 " (an earlier Paceline didn't record the held-out episodes, so the last ones of today's data would "
                 "take their place; to keep them, add --dataset.eval_split=0 --dataset.eval_episodes=[THEIR NUMBERS])"
             )
-    if saved.format_version == 1:
-        changes = {f"correction {number}": text for number, text in enumerate(corrections)} | changes
+    fixes = corrections(config) + context.samples.corrections() if saved.format_version == 1 else []
+    changes = {f"correction {number}": text for number, text in enumerate(fixes)} | changes
     if "global_batch_size" in changes:
-        changes["global_batch_size"] = _batch_change(old.global_batch_size or 0, batching)
+        changes["global_batch_size"] = _batch_change(old.global_batch_size or 0, context.batching)
     lines = [f"  {change}" for change in changes.values()]
     listed = "\n".join(
         lines[:_MOST_LISTED] + [f"  and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
     )
     if changes and not config.allow_changes:
-        is_fixed = saved.format_version == 1 and corrections
-        restore = "" if is_fixed else "Restore these to resume it, "
+        add = "Add" if fixes else "Restore these to resume it, add"
         raise UserError(
             f"{folder} holds a run at step {saved.step} that differs from this command:\n{listed}\n"
-            f"{restore}{'Add' if is_fixed else 'add'} --allow_changes=true to resume it with them, "
+            f"{add} --allow_changes=true to resume it with them, "
             "or choose another --output_dir."
         )
     if changes:

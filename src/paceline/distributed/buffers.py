@@ -1,4 +1,4 @@
-"""BatchNorm's running statistics, which change in the forward pass, out of the optimizer's reach."""
+"""Buffers that a forward pass changes, out of the optimizer's reach: running statistics, or a codebook."""
 
 import contextlib
 from collections.abc import Iterator
@@ -50,3 +50,15 @@ class RunningStats:
 
     def _write(self, values: Tensor) -> None:
         torch._foreach_copy_(self._buffers, values.split([len(buffer) for buffer in self._buffers]))
+
+
+@torch.no_grad()
+def broadcast_buffers(model: nn.Module) -> None:
+    """Rank 0's count, as under torch's DDP. Otherwise a checkpoint would hold one rank's model of several."""
+    for module in model.modules():
+        if not isinstance(module, nn.modules.batchnorm._BatchNorm):  # whose statistics are averaged
+            for name, buffer in module.named_buffers(recurse=False):
+                if name not in module._non_persistent_buffers_set:
+                    dist.broadcast(whole := buffer.contiguous(), src=0)
+                    if whole is not buffer:
+                        buffer.copy_(whole)
