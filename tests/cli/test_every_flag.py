@@ -21,7 +21,7 @@ from paceline.config.registry import POLICY_TYPES, config_class
 from paceline.config.schema import settings
 from paceline.config.train import TrainConfig
 from paceline.demo.record import record_demonstrations
-from paceline.policies.resnet.imagenet import torchvision_name
+from paceline.policies.resnet.config import torchvision_name
 from paceline.policies.resnet.model import FrozenBatchNorm, ResNet
 from paceline.policies.smolvla.model import vlm_name
 from tests.cli.effects import policies, scoring, training

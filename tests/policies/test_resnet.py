@@ -3,8 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline.errors import UserError
-from paceline.policies.resnet.config import RESNETS, feature_map_size, weights_source
-from paceline.policies.resnet.imagenet import torchvision_name
+from paceline.policies.resnet.config import RESNETS, feature_map_size, torchvision_name, weights_source
 from paceline.policies.resnet.model import ResNet
 from tests.mock_hub import serve_hub
 from tests.policies.tiny import make_config, make_features

@@ -33,16 +33,11 @@ def _with_features(old: Json) -> Json:
         shapes, modes = fields.pop(f"{side}_shapes"), fields.pop(f"{side}_normalization_modes", None) or {}
         fields[f"{side}_features"] = {}
         for key, shape in shapes.items():
-            kind, mode = _feature_type(key), modes.get(key, "identity").upper()
+            kind = (FeatureType.VISUAL if key.startswith("observation.image") else vector_type(key)).value
+            mode = modes.get(key, "identity").upper()
             if mapping.setdefault(kind, mode) != mode:
                 raise UserError(
                     f"{key} is normalized unlike other {kind} features, which can't be expressed."
                 )
             fields[f"{side}_features"][key] = {"type": kind, "shape": shape}
     return fields | {"normalization_mapping": mapping}
-
-
-def _feature_type(key: str) -> str:
-    if key.startswith("observation.image"):
-        return FeatureType.VISUAL.value
-    return vector_type(key).value

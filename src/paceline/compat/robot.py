@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from paceline.compat.adapters.base import Json, step
-from paceline.compat.files import damaged, read_json, write_json
+from paceline.compat.files import OUR_NAME, damaged, read_json, write_json
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
@@ -15,11 +15,8 @@ from paceline.robot import Origin, Recording, Robot
 
 ROBOT_FILE = "paceline_robot.json"
 PREPROCESSOR, POSTPROCESSOR = "policy_preprocessor", "policy_postprocessor"
-RENAMER, _RESIZER, _REORDERER = (
-    "rename_observations_processor",
-    "image_crop_resize_processor",
-    "joint_reorder_processor",
-)
+RENAMER = "rename_observations_processor"
+_RESIZER, _REORDERER = "image_crop_resize_processor", "joint_reorder_processor"
 _MARK = {"added_by": "paceline"}
 # LeRobot's commands replace the map of a step with the registry's name by their --rename_map, empty by default.
 _FIXED_RENAMER = "lerobot.processor.rename_processor.RenameObservationsProcessorStep"
@@ -132,7 +129,7 @@ def take_robot(folder: Path, config: PolicyConfig, before: list[Json], after: li
         except UserError as error:
             raise damaged(folder / ROBOT_FILE, error) from error
     robot = _from_steps(config, before, after)
-    if (settings := folder / "paceline_config.json").exists():
+    if (settings := folder / OUR_NAME).exists():
         robot = _with_settings(robot, read_json(settings).get("dataset", {}))
     names = getattr(config, "action_feature_names", None) or ()
     if names and not all(re.fullmatch(r"(.*\.)?\d+", name) for name in names):
@@ -193,9 +190,7 @@ def _with_settings(robot: Robot, dataset: Json) -> Robot:
         recording = {}
         for name, columns in ({name: [name] for name in own if name not in joins} | joins).items():
             key = own.get(name, name)
-            if not any(
-                sign in column for column in columns for sign in "*?["
-            ):  # patterns don't say the order
+            if not {*"*?["} & {*"".join(columns)}:  # patterns don't say the order
                 recording[robot.rename_map.get(key, key)] = Origin(dict.fromkeys(columns))
         recordings.append(recording)
     size = dataset.get("image_size")

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from paceline.compat.hub import is_hub_id
 from paceline.config.policy import PolicyConfig
@@ -44,7 +43,10 @@ def upload_policy(folder: Path, config: TrainConfig, notes: Sequence[str] = ()) 
     try:
         api = HfApi()
         repo = api.create_repo(config.policy.repo_id or "", private=config.policy.private, exist_ok=True)
-        _refuse_public(api, repo.repo_id, config.policy.private)
+        if config.policy.private and not api.repo_info(repo.repo_id).private:  # it existed, and stays public
+            raise UserError(
+                "It is public, despite --policy.private=true. Make it private on the Hub, or name another."
+            )
         api.create_commit(
             repo.repo_id, [*files, card], commit_message="Upload a policy trained with Paceline"
         )
@@ -54,14 +56,6 @@ def upload_policy(folder: Path, config: TrainConfig, notes: Sequence[str] = ()) 
             f"The policy is safe in {folder}. To try again, repeat the command with that run's --output_dir."
         ) from error
     return str(repo)
-
-
-def _refuse_public(api: Any, repo_id: str, private: bool | None) -> None:
-    """A repository that exists keeps its visibility."""
-    if private and not api.repo_info(repo_id).private:
-        raise UserError(
-            "It is public, despite --policy.private=true. Make it private on the Hub, or name another."
-        )
 
 
 def model_card(config: TrainConfig, notes: Sequence[str]) -> str:
@@ -76,12 +70,14 @@ def model_card(config: TrainConfig, notes: Sequence[str]) -> str:
         datasets=config.dataset.repo_id if is_hub_id(config.dataset.repo_id or "") else None,
         base_model=base if base and is_hub_id(base) and not Path(base).exists() else None,
     )
+    modes = policy.normalization_mapping
+    features = [f"{key}: {list(each.shape)}, {modes[each.type]}" for key, each in policy.features.items()]
     sections = [
         f"---\n{header.to_yaml()}\n---",
         f"# {policy.type} policy",
         *_how_to_load(policy),
         "## Inputs and outputs",
-        _verbatim(_feature_lines(policy)),
+        _verbatim(features),
         *(["## Before you run it in LeRobot", _verbatim(notes)] if notes else []),
         "All settings of the run are in `paceline_config.json`.",
     ]
@@ -95,11 +91,6 @@ def _how_to_load(policy: PolicyConfig) -> list[str]:
         f"{command} --policy.path={policy.repo_id} …" for command in ("paceline eval", "lerobot-eval")
     ]
     return ["Trained with Paceline, and saved in LeRobot's format. Either loads it:", _verbatim(commands)]
-
-
-def _feature_lines(policy: PolicyConfig) -> list[str]:
-    modes = policy.normalization_mapping
-    return [f"{key}: {list(each.shape)}, {modes[each.type]}" for key, each in policy.features.items()]
 
 
 def _verbatim(lines: Sequence[str]) -> str:

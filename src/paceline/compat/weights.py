@@ -4,6 +4,7 @@ import logging
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from paceline.compat.adapters import adapter_for
+from paceline.compat.adapters.base import rewrite
 from paceline.compat.files import WEIGHTS_FILE, damaged, open_tensors
 from paceline.compat.processors import PREPROCESSOR
 from paceline.compat.stored import StoredTensors, weight_files
@@ -83,10 +85,10 @@ class StoredWeights(Mapping[str, Tensor]):
         self._path = files[0] if len(files := weight_files(folder)) == 1 else folder
         self._configs = (saved_config, policy.config)
         self._adapter = adapter = adapter_for(saved_config.type)
-        self._stored = StoredTensors(folder, base, adapter.current_name)
+        self._stored = StoredTensors(folder, base, partial(rewrite, rules=adapter.older_names))
         shapes = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
         stored = dict.fromkeys(name for name in self._stored.places if not name.startswith(_STAT_MODULES))
-        wanted = {name: adapter.source_name(name, *self._configs) for name in shapes}
+        wanted = {name: adapter.stored_name(policy.config, name, saved_config) for name in shapes}
         used = set(wanted.values())
         for names in tied_names(policy):  # of which a file may hold only one
             kept = [wanted[name] for name in names if wanted[name] in stored]
@@ -98,7 +100,7 @@ class StoredWeights(Mapping[str, Tensor]):
             "Use a whole checkpoint, and leave the policy's architecture as it was saved.",
             missing=[source for source in wanted.values() if source not in stored],
             surplus=[
-                name for name in stored if name not in used and not adapter.is_extra(name, *self._configs)
+                name for name in stored if name not in used and not adapter.is_unused(name, *self._configs)
             ],
         )
         self._sources = wanted

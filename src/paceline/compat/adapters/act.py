@@ -1,13 +1,10 @@
 """ACT in a LeRobot checkpoint."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
-from paceline.compat.adapters.base import Adapter, Json, rewrite
+from paceline.compat.adapters.base import Adapter, Json, Weights, rewrite
 from paceline.policies.act.config import ACTConfig
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from paceline.policies.resnet.config import torchvision_name
 
 _NAMES = (
     (r"^style\.summary", "vae_encoder_cls_embed"),
@@ -32,10 +29,11 @@ _NAMES = (
     (r"\.feedforward\.down", ".linear2"),
 )
 _POSITIONS = "model.vae_encoder_pos_enc"
-_POINTWISE_CONV = "image_in.weight"
 
 
 class ACTAdapter(Adapter):
+    pointwise: ClassVar = {"image_in.weight": 2}
+    unused = (_POSITIONS,)
     idle_fields = ("dtype", "optimizer_fused")
 
     def read_config(self, fields: Json) -> Json:
@@ -43,23 +41,12 @@ class ACTAdapter(Adapter):
             del fields["temporal_ensemble_momentum"]
         return fields
 
-    def stored_name(self, config: ACTConfig, name: str) -> str:
-        from paceline.policies.resnet.imagenet import torchvision_name
-
+    def stored_name(self, config: ACTConfig, name: str, saved_config: Any = None) -> str:
         if name.startswith("backbone."):
             return f"model.backbone.{torchvision_name(name.removeprefix('backbone.'))}"
         return f"model.{rewrite(name, _NAMES)}"
 
-    def stored_form(self, name: str, tensor: "Tensor") -> "Tensor":
-        return tensor[..., None, None] if name == _POINTWISE_CONV else tensor
-
-    def our_form(self, name: str, tensor: "Tensor", saved_config: ACTConfig, config: ACTConfig) -> "Tensor":
-        return tensor.flatten(1) if name == _POINTWISE_CONV else tensor
-
-    def extra_weights(self, config: ACTConfig, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    def extra_weights(self, config: ACTConfig, weights: Weights) -> Weights:
         from paceline.policies.act.model import style_positions
 
         return {_POSITIONS: style_positions(config)[None]} if config.use_vae else {}
-
-    def is_extra(self, stored: str, saved_config: ACTConfig, config: ACTConfig) -> bool:
-        return stored == _POSITIONS

@@ -1,13 +1,15 @@
 """What an adapter can say about a policy. Importing one imports no torch, since flags are read through it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Json = dict[str, Any]
+Weights = Mapping[str, "Tensor"]
+Renames = tuple[tuple[str, str], ...]
 TOKENIZER = "tokenizer"
 """The subfolder of a checkpoint that holds it."""
 
@@ -17,7 +19,7 @@ def step(registry_name: str, **config: Any) -> Json:
     return {"registry_name": registry_name, "config": config}
 
 
-def rewrite(name: str, rules: Iterable[tuple[str, str]]) -> str:
+def rewrite(name: str, rules: Renames) -> str:
     """Apply each (regular expression, replacement) in turn."""
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
@@ -27,6 +29,14 @@ def rewrite(name: str, rules: Iterable[tuple[str, str]]) -> str:
 class Adapter:
     """`config` is the policy's config class in each method, and `name` a key of our `state_dict()`."""
 
+    names: ClassVar[Renames] = ()
+    """From our names of tensors to LeRobot's."""
+    older_names: ClassVar[Renames] = ()
+    """From those in a checkpoint of any release to those of today's LeRobot."""
+    pointwise: ClassVar[Mapping[str, int]] = {}
+    """Linear weights that are convolutions in LeRobot: how the name ends -> the kernel's number of axes."""
+    unused: ClassVar[tuple[str, ...]] = ()
+    """How the names end of stored tensors that we have no use for."""
     older_steps: ClassVar[tuple[str, ...]] = ()
     """Processor steps of earlier LeRobot releases that mean the same as ours."""
     idle_fields: ClassVar[tuple[str, ...]] = ()
@@ -40,32 +50,25 @@ class Adapter:
         """Our fields -> those that LeRobot accepts."""
         return fields
 
-    def stored_name(self, config: Any, name: str) -> str:
-        return name
-
-    def current_name(self, stored: str) -> str:
-        """What today's LeRobot calls a tensor that a checkpoint of any release calls `stored`."""
-        return stored
+    def stored_name(self, config: Any, name: str, saved_config: Any = None) -> str:
+        """In a checkpoint of this policy, or in one that was saved with `saved_config`."""
+        return rewrite(name, self.names)
 
     def stored_form(self, name: str, tensor: "Tensor") -> "Tensor":
         """Our tensor in LeRobot's shape."""
-        return tensor
+        axes = next((count for ending, count in self.pointwise.items() if name.endswith(ending)), 0)
+        return tensor.view(*tensor.shape, *[1] * axes) if axes else tensor
 
     def our_form(self, name: str, tensor: "Tensor", saved_config: Any, config: Any) -> "Tensor":
         """The inverse, for a policy that may have fewer cameras than the saved one. Works on meta tensors."""
-        return tensor
+        return tensor.flatten(1) if name.endswith(tuple(self.pointwise)) else tensor
 
-    def source_name(self, name: str, saved_config: Any, config: Any) -> str:
-        """The stored tensor that `name` starts from."""
-        return self.stored_name(config, name)
-
-    def extra_weights(self, config: Any, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    def extra_weights(self, config: Any, weights: Weights) -> Weights:
         """Tensors that LeRobot's model holds and ours doesn't, under its names."""
         return {}
 
-    def is_extra(self, stored: str, saved_config: Any, config: Any) -> bool:
-        """Whether we have no use for a stored tensor."""
-        return False
+    def is_unused(self, stored: str, saved_config: Any, config: Any) -> bool:
+        return stored.endswith(self.unused)
 
     def input_steps(self, config: Any, device: Json, normalizer: Json) -> list[Json]:
         """The preprocessor's steps after renaming and batching."""

@@ -1,11 +1,11 @@
 """Diffusion Policy in a LeRobot checkpoint."""
 
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from paceline.compat.adapters.base import Adapter, Json, rewrite
+from paceline.compat.adapters.base import Adapter, Json, Weights, rewrite
 from paceline.policies.diffusion.config import DiffusionConfig
+from paceline.policies.resnet.config import torchvision_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +31,9 @@ _BACKBONE_PLACES = {"conv1": 0, "bn1": 1, "layer1": 4, "layer2": 5, "layer3": 6,
 
 
 class DiffusionAdapter(Adapter):
+    older_names = ((r"\._orig_mod\.", "."),)
+    pointwise: ClassVar = {"heatmaps.weight": 2, "unet.head.weight": 1}
+    unused = (".pool.pos_grid",)
     idle_fields = ("dtype", "optimizer_fused")
 
     def read_config(self, fields: Json) -> Json:
@@ -38,11 +41,8 @@ class DiffusionAdapter(Adapter):
             fields.setdefault("use_separate_rgb_encoder_per_camera", False)
         # Of these two, LeRobot ignores the one that doesn't apply.
         fields.pop("crop_shape" if fields.get("resize_shape") else "crop_ratio", None)
-        if {
-            "horizon",
-            "n_obs_steps",
-            "n_action_steps",
-        } <= fields.keys():  # it executes no more than there are
+        if {"horizon", "n_obs_steps", "n_action_steps"} <= fields.keys():
+            # It executes no more than there are.
             ahead = int(fields["horizon"]) - int(fields["n_obs_steps"]) + 1
             fields["n_action_steps"] = min(int(fields["n_action_steps"]), ahead)
         return fields
@@ -50,12 +50,7 @@ class DiffusionAdapter(Adapter):
     def write_config(self, fields: Json) -> Json:
         return fields | {"compile_model": False}  # or LeRobot would look for the U-Net under other names
 
-    def stored_name(self, config: DiffusionConfig, name: str) -> str:
-        return self.source_name(name, config, config)
-
-    def source_name(self, name: str, saved_config: DiffusionConfig, config: DiffusionConfig) -> str:
-        from paceline.policies.resnet.imagenet import torchvision_name
-
+    def stored_name(self, config: DiffusionConfig, name: str, saved_config: Any = None) -> str:
         if name.startswith("unet."):
             return f"diffusion.{rewrite(name, _UNET_NAMES)}"
         _, index, part, rest = name.split(".", 3)
@@ -64,41 +59,31 @@ class DiffusionAdapter(Adapter):
             part = f"backbone.{_BACKBONE_PLACES[child]}"
         elif part == "heatmaps":
             part = "pool.nets"
-        return f"{_encoder_name(saved_config, config.cameras[int(index)])}.{part}.{rest}"
-
-    def current_name(self, stored: str) -> str:
-        return stored.replace("._orig_mod.", ".")
-
-    def stored_form(self, name: str, tensor: "Tensor") -> "Tensor":
-        if name.endswith("heatmaps.weight"):
-            return tensor[..., None, None]
-        return tensor[..., None] if name == "unet.head.weight" else tensor
+        return f"{_encoder_name(saved_config or config, config.cameras[int(index)])}.{part}.{rest}"
 
     def our_form(
         self, name: str, tensor: "Tensor", saved_config: DiffusionConfig, config: DiffusionConfig
     ) -> "Tensor":
-        if name.endswith(("heatmaps.weight", "unet.head.weight")):
-            return tensor.flatten(1)
         if name.endswith("film.weight") and saved_config.cameras != config.cameras:
             places = {column: place for place, column in enumerate(_condition_columns(saved_config))}
             wanted = _condition_columns(config)
             if len(places) == tensor.shape[1] and places.keys() >= set(wanted):
                 return tensor[:, [places[column] for column in wanted]]
-        return tensor
+        return super().our_form(name, tensor, saved_config, config)
 
-    def extra_weights(self, config: DiffusionConfig, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    def extra_weights(self, config: DiffusionConfig, weights: Weights) -> Weights:
         from paceline.policies.diffusion.vision import keypoint_grid
 
         return {
             f"{_encoder_name(config, key)}.pool.pos_grid": keypoint_grid(config) for key in config.cameras
         }
 
-    def is_extra(self, stored: str, saved_config: DiffusionConfig, config: DiffusionConfig) -> bool:
+    def is_unused(self, stored: str, saved_config: DiffusionConfig, config: DiffusionConfig) -> bool:
         if encoder := re.match(r"diffusion\.rgb_encoder\.(\d+)\.", stored):
             dropped = [i for i, key in enumerate(saved_config.cameras) if key not in config.cameras]
             if int(encoder[1]) in dropped:
                 return True
-        return stored.endswith(".pool.pos_grid")
+        return super().is_unused(stored, saved_config, config)
 
 
 def _encoder_name(config: DiffusionConfig, camera: str) -> str:

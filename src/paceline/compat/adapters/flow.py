@@ -1,16 +1,12 @@
 """SmolVLA, pi0 and pi0.5 in a LeRobot checkpoint."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
-from paceline.compat.adapters.base import TOKENIZER, Adapter, Json, rewrite, step
+from paceline.compat.adapters.base import TOKENIZER, Adapter, Json, Weights, step
 from paceline.errors import UserError
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.pi0.config import Pi0Config
 from paceline.policies.smolvla.config import SmolVLAConfig
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _SMOLVLM = "model.vlm_with_expert.vlm."
 _SMOL_EXPERT = "model.vlm_with_expert.lm_expert."
@@ -20,27 +16,6 @@ _SIGLIP = f"{_PALIGEMMA}model.vision_tower."
 _WORDS = f"{_PALIGEMMA}model.language_model.embed_tokens.weight"
 
 _HEADS = (r"^(?!model\.)", "model.")
-_PI0_NAMES = (
-    (r"^tower\.(\w+_embedding\.)", rf"{_SIGLIP}embeddings.\1"),
-    (r"^tower\.layers\.", f"{_SIGLIP}encoder.layers."),
-    (r"^tower\.", _SIGLIP),
-    (r"^projector\.", f"{_PALIGEMMA}model.multi_modal_projector.linear."),
-    (r"^embed_tokens\.weight", _WORDS),
-    (r"^layers\.(\d+)\.vlm\.", rf"{_PALIGEMMA}model.language_model.layers.\1."),
-    (r"^vlm_norm\.", f"{_PALIGEMMA}model.language_model.norm."),
-    (r"^layers\.(\d+)\.expert\.", rf"{_GEMMA}model.layers.\1."),
-    (r"^expert_norm\.", f"{_GEMMA}model.norm."),
-    _HEADS,
-)
-_PI0_OLDER_NAMES = (
-    _HEADS,  # weights converted from openpi have no prefix
-    (r"\.paligemma\.language_model\.lm_head", ".paligemma.lm_head"),
-    (r"\.paligemma\.language_model\.model", ".paligemma.model.language_model"),
-    (r"\.paligemma\.(vision_tower|multi_modal_projector)", r".paligemma.model.\1"),
-    (r"\.vision_tower\.vision_model\.", ".vision_tower."),
-    # Some files keep the tied embeddings under the head's name alone. With both, the later name wins.
-    (r".*\.paligemma\.lm_head\.weight", _WORDS),
-)
 
 
 def _tokenizer(config: FlowConfig, padding: str = "max_length") -> Json:
@@ -55,36 +30,30 @@ def _tokenizer(config: FlowConfig, padding: str = "max_length") -> Json:
     ) | {"artifacts": {"tokenizer_name": TOKENIZER}}
 
 
-def _unread_head(words: "Tensor", width: int) -> "Tensor":
+def _unread_head(prefix: str, words: int, width: int) -> Weights:
     """A language head, which LeRobot allocates and no policy reads."""
     import torch
 
-    return torch.zeros(len(words), width, dtype=torch.bfloat16)
+    return {f"{prefix}lm_head.weight": torch.zeros(words, width, dtype=torch.bfloat16)}
 
 
 class SmolVLAAdapter(Adapter):
+    names = (
+        (r"^layers\.(\d+)\.expert\.", rf"{_SMOL_EXPERT}layers.\1."),
+        (r"^expert_norm\.", f"{_SMOL_EXPERT}norm."),
+        _HEADS,
+    )
+    older_names = ((r"\._orig_mod\.", "."),)
+    unused = (f"{_SMOLVLM}lm_head.weight",)
     idle_fields = ("dtype", "optimizer_fused")
 
-    def stored_name(self, config: SmolVLAConfig, name: str) -> str:
+    def stored_name(self, config: SmolVLAConfig, name: str, saved_config: Any = None) -> str:
         from paceline.policies.smolvla.model import vlm_name
 
-        if published := vlm_name(name):
-            return _SMOLVLM + published
-        expert = (
-            (r"^layers\.(\d+)\.expert\.", rf"{_SMOL_EXPERT}layers.\1."),
-            (r"^expert_norm\.", f"{_SMOL_EXPERT}norm."),
-        )
-        return rewrite(name, (*expert, _HEADS))
+        return _SMOLVLM + published if (published := vlm_name(name)) else super().stored_name(config, name)
 
-    def current_name(self, stored: str) -> str:
-        return stored.replace("._orig_mod.", ".")
-
-    def extra_weights(self, config: SmolVLAConfig, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
-        words = weights["embed_tokens.weight"]
-        return {f"{_SMOLVLM}lm_head.weight": _unread_head(words, words.shape[1])}
-
-    def is_extra(self, stored: str, saved_config: SmolVLAConfig, config: SmolVLAConfig) -> bool:
-        return stored == f"{_SMOLVLM}lm_head.weight"
+    def extra_weights(self, config: SmolVLAConfig, weights: Weights) -> Weights:
+        return _unread_head(_SMOLVLM, *weights["embed_tokens.weight"].shape)
 
     def input_steps(self, config: SmolVLAConfig, device: Json, normalizer: Json) -> list[Json]:
         return [
@@ -96,6 +65,28 @@ class SmolVLAAdapter(Adapter):
 
 
 class Pi0Adapter(Adapter):
+    names = (
+        (r"^tower\.(\w+_embedding\.)", rf"{_SIGLIP}embeddings.\1"),
+        (r"^tower\.layers\.", f"{_SIGLIP}encoder.layers."),
+        (r"^tower\.", _SIGLIP),
+        (r"^projector\.", f"{_PALIGEMMA}model.multi_modal_projector.linear."),
+        (r"^embed_tokens\.weight", _WORDS),
+        (r"^layers\.(\d+)\.vlm\.", rf"{_PALIGEMMA}model.language_model.layers.\1."),
+        (r"^vlm_norm\.", f"{_PALIGEMMA}model.language_model.norm."),
+        (r"^layers\.(\d+)\.expert\.", rf"{_GEMMA}model.layers.\1."),
+        (r"^expert_norm\.", f"{_GEMMA}model.norm."),
+        _HEADS,
+    )
+    older_names = (
+        _HEADS,  # weights converted from openpi have no prefix
+        (r"\.paligemma\.language_model\.lm_head", ".paligemma.lm_head"),
+        (r"\.paligemma\.language_model\.model", ".paligemma.model.language_model"),
+        (r"\.paligemma\.(vision_tower|multi_modal_projector)", r".paligemma.model.\1"),
+        (r"\.vision_tower\.vision_model\.", ".vision_tower."),
+        # Some files keep the tied embeddings under the head's name alone. With both, the later name wins.
+        (r".*\.paligemma\.lm_head\.weight", _WORDS),
+    )
+    unused = (f"{_GEMMA}lm_head.weight",)
     idle_fields = ("optimizer_fused",)
     older_steps = ("delta_actions_processor",)
 
@@ -110,21 +101,12 @@ class Pi0Adapter(Adapter):
             del fields["centre_images"]
         return fields
 
-    def stored_name(self, config: Pi0Config, name: str) -> str:
-        return rewrite(name, _PI0_NAMES)
-
-    def current_name(self, stored: str) -> str:
-        return rewrite(stored, _PI0_OLDER_NAMES)
-
-    def extra_weights(self, config: Pi0Config, weights: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    def extra_weights(self, config: Pi0Config, weights: Weights) -> Weights:
         words, expert_width = weights["embed_tokens.weight"], len(weights["action_in_proj.weight"])
         return {
             f"{_PALIGEMMA}lm_head.weight": words,  # LeRobot may load its embeddings from here
-            f"{_GEMMA}lm_head.weight": _unread_head(words, expert_width),
+            **_unread_head(_GEMMA, len(words), expert_width),
         }
-
-    def is_extra(self, stored: str, saved_config: Pi0Config, config: Pi0Config) -> bool:
-        return stored == f"{_GEMMA}lm_head.weight"
 
     def input_steps(self, config: Pi0Config, device: Json, normalizer: Json) -> list[Json]:
         return [step("pi0_new_line_processor"), _tokenizer(config), device, _relative(config), normalizer]

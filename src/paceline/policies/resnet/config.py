@@ -1,5 +1,6 @@
-"""The ResNets on offer, and where their ImageNet weights are."""
+"""The ResNets on offer, and the places and names of their ImageNet weights."""
 
+import re
 from dataclasses import dataclass
 
 from paceline.errors import UserError
@@ -38,6 +39,19 @@ def weights_source(backbone: str, weights: str) -> str:
             f"Use {' or '.join(family + name for name in tags)}, a Hub id, a .safetensors file, or null."
         )
     return f"timm/{backbone}.{tags[version]}"
+
+
+def torchvision_name(name: str) -> str:
+    """What torchvision calls the tensor that our ResNet calls `name`."""
+    match = re.fullmatch(
+        r"(?:stem\.conv|stages\.(\d)\.(\d+)\.(?:convs\.(\d)|(shortcut)))\.(norm\.)?(\w+)", name
+    )
+    assert match, name
+    stage, block, position, shortcut, is_norm, tensor = match.groups()
+    prefix = f"layer{int(stage) + 1}.{block}." if stage else ""
+    if shortcut:
+        return f"{prefix}downsample.{1 if is_norm else 0}.{tensor}"
+    return f"{prefix}{'bn' if is_norm else 'conv'}{int(position or 0) + 1}.{tensor}"
 
 
 def check_rgb(key: str, camera: Feature) -> None:

@@ -1,27 +1,13 @@
 """torchvision's ImageNet weights, from their copies on the Hugging Face Hub."""
 
-import re
 from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from paceline.errors import UserError
-from paceline.policies.resnet.config import weights_source
+from paceline.policies.resnet.config import torchvision_name, weights_source
 from paceline.policies.resnet.model import ResNet
-
-
-def torchvision_name(name: str) -> str:
-    """What torchvision calls the tensor that our ResNet calls `name`."""
-    match = re.fullmatch(
-        r"(?:stem\.conv|stages\.(\d)\.(\d+)\.(?:convs\.(\d)|(shortcut)))\.(norm\.)?(\w+)", name
-    )
-    assert match, name
-    stage, block, position, shortcut, is_norm, tensor = match.groups()
-    prefix = f"layer{int(stage) + 1}.{block}." if stage else ""
-    if shortcut:
-        return f"{prefix}downsample.{1 if is_norm else 0}.{tensor}"
-    return f"{prefix}{'bn' if is_norm else 'conv'}{int(position or 0) + 1}.{tensor}"
 
 
 def load_imagenet(resnet: ResNet, weights: str) -> None:
