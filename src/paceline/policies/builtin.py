@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from paceline.config.capabilities import Capabilities
+from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import PolicyConfig
+from paceline.errors import UserError
+
+_PRESET = {"lr": 1e-4, "weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8, "grad_clip_norm": 10.0}
 
 
 @dataclass
@@ -21,6 +25,18 @@ class BuiltinConfig(PolicyConfig):
         constant_buffers=True,
         loads_in_lerobot=True,
     )
+
+    def optimizer_preset(self) -> OptimizerConfig:
+        """AdamW, with each NAME from the policy's optimizer_NAME, where it has that setting."""
+        own: dict[str, Any] = {name: getattr(self, f"optimizer_{name}", _PRESET[name]) for name in _PRESET}
+        return OptimizerConfig(type="adamw", **own)
+
+    def _check_chunk(self, chunk_size: int) -> None:
+        if self.n_action_steps > chunk_size:
+            raise UserError(
+                f"--policy.n_action_steps={self.n_action_steps} is more than a chunk holds. "
+                f"Use --policy.n_action_steps={chunk_size} or fewer, or a larger --policy.chunk_size."
+            )
 
     def build(self) -> Any:
         from paceline.device.kernel_swap import use_cpu_kernels

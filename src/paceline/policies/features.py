@@ -34,9 +34,7 @@ def bind_features(
     if ACTION not in features:
         raise UserError(f"No feature is named {ACTION!r}. Rename one of {list(features)} with --rename_map.")
     offered = {key: feature for key, feature in features.items() if key != ACTION}
-    inputs = offered
-    if config.input_features:
-        inputs = _named_inputs(config, offered, rename_map or {})
+    inputs = _named_inputs(config, offered, rename_map or {}) if config.input_features else offered
     bound = replace(config, input_features=inputs, output_features={ACTION: features[ACTION]})
     bound.check_features()
 

@@ -1,7 +1,7 @@
 """Between raw batches, in the robot's units, and the normalized ones that a policy reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from paceline.errors import UserError
 from paceline.features import ACTION, Batch, Feature, FeatureType, Stats
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Scaling:
     """normalized = (value - origin) / unit + offset"""
 
@@ -33,11 +33,8 @@ class Processor:
         }
 
     def to(self, device: torch.device | str) -> Self:
-        for key, scaling in self._scalings.items():
-            if scaling is not None:
-                self._scalings[key] = replace(
-                    scaling, origin=scaling.origin.to(device), unit=scaling.unit.to(device)
-                )
+        for scaling in filter(None, self._scalings.values()):
+            scaling.origin, scaling.unit = scaling.origin.to(device), scaling.unit.to(device)
         return self
 
     def expect(self, tasks: Sequence[str]) -> None:

@@ -1,6 +1,6 @@
 """ACT's settings, with LeRobot's names and defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
@@ -77,11 +77,7 @@ class ACTConfig(BuiltinConfig, prefix="policy."):
                 f"--policy.dim_model={self.dim_model} can't be split over --policy.n_heads={self.n_heads}. "
                 "Make it a multiple of that."
             )
-        if self.n_action_steps > self.chunk_size:
-            raise UserError(
-                f"--policy.n_action_steps={self.n_action_steps} is more than a chunk holds. "
-                f"Use --policy.n_action_steps={self.chunk_size} or fewer, or a larger --policy.chunk_size."
-            )
+        self._check_chunk(self.chunk_size)
         if self.temporal_ensemble_coeff is not None and self.n_action_steps != 1:
             raise UserError(
                 "--policy.temporal_ensemble_coeff needs a prediction at every step. "
@@ -119,12 +115,5 @@ class ACTConfig(BuiltinConfig, prefix="policy."):
             weights_source(self.vision_backbone, self.pretrained_backbone_weights)
 
     def optimizer_preset(self) -> OptimizerConfig:
-        return OptimizerConfig(
-            type="adamw",
-            lr=self.optimizer_lr,
-            weight_decay=self.optimizer_weight_decay,
-            grad_clip_norm=10.0,
-            betas=(0.9, 0.999),
-            eps=1e-8,
-            lr_by_name={"backbone.*": self.optimizer_lr_backbone} if self.cameras else None,
-        )
+        rates = {"backbone.*": self.optimizer_lr_backbone} if self.cameras else None
+        return replace(super().optimizer_preset(), lr_by_name=rates)

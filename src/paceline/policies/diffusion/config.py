@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
@@ -253,14 +253,7 @@ class DiffusionConfig(BuiltinConfig, prefix="policy."):
                 )
 
     def optimizer_preset(self) -> OptimizerConfig:
-        return OptimizerConfig(
-            type="adam",
-            lr=self.optimizer_lr,
-            weight_decay=self.optimizer_weight_decay,
-            grad_clip_norm=10.0,
-            betas=self.optimizer_betas,
-            eps=self.optimizer_eps,
-        )
+        return replace(super().optimizer_preset(), type="adam")
 
     def scheduler_preset(self) -> SchedulerConfig:
         return SchedulerConfig(

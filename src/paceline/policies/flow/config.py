@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
+from paceline.config.optimizer import SchedulerConfig
 from paceline.config.properties import Needs, flag
 from paceline.config.schema import hidden
 from paceline.errors import UserError
@@ -78,11 +78,7 @@ class FlowConfig(BuiltinConfig, prefix="policy."):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.n_action_steps > self.chunk_size:
-            raise UserError(
-                f"--policy.n_action_steps={self.n_action_steps} is more than a chunk holds. "
-                f"Use --policy.n_action_steps={self.chunk_size} or fewer, or a larger --policy.chunk_size."
-            )
+        self._check_chunk(self.chunk_size)
         if self.normalization_mapping.get("VISUAL", "IDENTITY") != "IDENTITY":
             raise UserError(
                 f"{self.type} scales images as its vision tower needs. "
@@ -125,16 +121,6 @@ class FlowConfig(BuiltinConfig, prefix="policy."):
                     f"{key} has the shape {shape}, but must be a vector of at most "
                     f"--policy.{limit}={getattr(self, limit)} values. Raise that, or use fewer joints."
                 )
-
-    def optimizer_preset(self) -> OptimizerConfig:
-        return OptimizerConfig(
-            type="adamw",
-            lr=self.optimizer_lr,
-            betas=self.optimizer_betas,
-            eps=self.optimizer_eps,
-            weight_decay=self.optimizer_weight_decay,
-            grad_clip_norm=self.optimizer_grad_clip_norm,
-        )
 
     def scheduler_preset(self) -> SchedulerConfig:
         return SchedulerConfig(

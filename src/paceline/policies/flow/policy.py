@@ -32,16 +32,6 @@ WANTED = "frozen.wanted"
 
 
 @dataclass(frozen=True)
-class Flow:
-    """The choices in which the policies' objectives and samplers differ."""
-
-    steps: int
-    time_alpha: float = 1.5
-    time_scale: float = 0.999
-    time_offset: float = 0.001
-
-
-@dataclass(frozen=True)
 class FrozenStage:
     """An output that depends on nothing that trains."""
 
@@ -59,11 +49,13 @@ class FlowPolicy(Policy):
     image_size: int
     centres_images: bool
     tokens_per_image: int
+    euler_steps: int
+    time_alpha, time_scale, time_offset = 1.5, 0.999, 0.001
+    """Training draws the time as offset + scale × Beta(alpha, 1)."""
 
     def __init__(
         self,
         config: FlowConfig,
-        flow: Flow,
         tower: Tower,
         projector: nn.Module,
         vocabulary: int,
@@ -72,7 +64,7 @@ class FlowPolicy(Policy):
         crosses: list[bool],
     ) -> None:
         super().__init__()
-        self.config, self.flow = config, flow
+        self.config = config
         self.tower = tower
         self.projector = projector
         self.embed_tokens = nn.Embedding(vocabulary, vlm.width, _weight=torch.empty(vocabulary, vlm.width))
@@ -120,8 +112,8 @@ class FlowPolicy(Policy):
         return {"noise": Draw("normal", (self.config.chunk_size, self.config.max_action_dim))}
 
     def forward(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
-        flow, noise = self.flow, draws["noise"]
-        time = draws["time"] ** (1 / flow.time_alpha) * flow.time_scale + flow.time_offset  # Beta(alpha, 1)
+        noise = draws["noise"]
+        time = draws["time"] ** (1 / self.time_alpha) * self.time_scale + self.time_offset
         actions = _pad(batch[ACTION], self.config.max_action_dim)
         noisy = torch.lerp(actions, noise, time[:, None, None])
 
@@ -140,8 +132,8 @@ class FlowPolicy(Policy):
     def predict(self, batch: Batch, draws: Draws) -> Tensor:
         valid, memories, context = self._context(dict(batch))
         memories, _ = self.layers.run(valid, memories, context)
-        chunk, step = draws["noise"], 1 / self.flow.steps
-        for index in range(self.flow.steps):
+        chunk, step = draws["noise"], 1 / self.euler_steps
+        for index in range(self.euler_steps):
             time = chunk.new_full(chunk.shape[:1], 1 - index * step)
             chunk = chunk - step * self._velocity(batch, chunk, time, valid, memories, [])[1]
         return chunk[..., : self.config.action_dim]
@@ -220,9 +212,6 @@ class FlowPolicy(Policy):
 
     def vlm_modules(self) -> list[nn.Module]:
         return [self.tower, self.projector, self.embed_tokens, *self.layers.vlm_blocks]
-
-    def check_fresh_start(self) -> None:
-        """Refuse to keep frozen what `load_backbones` leaves random. Works on the meta device."""
 
     def prefix_length(self, prompt_length: int) -> int | None:
         """The tokens in the prefix, if it is the same whenever a frame comes up."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paceline.errors import UserError
 from paceline.features import Batch
 from paceline.policies.flow.blocks import BlockShape, Projection
-from paceline.policies.flow.policy import PROMPT, Flow, FlowPolicy, mix_time
+from paceline.policies.flow.policy import PROMPT, FlowPolicy, mix_time
 from paceline.policies.flow.siglip import Tower, TowerShape
 from paceline.policies.pi0.config import PATCH, Pi0Config
 
@@ -42,15 +42,8 @@ class PaliGemmaFlow(FlowPolicy):
     def __init__(self, config: Pi0Config, *, adaptive: bool) -> None:
         tower, vlm, depth, vocabulary = PALIGEMMAS[config.paligemma_variant]
         size = config.image_resolution[0]
-        flow = Flow(
-            config.num_inference_steps,
-            time_alpha=config.time_sampling_beta_alpha,
-            time_scale=config.time_sampling_scale,
-            time_offset=config.time_sampling_offset,
-        )
         super().__init__(
             config,
-            flow,
             Tower(replace(tower, image_size=size)),
             Projection(tower.width, vlm.width),
             vocabulary,
@@ -60,6 +53,9 @@ class PaliGemmaFlow(FlowPolicy):
         )
         self.image_size, self.tokens_per_image = size, (size // PATCH) ** 2
         self.centres_images = config.centre_images
+        self.euler_steps = config.num_inference_steps
+        self.time_alpha = config.time_sampling_beta_alpha
+        self.time_scale, self.time_offset = config.time_sampling_scale, config.time_sampling_offset
 
     def embed_prefix(self, image_tokens: Tensor, batch: Batch) -> Tensor:
         prompt = self.embed_tokens(batch[PROMPT]).float() * image_tokens.shape[-1] ** 0.5

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from paceline.errors import UserError
 from paceline.features import ACTION, Batch, pad_key
 from paceline.policies.flow.blocks import BlockShape, Projection
-from paceline.policies.flow.policy import PROMPT, Flow, FlowPolicy, mix_time
+from paceline.policies.flow.policy import PROMPT, FlowPolicy, mix_time
 from paceline.policies.flow.pretrained import read_sizes, weight_files
 from paceline.policies.flow.siglip import Tower, TowerShape
 from paceline.policies.smolvla.config import SmolVLAConfig
@@ -68,7 +68,6 @@ class SmolVLA(FlowPolicy):
             )
         super().__init__(
             config,
-            Flow(config.num_steps),
             Tower(tower),
             Connector(tower.width, vlm.width, size // tower.patch, source.scale_factor),
             source.text_config.vocab_size,
@@ -77,6 +76,7 @@ class SmolVLA(FlowPolicy):
             _crossing_layers(config, source.text_config.num_hidden_layers),
         )
         self.image_size, self.tokens_per_image = size, (size // cell) ** 2
+        self.euler_steps = config.num_steps
         self.state_proj = nn.Linear(config.max_state_dim, vlm.width).requires_grad_(config.train_state_proj)
         self.action_time_mlp_in = nn.Linear(2 * expert.width, expert.width)
         self.action_time_mlp_out = nn.Linear(expert.width, expert.width)
