@@ -2,10 +2,14 @@
 
 import json
 import logging
-import shutil
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from paceline.checkpoint.folder import remove
+from paceline.checkpoint.run_folder import rollouts_folder
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
@@ -29,22 +33,21 @@ class DemoConfig(Section, prefix=""):
     output_dir: str = "outputs/demo"
     """Where the dataset, the run and the report go. They replace an earlier demo's."""
     seed: int = flag(1000, min=0)
-    """Decides the demonstrations, the training and the scenes that are scored."""
+    """Decides the demonstrations and the training."""
     steps: int = flag(120, min=1)
     """Optimizer updates."""
 
 
 def run_demo(config: DemoConfig) -> float:
     """Return the trained policy's success, in percent."""
-    from filelock import FileLock, Timeout
-
     folder = _claim(Path(config.output_dir).expanduser())
     try:
         lock = FileLock(folder / f"{_MARKER}.lock", timeout=0).acquire()
     except Timeout:
         raise UserError(f"Another demo is running in {folder}. Choose another --output_dir.") from None
     with lock:
-        _clear(folder)
+        for product in filter(os.path.lexists, (folder / name for name in _PRODUCTS)):
+            remove(product)
         return _run(config, folder)
 
 
@@ -96,7 +99,7 @@ def _run(config: DemoConfig, folder: Path) -> float:
     from paceline.tracking.report import write_report
     from paceline.training.run import train
 
-    # Training scores the seeds from config.seed on, so the demonstrations take those that follow.
+    # `paceline eval` with this seed scores the seeds from it on, so the demonstrations take those that follow.
     first = config.seed + ROLLOUTS
     with console(rank=0):
         logger.info("Recording %d scripted demonstrations to %s", DEMONSTRATIONS, folder / _DATASET)
@@ -111,7 +114,7 @@ def _run(config: DemoConfig, folder: Path) -> float:
 
 
 def _success(run_dir: Path, step: int) -> float:
-    info = json.loads((run_dir / "eval" / f"step_{step:06d}" / "eval_info.json").read_bytes())
+    info = json.loads((rollouts_folder(run_dir, step) / "eval_info.json").read_bytes())
     return info["overall"]["pc_success"]
 
 
@@ -125,11 +128,3 @@ def _claim(folder: Path) -> Path:
     except OSError as error:
         raise UserError(f"Can't write to {folder}: {error.strerror}. Choose another --output_dir.") from error
     return folder
-
-
-def _clear(folder: Path) -> None:
-    for path in (folder / name for name in _PRODUCTS):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)

@@ -56,12 +56,8 @@ class Player:
     def start(self, episode: Episode, keys: list[str], depth: int) -> tuple[str, list[Observation]]:
         """Return the prompt too. The policy reads the features `keys` of the last `depth` frames."""
         task = self._spec.tasks[episode.start.task]
-        prompts = (
-            self._config.prompt,
-            self._simulator.reset(episode.start),
-            task.instruction,
-            episode.prompt,
-        )
+        own_prompt = self._simulator.reset(episode.start)
+        prompts = (self._config.prompt, own_prompt, task.instruction, episode.prompt)
         episode.prompt = next(prompt for prompt in prompts if prompt is not None)
         limit = self._config.episode_length or task.episode_length
         self._length = min(limit, episode.max_steps or limit)

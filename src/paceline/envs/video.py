@@ -22,21 +22,18 @@ class VideoWriter:
 
     def add(self, path: Path, frame: np.ndarray) -> None:
         self._waiting.append(self._thread.submit(self._encode, path, frame))
-        self._wait(_MAX_WAITING_FRAMES)
+        self.flush(_MAX_WAITING_FRAMES)
 
     def end_video(self) -> None:
         self._waiting.append(self._thread.submit(self._finish))
 
-    def flush(self) -> None:
-        """Wait until all that was added is encoded, and raise what the encoder raised."""
-        self._wait(0)
+    def flush(self, leave: int = 0) -> None:
+        """Wait until all but `leave` of the frames are encoded, and raise what the encoder raised."""
+        while len(self._waiting) > leave:
+            self._waiting.popleft().result()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-
-    def _wait(self, leave: int) -> None:
-        while len(self._waiting) > leave:
-            self._waiting.popleft().result()
 
     def _encode(self, path: Path, frame: np.ndarray) -> None:
         import av

@@ -26,7 +26,7 @@ def serve(connection: Connection) -> None:
     pool.close()
 
 
-def main() -> None:
+if __name__ == "__main__":
     descriptor, parent = map(int, sys.argv[1:])
     ignore_stop_signals()
     die_with(parent)
@@ -34,7 +34,3 @@ def main() -> None:
         serve(Connection(descriptor))
     except (EOFError, ConnectionError):
         os._exit(1)
-
-
-if __name__ == "__main__":
-    main()

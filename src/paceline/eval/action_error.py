@@ -1,7 +1,7 @@
 """Loss and open-loop action error on held-out samples, as sums that any split of the samples adds up to."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.envs.pool import Check
 from paceline.eval.standing_still import Baseline
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.inference.interface import Predictor
@@ -51,9 +50,9 @@ class MetricSums:
             self.examples + other.examples,
         )
 
-    def joint_errors(self, joints: Sequence[str], still: bool = False) -> dict[str, float]:
-        sums = self.still_sums if still else self.error_sums
-        return dict(zip(joints, (np.asarray(sums) / self.error_count).tolist(), strict=True))
+    def joint_errors(self) -> list[list[float]]:
+        """Each joint's mean error: the policy's, and that of standing still."""
+        return (np.array([self.error_sums, self.still_sums]) / self.error_count).tolist()
 
     def metrics(
         self, terms: dict[str, LossTerm], joints: Sequence[str], baseline: Baseline | None
@@ -64,11 +63,10 @@ class MetricSums:
         }
         scores["val/loss"] = sum(terms[name].weight * mean for name, mean in means.items() if name in terms)
         if baseline is not None:
-            scores["val/action_error"] = baseline.error(np.asarray(self.error_sums) / self.error_count)
-            scores[STANDING_STILL] = baseline.error(np.asarray(self.still_sums) / self.error_count)
-            scores |= {
-                f"val/action_error/{joint}": error for joint, error in self.joint_errors(joints).items()
-            }
+            errors, still = self.joint_errors()
+            scores |= {"val/action_error": baseline.error(errors), STANDING_STILL: baseline.error(still)}
+            for joint, error in zip(joints, errors, strict=True):
+                scores[f"val/action_error/{joint}"] = error
         return scores
 
 
@@ -78,24 +76,10 @@ def evenly_spaced(total: int, most: int) -> np.ndarray:
     return (2 * np.arange(count) + 1) * total // (2 * count)
 
 
-def score_batches(
-    predictor: Predictor,
-    batches: Iterable[HeldOutBatch],
-    seed: int,
-    shown: Collection[int],
-    check: Check,
-) -> MetricSums:
-    total = MetricSums()
-    with predictor.evaluating():
-        for batch in batches:
-            check()
-            total += _score_batch(predictor, batch, seed, shown)
-    return total
-
-
-def _score_batch(
+def score_batch(
     predictor: Predictor, held_out: HeldOutBatch, seed: int, shown: Collection[int]
 ) -> MetricSums:
+    """Call it inside `predictor.evaluating()`. The samples at the positions `shown` become examples."""
     policy, (positions, batch, still) = predictor.policy, held_out
     # The same noise at every step of training, so that two scores differ by the weights alone.
     place = {"seed": seed, "step": 0, "first": positions.start, "count": len(positions)}

@@ -72,7 +72,7 @@ class Simulators:
         predictor: Predictor,
         episodes: Sequence[Episode],
         translator: Translator,
-        on_finish: Callable[[Episode], None] = lambda episode: None,
+        on_finish: Callable[[], None] = lambda: None,
         check: Check = lambda: None,
     ) -> list[Episode]:
         """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
@@ -81,6 +81,7 @@ class Simulators:
         slots = range(min(self._settings.batch_size or max(width, self._processes), len(episodes)))
         waiting, finished = deque(episodes), []
         running: dict[int, _Running] = {}
+        observed = translator.names, history_depth(config)
 
         def situation(run: _Running) -> Situation:
             history = [translator.observation(frame) for frame in run.history]
@@ -89,7 +90,9 @@ class Simulators:
         with predictor.evaluating():
             while waiting or running:
                 starting = {slot: waiting.popleft() for slot in slots if slot not in running and waiting}
-                running |= self._start(starting, config, translator.names, check)
+                calls = [Call(slot, "start", (each, *observed)) for slot, each in starting.items()]
+                for slot, (prompt, history) in zip(starting, self._pool.run(calls, check), strict=True):
+                    running[slot] = _Running(starting[slot].start.seed, prompt, history, Executor(config))
                 chunks = predictor.chunks([situation(run) for run in running.values()], width)
                 calls = [
                     Call(slot, "advance", (translator.actions(run.executor.take(chunk)),))
@@ -99,7 +102,7 @@ class Simulators:
                     if isinstance(result, Episode):
                         del running[call.slot]
                         finished.append(result)
-                        on_finish(result)
+                        on_finish()
                     else:
                         running[call.slot].history = result
                         running[call.slot].step += len(call.arguments[0])
@@ -108,14 +111,3 @@ class Simulators:
 
     def close(self) -> None:
         self._pool.close()
-
-    def _start(
-        self, episodes: dict[int, Episode], config: PolicyConfig, keys: list[str], check: Check
-    ) -> dict[int, _Running]:
-        calls = [Call(slot, "start", (each, keys, history_depth(config))) for slot, each in episodes.items()]
-        return {
-            slot: _Running(episode.start.seed, prompt, history, Executor(config))
-            for (slot, episode), (prompt, history) in zip(
-                episodes.items(), self._pool.run(calls, check), strict=True
-            )
-        }

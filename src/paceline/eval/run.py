@@ -23,8 +23,6 @@ from paceline.tracking.console import console, progress_bar
 if TYPE_CHECKING:
     from torch import nn
 
-    from paceline.distributed.world import World
-
 logger = logging.getLogger(__name__)
 
 
@@ -48,55 +46,51 @@ def evaluate(config: EvalRunConfig, *, policy: "nn.Module | None" = None) -> dic
     return info or json.loads((folder / "eval_info.json").read_bytes())
 
 
-def _evaluate_on_rank(config: EvalRunConfig, folder: Path) -> dict[str, Any]:
+def _evaluate_on_rank(config: EvalRunConfig, own_choice: Path) -> dict[str, Any]:
+    from paceline.device.precision import resolve_precision
     from paceline.device.selection import tune_kernels
     from paceline.distributed.world import join_world
-
-    with console(find_placement().rank), join_world(config.policy.device) as world:
-        tune_kernels(deterministic=False, tf32=config.tf32)
-        return _score(config, folder, world)
-
-
-def _score(config: EvalRunConfig, own_choice: Path, world: "World") -> dict[str, Any]:
-    from paceline.device.precision import resolve_precision
     from paceline.eval.simulation import Simulation
     from paceline.inference.loading import choose_weights, load_predictor
 
     policy = config.policy
     assert policy.pretrained_path is not None
-    flag = config.accelerator.mixed_precision
-    precision = resolve_precision(flag, policy, launcher_settings().precision, world.device)
-    with contextlib.ExitStack() as stack:
+    with console(find_placement().rank), join_world(policy.device) as world, contextlib.ExitStack() as stack:
+        tune_kernels(deterministic=False, tf32=config.tf32)
+        flag = config.accelerator.mixed_precision
+        precision = resolve_precision(flag, policy, launcher_settings().precision, world.device)
         with world.patient():
-            pretrained = choose_weights(
+            saved = choose_weights(
                 policy.pretrained_path, policy.pretrained_revision, config.ema.use_for_eval
             )
-            simulation = stack.enter_context(
-                contextlib.closing(
-                    Simulation(config, world, policy, pretrained.robot.tasks, pretrained.robot)
-                )
-            )
-            predictor = load_predictor(pretrained, simulation.policy_config, world.device, precision.autocast)
+            simulation = Simulation(config, world, policy, saved.robot.tasks, saved.robot)
+            stack.callback(simulation.close)
+            predictor = load_predictor(saved, simulation.policy_config, world.device, precision.autocast)
         folder = world.from_main(lambda: _make_folder(own_choice))
-        logger.info("Weights    %s", pretrained.folder)
+        logger.info("Weights    %s", saved.folder)
         tasks = simulation.spec.tasks
         where = tasks[0].name if len(tasks) == 1 else f"each of {len(tasks)} tasks"
         logger.info("Episodes   %d in %s, from seed %d", config.eval.n_episodes, where, config.seed)
         logger.info("Ranks      %d on %s, in %s", world.size, world.device.type, precision)
-        with progress_bar(
-            0, len(simulation.starts[:: world.size]), show=world.is_main, unit="episode"
-        ) as advance:
-            info = simulation.play(predictor, folder, lambda episode: advance())
-    logger.info("Results    %s", folder / "eval_info.json")
-    if len(tasks) > 1 and info["overall"]["reports_success"]:
+        own_episodes = len(simulation.starts[:: world.size])
+        with progress_bar(0, own_episodes, show=world.is_main, unit="episode") as advance:
+            info = simulation.play(predictor, folder, advance)
+        logger.info("Results    %s", folder / "eval_info.json")
+        _show_scores(info)
+    return info
+
+
+def _show_scores(info: dict[str, Any]) -> None:
+    overall = info["overall"]
+    if len(info["per_task"]) > 1 and overall["reports_success"]:
         for task in info["per_task"]:
             logger.info("Task       %(n_success)d of %(n_episodes)d in %(task)s", task)
-    lines = ["Reward     best {avg_max_reward:.3f} and total {avg_sum_reward:.3f}, on average"]
-    if info["overall"]["reports_success"]:
-        lines += ["Success    {pc_success:.1f}% (95% interval {pc_success_low:.1f} to {pc_success_high:.1f})"]
-    for line in lines:
-        logger.info(line.format_map(info["overall"]))
-    return info
+    logger.info("Reward     best %(avg_max_reward).3f and total %(avg_sum_reward).3f, on average", overall)
+    if overall["reports_success"]:
+        logger.info(
+            "Success    %(pc_success).1f%% (95%% interval %(pc_success_low).1f to %(pc_success_high).1f)",
+            overall,
+        )
 
 
 def _make_folder(folder: Path) -> Path:

@@ -94,7 +94,7 @@ class Simulation:
         self,
         predictor: Predictor,
         folder: Path,
-        on_finish: Callable[[Episode], None] = lambda episode: None,
+        on_finish: Callable[[], None] = lambda: None,
         stopping: Stopping = lambda: False,
     ) -> dict[str, Any]:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
@@ -121,9 +121,8 @@ class Simulation:
         def write() -> dict[str, Any]:
             info = eval_info(episodes, self._tasks, time.monotonic() - started)
             write_json(folder / "eval_info.json", info)
-            for earlier in set(folder.glob("videos/**/eval_episode_*.mp4")) - {
-                each.video for each in episodes
-            }:
+            filmed = {episode.video for episode in episodes}
+            for earlier in set(folder.glob("videos/**/eval_episode_*.mp4")) - filmed:
                 earlier.unlink()
             return info
 

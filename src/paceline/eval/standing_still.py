@@ -52,9 +52,9 @@ class Baseline:
     """What each joint is told by a robot that stands still: a column of the state, or one of the names above."""
     medians: np.ndarray
 
-    def error(self, joint_errors: np.ndarray) -> float:
+    def error(self, joint_errors: Sequence[float]) -> float:
         """The mean over the joints that move, each in its own standard deviations."""
-        return float((joint_errors / self.scales).sum() / np.isfinite(self.scales).sum())
+        return float(np.divide(joint_errors, self.scales).sum() / np.isfinite(self.scales).sum())
 
     def still(self, frames: Frames) -> np.ndarray:
         """(B, A): the action that each sample's robot would repeat."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from paceline.data.interface import Dataset, Samples
 from paceline.data.prefetch import prefetch
 from paceline.distributed.shared_work import Stopping, on_all_ranks
 from paceline.distributed.world import World
-from paceline.eval.action_error import HeldOutBatch, MetricSums, evenly_spaced, score_batches
+from paceline.eval.action_error import HeldOutBatch, MetricSums, evenly_spaced, score_batch
 from paceline.eval.standing_still import Baseline, around_now, fit_baseline, frames_of
 from paceline.features import ACTION, STATE, Windows
 from paceline.formatting import abridge
@@ -34,7 +36,8 @@ class Validation:
         """Scores `dataset.held_out`."""
         held_out = dataset.held_out
         assert held_out is not None
-        self._config, self._world, self._datasets = config, world, (dataset, held_out)
+        self._config, self._world, self._held_out = config, world, held_out
+        self._dataset = dataset
         self._joints, self._windows = held_out.names(ACTION), policy_config.windows()
         self._samples = held_out.samples(self._windows)
         with world.patient():
@@ -48,36 +51,44 @@ class Validation:
     @property
     def measure(self) -> dict[str, Any]:
         """What two scores must share to be compared."""
-        return {"held_out": self._datasets[1].fingerprint, "n_samples": len(self._indices)}
+        return {"held_out": self._held_out.fingerprint, "n_samples": len(self._indices)}
 
     def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
         policy, processor = predictor.policy, predictor.processor
         baseline = self._baseline if policy.predicts else None
-        around, windows = self._around(self._datasets[1]) if baseline else (None, self._windows)
+        around, windows = self._around(self._held_out) if baseline else (None, self._windows)
 
         def load(positions: range) -> HeldOutBatch:
             indices = self._indices[positions]
             batch, still = self._samples.gather(indices), None
             if baseline is not None:
-                still = baseline.still(
-                    frames_of(batch if around is None else around.gather(indices), windows)
-                )
+                frames = frames_of(batch if around is None else around.gather(indices), windows)
+                still = baseline.still(frames)
             return HeldOutBatch(positions, processor.on_host(batch), still)
 
         predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
         batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
+
+        def work(check: Callable[[], None]) -> MetricSums:
+            total = MetricSums()
+            with predictor.evaluating():
+                for batch in batches:
+                    check()
+                    total += score_batch(predictor, batch, self._config.seed, shown)
+            return total
+
         with contextlib.closing(batches):
-            work = partial(score_batches, predictor, batches, self._config.seed, shown)
             totals = sum(on_all_ranks(self._world, work, stopping), MetricSums())
         if baseline is not None:
-            state = self._datasets[1].names(STATE) if STATE in self._windows.offsets else []
+            state = self._held_out.names(STATE) if STATE in self._windows.offsets else []
+            errors, still = (dict(zip(self._joints, each, strict=True)) for each in totals.joint_errors())
             record = {
                 "step": step,
                 "n_samples": len(self._indices),
                 "joints": self._joints,
-                "action_error": totals.joint_errors(self._joints),
-                "action_error_still": totals.joint_errors(self._joints, still=True),
+                "action_error": errors,
+                "action_error_still": still,
                 "still": [f"{STATE}: {state[h]}" if isinstance(h, int) else h for h in baseline.holds],
                 "scales": baseline.scales.tolist(),
                 "examples": sorted(totals.examples, key=lambda example: example["index"]),
@@ -99,15 +110,13 @@ class Validation:
         """From all episodes, since a joint may rest throughout the few that are held out."""
         parts = []
         with self._world.patient():
-            for dataset in self._datasets:
+            for dataset in (self._dataset, self._held_out):
                 around, windows = self._around(dataset)
                 samples = dataset.samples(windows) if around is None else around
                 surveyed = evenly_spaced(len(samples), _SURVEYED_ITEMS if around is None else _SURVEYED_ROWS)
                 for indices in np.array_split(surveyed, min(len(surveyed), _SURVEY_BATCHES)):
                     parts.append(frames_of(samples.gather(indices), windows))
         baseline = fit_baseline(parts, self._joints)
-        if idle := [
-            joint for joint, scale in zip(self._joints, baseline.scales, strict=True) if scale == np.inf
-        ]:
+        if idle := list(compress(self._joints, baseline.scales == np.inf)):
             logger.info("val/action_error leaves out what is constant or only jitters: %s.", abridge(idle))
         return baseline

@@ -114,39 +114,31 @@ def progress_bar(done: int, total: int, show: bool, unit: str = "step") -> Itera
 def step_line(metrics: Mapping[str, float], total_steps: int) -> str:
     """One logged step, for people, with its scores on a line of their own."""
     step = f"step {int(metrics['step'])}/{total_steps}"
-    beside = (
-        {"val/action_error": f" (standing still {metrics[STANDING_STILL]:.4g})"}
-        if STANDING_STILL in metrics
-        else {}
-    )
-    scores = [f"{name} {metrics[name]:.4g}{beside.get(name, '')}" for name in _SCORES if name in metrics]
-    lines = [_fitted({"step": step} | _training(metrics, total_steps), metrics)] if "loss" in metrics else []
-    return "\n".join(lines + (["  ".join([step, *scores])] if scores or not lines else []))
+    scores = {name: f"{name} {metrics[name]:.4g}" for name in _SCORES if name in metrics}
+    if STANDING_STILL in metrics and "val/action_error" in scores:
+        scores["val/action_error"] += f" (standing still {metrics[STANDING_STILL]:.4g})"
+    lines = [_training_line(step, metrics, total_steps)] if "loss" in metrics else []
+    return "\n".join(lines + (["  ".join([step, *scores.values()])] if scores or not lines else []))
 
 
-def _training(metrics: Mapping[str, float], total_steps: int) -> dict[str, str]:
+def _training_line(step: str, metrics: Mapping[str, float], total_steps: int) -> str:
     remaining = timedelta(seconds=round((total_steps - metrics["step"]) * metrics["step_s"]))
-    return {
+    data_wait = metrics["time/data_s_max"] / metrics["step_s"]
+    parts = {
+        "step": step,
         "loss": f"loss {metrics['loss']:.4g}",
         "grad": f"grad {metrics['grad_norm']:.3g}",
         "lr": f"lr {metrics['lr']:.2e}",
         "samples": f"samples {metrics['samples']:,}",
         "epochs": f"epochs {metrics['epochs']:.2f}",
         "speed": f"{metrics['samples_per_s']:,.1f} samples/s",
-        "wait": f"data wait {_data_wait(metrics):.0%}",
+        "wait": f"data wait {data_wait:.0%}",
         **({"mfu": f"MFU {metrics['mfu']:.0%}"} if "mfu" in metrics else {}),
         "eta": f"ETA {remaining}",
     }
-
-
-def _fitted(parts: dict[str, str], metrics: Mapping[str, float]) -> str:
-    """A narrow terminal gets fewer parts, the ETA among the first to go since the bar has it."""
-    idle = ["wait"] if _data_wait(metrics) < 0.05 else []
+    # A narrow terminal gets fewer parts, the ETA among the first to go since the bar has it.
+    idle = ["wait"] if data_wait < 0.05 else []
     for name in ("samples", "eta", *idle, "epochs", "mfu", "lr"):
         if len("  ".join(parts.values())) > _columns():
             parts.pop(name, None)
     return "  ".join(parts.values())
-
-
-def _data_wait(metrics: Mapping[str, float]) -> float:
-    return metrics["time/data_s_max"] / metrics["step_s"]

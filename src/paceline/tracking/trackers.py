@@ -23,6 +23,13 @@ class Tracker(Protocol):
     def close(self) -> None: ...
 
 
+_TRACKERS: dict[str, Callable[[TrainConfig, Path, int], Tracker]] = {
+    "tensorboard": TensorBoardTracker,
+    "trackio": TrackioTracker,
+    "wandb": WandbTracker,
+}
+
+
 class Trackers:
     def __init__(self, trackers: Mapping[str, Tracker]) -> None:
         self._trackers = dict(trackers)
@@ -49,14 +56,12 @@ class Trackers:
             except Exception as error:  # it is tried again next time, since most failures are a network's
                 if (name, action) not in self._reported:
                     self._reported.add((name, action))
-                    logger.warning(
-                        "%s failed to %s, and training goes on: %s", name, action, _one_line(error)
-                    )
+                    logger.warning("%s failed to %s, and training goes on: %s", name, action, _brief(error))
 
 
 def check_trackers(config: TrainConfig) -> list[str]:
     """The names of those that are enabled. A missing package is refused."""
-    enabled = [name for name in ("tensorboard", "trackio", "wandb") if getattr(config, name).enable]
+    enabled = [name for name in _TRACKERS if getattr(config, name).enable]
     for name in enabled:
         if find_spec(name) is None:
             raise UserError(
@@ -73,19 +78,11 @@ def open_trackers(config: TrainConfig, run_dir: Path, resumed_step: int) -> Trac
     trackers = {}
     for name in check_trackers(config):
         try:
-            trackers[name] = _open(name, config, run_dir, resumed_step)
+            trackers[name] = _TRACKERS[name](config, run_dir, resumed_step)
         except Exception as error:
-            logger.warning("%s failed to start, and training goes on without it: %s", name, _one_line(error))
+            logger.warning("%s failed to start, and training goes on without it: %s", name, _brief(error))
     return Trackers(trackers)
 
 
-def _open(name: str, config: TrainConfig, run_dir: Path, resumed_step: int) -> Tracker:
-    if name == "wandb":
-        return WandbTracker(config, run_dir)
-    if name == "trackio":
-        return TrackioTracker(config, run_dir)
-    return TensorBoardTracker(config, run_dir, resumed_step)
-
-
-def _one_line(error: Exception) -> str:
+def _brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__

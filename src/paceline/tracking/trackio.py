@@ -15,7 +15,7 @@ TRACKIO_REMOTES = ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL")
 
 
 class TrackioTracker:
-    def __init__(self, config: TrainConfig, run_dir: Path) -> None:
+    def __init__(self, config: TrainConfig, run_dir: Path, resumed_step: int) -> None:
         import trackio
 
         self._settings = settings = config.trackio

@@ -16,7 +16,7 @@ MAX_TAG_LENGTH = 64
 
 
 class WandbTracker:
-    def __init__(self, config: TrainConfig, run_dir: Path) -> None:
+    def __init__(self, config: TrainConfig, run_dir: Path, resumed_step: int) -> None:
         import wandb
 
         self._uploads_checkpoints = not config.wandb.disable_artifact

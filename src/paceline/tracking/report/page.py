@@ -6,7 +6,6 @@ import logging
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from paceline.config.dotted import flatten
@@ -17,8 +16,6 @@ from paceline.tracking.report.runs import Run, read_json, read_runs
 
 logger = logging.getLogger(__name__)
 
-# Distinct to colour-blind readers too.
-COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#777777")
 PHASES = ("data", "forward", "backward", "optimizer", "graph")
 SUCCESS = ("eval/pc_success", "eval/pc_success_low", "eval/pc_success_high")
 VIDEOS_PER_RUN = 4
@@ -30,8 +27,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     import jinja2
 
     loaded = read_runs(runs)
-    colored = [(run, COLORS[index % len(COLORS)]) for index, run in enumerate(loaded)]
-    views = [_view(run, color) for run, color in colored]
+    views = [_view(run) for run in loaded]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -43,7 +39,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     page = templates.get_template("page.html").render(
         runs=views,
         longest_step=max(sum(view["step_time"].values()) for view in views),
-        charts=_charts(colored),
+        charts=_charts(loaded),
         phases=[phase for phase in (*PHASES, "other") if any(phase in view["step_time"] for view in views)],
         settings=_settings(loaded),
     )
@@ -54,34 +50,34 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         raise UserError(f"Can't write {output}: {error.strerror}. Choose another --output.") from None
 
 
-def _view(run: Run, color: str) -> dict[str, Any]:
+def _view(run: Run) -> dict[str, Any]:
     successes = run.series(*SUCCESS)
     return {
         "name": run.name,
-        "color": color,
+        "color": run.color,
         "policy": run.config.get("policy", {}).get("type", ""),
         "last": run.last,
         "success": successes[-1] if successes else None,
-        "samples_per_s": _typical(run, "samples_per_s"),
+        "samples_per_s": run.typical("samples_per_s"),
         "step_time": _step_time(run),
-        "actions": _actions(run, color),
+        "actions": _actions(run),
         "rollouts": _rollouts(run),
     }
 
 
-def _charts(colored: Sequence[tuple[Run, str]]) -> list[Chart]:
+def _charts(runs: Sequence[Run]) -> list[Chart]:
     def curves(*keys: str, dashed: bool = False) -> list[Curve]:
-        return [Curve(run.name, color, run.series(*keys), dashed) for run, color in colored]
+        return [Curve(run.name, run.color, run.series(*keys), dashed) for run in runs]
 
     held_out = curves("val/loss", dashed=True)
     note = "dashed: held-out episodes" if any(curve.points for curve in held_out) else ""
     still, errors, unscaled = curves(STANDING_STILL, dashed=True), [], []
-    for run, color in colored:
+    for run in runs:
         # A row without the baseline is from before the error was scaled.
         scaled = {step for step, _ in run.series(STANDING_STILL)}
         points = run.series("val/action_error")
-        errors.append(Curve(run.name, color, [point for point in points if point[0] in scaled]))
-        unscaled.append(Curve(run.name, color, [point for point in points if point[0] not in scaled]))
+        errors.append(Curve(run.name, run.color, [point for point in points if point[0] in scaled]))
+        unscaled.append(Curve(run.name, run.color, [point for point in points if point[0] not in scaled]))
     charts = [
         Chart("Loss", curves("loss") + held_out, note, log=True),
         Chart("Success, %", curves(*SUCCESS), "with 95% intervals", y_range=(0, 100)),
@@ -95,12 +91,6 @@ def _charts(colored: Sequence[tuple[Run, str]]) -> list[Chart]:
     return [chart for chart in charts if chart.curves]
 
 
-def _typical(run: Run, key: str) -> float | None:
-    """The median, since the first steps include warming up."""
-    values = [value for _, value in run.series(key)]
-    return median(values) if values else None
-
-
 def _step_time(run: Run) -> dict[str, float]:
     """Seconds in each phase of the step of median length."""
     timed = [row for row in run.rows if is_number(row.get("step_s")) and is_number(row.get("time/data_s"))]
@@ -111,7 +101,7 @@ def _step_time(run: Run) -> dict[str, float]:
     return parts | {"other": max(0.0, row["step_s"] - sum(parts.values()))}
 
 
-def _actions(run: Run, color: str) -> dict[str, Any] | None:
+def _actions(run: Run) -> dict[str, Any] | None:
     """A chart for each joint, with the latest validation's examples side by side."""
     if (newest := run.newest("validation/step_*.json")) is None:
         return None
@@ -120,7 +110,7 @@ def _actions(run: Run, color: str) -> dict[str, Any] | None:
     for column, joint in enumerate(validation["joints"]):
         curves, start = [], 0
         for example in validation["examples"]:
-            for kind, shade in (("demonstrated", "#8a8f98"), ("predicted", color)):
+            for kind, shade in (("demonstrated", "#8a8f98"), ("predicted", run.color)):
                 points = [(start + t, action[column]) for t, action in enumerate(example[kind])]
                 curves.append(Curve(kind, shade, [point for point in points if is_number(point[1])]))
             start += len(example["predicted"]) + 1

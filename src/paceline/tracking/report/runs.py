@@ -3,17 +3,23 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from paceline.config import text
 from paceline.errors import UserError
 from paceline.metrics import METRICS, is_number, read_metrics
 
+# Distinct to colour-blind readers too.
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31", "#777777")
+
 
 @dataclass(frozen=True)
 class Run:
     name: str
+    color: str
     folder: Path
     config: dict[str, Any]
     rows: list[dict[str, Any]]
@@ -26,6 +32,11 @@ class Run:
     def last(self, key: str) -> float | None:
         points = self.series(key)
         return points[-1][1] if points else None
+
+    def typical(self, key: str) -> float | None:
+        """The median, since the first steps include warming up."""
+        values = [value for _, value in self.series(key)]
+        return median(values) if values else None
 
     def newest(self, pattern: str) -> tuple[int, Path] | None:
         """Of the files that match `pattern`, such as eval/step_*/x, the one of the latest step."""
@@ -45,8 +56,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             remedy = f"Try {inside[0]}." if inside else "Give the --output_dir of a `paceline train`."
             raise UserError(f"{path} is not a run: it has no config.json of one. {remedy}")
     return [
-        Run(name, path, read_json(path / "config.json"), _read_rows(path))
-        for name, path in zip(_distinct_names(paths), paths, strict=True)
+        Run(name, color, path, read_json(path / "config.json"), _read_rows(path))
+        for name, color, path in zip(_distinct_names(paths), cycle(COLORS), paths)
     ]
 
 
