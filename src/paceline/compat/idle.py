@@ -36,9 +36,7 @@ def settle_idle(
     # A run that is under way goes on as it began, or a requeued job would stop for good.
     goes_on = _resumes_unchanged(config)
     faults = [fault for name in asked for fault in _overruled(config, name, known[name], rank)]
-    for name in asked:
-        if fault := _switched_off(config, name, known[name], rank):
-            faults.append(fault)
+    faults += filter(None, (_switched_off(config, name, known[name], rank) for name in asked))
     paths = {typed.get(name) for name in ("policy.path", "policy.pretrained_path")}
     if sum(not is_null(path) for path in paths) > 1:
         faults.append(

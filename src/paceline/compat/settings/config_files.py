@@ -148,19 +148,16 @@ def _replaced_sections(saved: Dotted, flags: Dotted) -> list[str]:
 def _run_folder(path: Path) -> Path | None:
     """The run that is or holds `path`, wherever it has been moved since the file was written."""
     for location in (Path(os.path.normpath(path)), path.resolve()):
-        inner = None
+        inner: str | None = None
         for folder in (location, *location.parents[:3]):
-            if folder.name == "checkpoints" and folder.is_dir() and _is_step(inner):
+            is_step = inner is None or inner.isdecimal() or inner in LINKS
+            if folder.name == "checkpoints" and folder.is_dir() and is_step:
                 return folder.parent
             inner = folder.name
         folder = location.parent if location.name == "config.json" else location
         if (folder / "checkpoints").is_dir():
             return folder
     return None
-
-
-def _is_step(name: str | None) -> bool:
-    return name is None or name.isdecimal() or name in LINKS
 
 
 def _load_to_resume(path: str, run_dir: Path) -> tuple[Path, dict[str, Any]]:

@@ -202,15 +202,9 @@ def settle(values: Dotted, known: Mapping[str, Setting]) -> Dotted:
             kept["policy.tokenizer_name"] = value  # no alias, since bridged policies keep LeRobot's name
         elif name in NO_EFFECT:
             logger.info("--%s has no effect: %s.", name, NO_EFFECT[name])
-        elif rule := next(
-            (rule for pattern, rule in UNSUPPORTED.items() if fnmatchcase(name, pattern)), None
-        ):
-            _refuse_unless_harmless(name, value, rule)
+        elif rules := [rule for pattern, rule in UNSUPPORTED.items() if fnmatchcase(name, pattern)]:
+            if not is_null(value) and str(value).lower() not in rules[0].harmless:
+                raise UserError(f"--{name}={value} is not supported. {rules[0].remedy}")
         else:
             kept[name] = value
     return kept
-
-
-def _refuse_unless_harmless(name: str, value: Any, rule: Unsupported) -> None:
-    if not is_null(value) and str(value).lower() not in rule.harmless:
-        raise UserError(f"--{name}={value} is not supported. {rule.remedy}")

@@ -83,12 +83,8 @@ def _destinations(saved: Dotted, flags: Dotted) -> list[str]:
         names += ["policy.repo_id"]
     # A dataset from the Hub is downloaded into a root that isn't there. One that never was there is local/NAME.
     root, repo_id = _path(saved.get("dataset.root")), saved.get("dataset.repo_id")
-    if (
-        root
-        and not os.access(root, os.F_OK)
-        and not is_null(repo_id)
-        and not str(repo_id).startswith("local/")
-    ):
+    is_from_hub = not is_null(repo_id) and not str(repo_id).startswith("local/")
+    if is_from_hub and root and not os.access(root, os.F_OK):
         names += ["dataset.root"]
     return names
 
@@ -149,10 +145,9 @@ def _without_placeholders(saved: Dotted) -> Dotted:
 
 def _in_updates(saved: Dotted) -> Dotted:
     """LeRobot counts micro-batches."""
-    values = dict(saved)
-    if (accumulation := decode(int, values.pop(ACCUMULATION, 1), ACCUMULATION)) == 1:
-        return values
-    values[ACCUMULATION] = accumulation
+    if (accumulation := decode(int, saved.get(ACCUMULATION, 1), ACCUMULATION)) == 1:
+        return dotted.without(saved, ACCUMULATION)
+    values = saved | {ACCUMULATION: accumulation}
     if accumulation < 1:  # which the config refuses
         return values
     logger.info("A step here is an update, so the file's counts of steps are divided by %d.", accumulation)
