@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from paceline.bridge.config import REWARD, REWARD_AS_OBSERVED, refusals
+from paceline.compat.files import weight_files
 from paceline.compat.pretrained import Pretrained
 from paceline.compat.robot import POSTPROCESSOR, PREPROCESSOR, policy_steps
-from paceline.compat.stored import weight_files
 from paceline.features import Batch, Stats, pad_key
 from paceline.policies.flow.pretrained import read_folder, write_folder
 from paceline.policies.processor import Processor
@@ -25,9 +25,6 @@ class SavedPipelines:
     files: dict[str, bytes]
     keep_stats: bool
     is_resumed: bool = False
-
-    def steps(self, pipeline: str) -> list[dict[str, Any]]:
-        return json.loads(self.files[f"{pipeline}.json"])["steps"]
 
 
 def read_pipelines(
@@ -57,24 +54,22 @@ class BridgedProcessor(Processor):
     def __init__(self, config: Any, stats: Stats, saved: SavedPipelines | None = None) -> None:
         from lerobot.policies import make_pre_post_processors
 
+        keeps_stats = saved is not None and saved.keep_stats
         # Ours refuses a feature without statistics, which LeRobot's would leave raw without a word.
-        super().__init__(_without_features(config) if saved and saved.keep_stats else config, stats)
+        super().__init__(
+            replace(config, input_features={}, output_features={}) if keeps_stats else config, stats
+        )
         self.config = config
         theirs = config.theirs()
         tensors = {key: {name: torch.tensor(v) for name, v in each.items()} for key, each in stats.items()}
-        if (
-            saved
-            and not (saved.keep_stats or saved.is_resumed)
-            and getattr(theirs, "recipe", None) is not None
-        ):
+        if saved and not (keeps_stats or saved.is_resumed) and getattr(theirs, "recipe", None) is not None:
             saved = None  # the base's would render its own recipe, and not this run's
         with refusals(config.type):
             theirs.validate_features()  # which adds the features that some policies make up
-            options: dict[str, Any] = {} if saved and saved.keep_stats else {"dataset_stats": tensors}
+            options: dict[str, Any] = {} if keeps_stats else {"dataset_stats": tensors}
             if saved is not None:
-                self._folder = (
-                    tempfile.TemporaryDirectory()
-                )  # kept, since a step may read it when first called
+                # Kept, since a step may read it when first called.
+                self._folder = tempfile.TemporaryDirectory()
                 write_folder(Path(self._folder.name), saved.files)
                 options |= {"pretrained_path": self._folder.name, **_overrides(theirs, saved, tensors)}
             self.before, self.after = make_pre_post_processors(theirs, **options)
@@ -85,10 +80,6 @@ class BridgedProcessor(Processor):
             batch[REWARD] = batch.pop(REWARD_AS_OBSERVED).flatten(1)
             batch[pad_key(REWARD)] = batch.pop(pad_key(REWARD_AS_OBSERVED))
         return self.before(batch) | {key: batch[key] for key in batch.keys() & {"index"}}
-
-
-def _without_features(config: Any) -> Any:
-    return replace(config, input_features={}, output_features={})
 
 
 def _as_floats(images: Tensor) -> Tensor:
@@ -119,7 +110,7 @@ def _overrides(theirs: Any, saved: SavedPipelines, stats: dict[str, Any]) -> dic
     return {
         f"{pipeline.removeprefix('policy_')}_overrides": {
             name: wanted[name]
-            for step in saved.steps(pipeline)
+            for step in json.loads(saved.files[f"{pipeline}.json"])["steps"]
             if (name := step.get("registry_name")) in wanted
         }
         for pipeline, wanted in changes.items()

@@ -8,9 +8,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from paceline.compat.adapters import adapter_for
-from paceline.compat.files import write_json
+from paceline.compat.files import ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Base, write_json
 from paceline.compat.pretrained import write_all_but_weights
-from paceline.compat.stored import ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Base
 from paceline.config.finetune import PeftConfig
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError

@@ -1,5 +1,6 @@
 """LeRobot's pretrained_model folder, both ways. Reading its settings imports no torch."""
 
+import glob
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.checksums import verify_processors, verify_weights
 from paceline.checkpoint.paths import AVERAGED_WEIGHTS, SCORED, WEIGHTS, locate, through_links
+from paceline.compat import files
 from paceline.compat.adapters.base import Json
-from paceline.compat.files import OUR_NAME, damaged, read_json, write_json
-from paceline.compat.hub import download_parts, download_policy, is_hub_id
+from paceline.compat.hub import download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
 from paceline.compat.robot import in_policy_order
 from paceline.compat.settings.trust import refuse_code
-from paceline.compat.stored import ADAPTER_SETTINGS, is_adapter, read_base, weight_files
 from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
 from paceline.config.registry import import_config_class
@@ -62,25 +62,25 @@ class Pretrained:
         from paceline.compat.weights import StoredWeights
 
         self.fetch_tensors()
-        base = self._fetch_base() if is_adapter(self.folder) else None
+        base = self._fetch_base() if files.is_adapter(self.folder) else None
         return StoredWeights(self.folder, base, self.config, policy, restart_resized)
 
     def _fetch_base(self) -> Path:
-        name, revision = read_base(self.folder)
+        name, revision = files.read_base(self.folder)
         try:
             base = read_pretrained(name, revision)
-            if is_adapter(base.folder):
+            if files.is_adapter(base.folder):
                 raise UserError("That is an adapter too.")
         except UserError as error:
             raise UserError(
                 f"This policy is a LoRA adapter, and needs its base, {name}. {error}\n"
-                f"If the base has moved, correct base_model_name_or_path in {self.folder / ADAPTER_SETTINGS}."
+                f"If the base has moved, correct base_model_name_or_path in {self.folder / files.ADAPTER_SETTINGS}."
             ) from error
         base.fetch_tensors()
         return base.folder
 
     def fetch_tensors(self) -> None:
-        needed = [*weight_files(self.folder), *(self.processing.stat_files if self.processing else ())]
+        needed = [*files.weight_files(self.folder), *(self.processing.stat_files if self.processing else ())]
         if self.repo_id is not None and not all(path.exists() for path in needed):
             download_policy(self.repo_id, self.folder.name, "*.safetensors")
         verify_weights(self.folder)
@@ -103,7 +103,7 @@ def write_all_but_weights(folder: Path, config: PolicyConfig, stats: Stats, **mo
     fields = write_policy_fields(config) | more_fields
     if "pretrained_backbone_weights" in fields:
         fields["pretrained_backbone_weights"] = None  # or LeRobot would download them, only to overwrite them
-    write_json(folder / CONFIG, fields)
+    files.write_json(folder / CONFIG, fields)
     write_processors(folder, config, stats)
 
 
@@ -114,7 +114,7 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     folder = _locate(local) if repo_id is None else download_policy(repo_id, revision, "*.json")
     verify_processors(folder)
     per_run = [name for name, setting in own_settings(PolicyConfig).items() if setting.per_run]
-    fields = {name: value for name, value in read_json(folder / CONFIG).items() if name not in per_run}
+    fields = {name: value for name, value in files.read_json(folder / CONFIG).items() if name not in per_run}
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
         if trusted and fields.get("type"):
@@ -144,11 +144,12 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
 def _read_artifacts(
     folder: Path, config: PolicyConfig, artifacts: Mapping[str, str], repo_id: str | None
 ) -> Json:
-    if repo_id is not None:
-        download_parts(repo_id, folder.name, artifacts.values())
+    if repo_id is not None:  # each is a file or a subfolder
+        patterns = (glob.escape(path) + inner for path in artifacts.values() for inner in ("", "/*"))
+        download_policy(repo_id, folder.name, *patterns, subfolders=True)
     for part in (folder / path for path in artifacts.values()):
         if not (part.is_file() or any(part.glob("*"))):
-            raise damaged(part, "it is empty")
+            raise files.damaged(part, "it is empty")
     if isinstance(config, FlowConfig) and "tokenizer_name" in artifacts:
         return {"tokenizer_files": read_folder(folder / artifacts["tokenizer_name"])}
     return {}
@@ -185,5 +186,5 @@ def _locate(path: Path) -> Path:
         or not (average := folder.with_name(AVERAGED_WEIGHTS)).is_dir()
     ):
         return folder
-    settings = read_json(folder / OUR_NAME) if (folder / OUR_NAME).exists() else {}
+    settings = files.read_json(folder / files.OUR_NAME) if (folder / files.OUR_NAME).exists() else {}
     return average if settings.get("ema", {}).get("use_for_eval", True) else folder

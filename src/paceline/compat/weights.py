@@ -1,21 +1,20 @@
-"""model.safetensors, under LeRobot's names on disk and ours in memory."""
+"""A checkpoint's tensors, under LeRobot's names on disk and ours in memory."""
 
 import logging
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from paceline.compat import files
 from paceline.compat.adapters import adapter_for
-from paceline.compat.adapters.base import rewrite
-from paceline.compat.files import WEIGHTS_FILE, damaged, open_tensors
+from paceline.compat.adapters.base import Renames, rewrite
 from paceline.compat.processors import PREPROCESSOR
-from paceline.compat.stored import StoredTensors, weight_files
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import Stats
@@ -25,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 # Up to LeRobot 0.3.3 the statistics were buffers of the model.
 _STAT_MODULES = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
+# With one of these, a layer is no longer its base plus a multiple of the factors' product.
+_VARIANTS = ("use_dora", "use_qalora", "alpha_pattern", "fan_in_fan_out", "alora_invocation_tokens")
 
 
 def write_weights(folder: Path, config: PolicyConfig, weights: Mapping[str, Tensor]) -> None:
@@ -36,7 +37,7 @@ def write_weights(folder: Path, config: PolicyConfig, weights: Mapping[str, Tens
         # safetensors refuses one tensor under two names.
         stored[name] = tensor.clone().contiguous() if tensor.data_ptr() in seen else tensor.contiguous()
         seen.add(tensor.data_ptr())
-    save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    save_file(stored, folder / files.WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def tied_names(policy: Policy) -> list[list[str]]:
@@ -57,10 +58,10 @@ def is_sound(tensor: Tensor, is_buffer: bool) -> bool:
 
 def read_embedded_stats(folder: Path, config: PolicyConfig) -> Stats:
     """The statistics inside the weights of a checkpoint that has no processors."""
-    tensors = open_tensors(folder / WEIGHTS_FILE)
+    tensors = files.open_tensors(folder / files.WEIGHTS_FILE)
     buffers = [name for name in tensors.keys() if name.startswith(_STAT_MODULES)]  # noqa: SIM118 (not a dict)
     if not buffers and set(config.normalization_mapping.values()) != {"IDENTITY"}:
-        raise damaged(folder / f"{PREPROCESSOR}.json", "no statistics")
+        raise files.damaged(folder / f"{PREPROCESSOR}.json", "no statistics")
     keys = {f"buffer_{key.replace('.', '_')}": key for key in config.features}
     stats: Stats = {}
     for name in buffers:
@@ -69,6 +70,65 @@ def read_embedded_stats(folder: Path, config: PolicyConfig) -> Stats:
         if buffer in keys and values.isfinite().all():  # infinite means unset
             stats.setdefault(keys[buffer], {})[statistic] = values.numpy().copy()
     return stats
+
+
+class StoredTensors:
+    """Those in one file, in shards, or in a LoRA adapter that is merged onto `base`. Each is read on demand."""
+
+    def __init__(self, folder: Path, base: Path | None, older_names: Renames) -> None:
+        self.places = {rewrite(name, older_names): (file, name) for name, file in _open(base or folder)}
+        """The open file that holds each tensor, and its name in there."""
+        self.factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        if base is not None:
+            self._read_adapter(folder, older_names)
+
+    def _read_adapter(self, folder: Path, older_names: Renames) -> None:
+        self._settings = settings = files.read_json(folder / files.ADAPTER_SETTINGS)
+        faults = [f"{name}={settings[name]}" for name in _VARIANTS if settings.get(name)]
+        if settings.get("peft_type") != "LORA":
+            faults.append(f"peft_type={settings.get('peft_type')}")
+        # Other ways to initialize change the base's weights, and the adapter doesn't hold that change.
+        if (start := settings.get("init_lora_weights", True)) not in (True, False, "gaussian", "orthogonal"):
+            faults.append(f"init_lora_weights={start}")
+        for stored, file in _open(folder):
+            layer, _, factor = stored.removeprefix(files.ADAPTER_PREFIX).partition(".lora_")
+            name = rewrite(f"{layer}.weight" if factor else layer.replace(".base_layer.", "."), older_names)
+            if not factor:
+                self.places[name] = (file, stored)
+            elif name != f"{rewrite(layer, older_names)}.weight":
+                continue  # pi0's language head, which is never run, and only lends its weights
+            elif factor in ("A.weight", "B.weight") and name in self.places:
+                self.factors[name][factor[0]] = file.get_tensor(stored).float().flatten(1)
+            else:
+                faults.append(f"the tensor {stored}")
+        faults += [f"one factor for {name}" for name, pair in self.factors.items() if len(pair) < 2]
+        if faults:
+            raise UserError(
+                f"The adapter in {folder} has {faults[0]}, and only plain LoRA of its base's layers can be "
+                "merged here. Merge it with peft's merge_and_unload, and save that policy."
+            )
+
+    def shape(self, name: str) -> list[int]:
+        file, stored = self.places[name]
+        return file.get_slice(stored).get_shape()
+
+    def read(self, name: str) -> Tensor:
+        file, stored = self.places[name]
+        tensor = file.get_tensor(stored)
+        if (pair := self.factors.get(name)) is None:
+            return tensor
+        down, up = pair["A"], pair["B"]
+        if (len(up), down.shape[1]) != tensor.flatten(1).shape:
+            raise UserError(
+                f"The adapter doesn't fit {name} of its base. Name the base that it was trained on."
+            )
+        divisor = len(down) ** 0.5 if self._settings.get("use_rslora") else len(down)
+        return tensor.float() + (up @ down).view_as(tensor) * (self._settings.get("lora_alpha", 8) / divisor)
+
+
+def _open(folder: Path) -> list[tuple[str, Any]]:
+    opened = map(files.open_tensors, files.weight_files(folder))
+    return sorted({name: file for file in opened for name in file.keys()}.items())  # noqa: SIM118 (not a dict)
 
 
 class StoredWeights(Mapping[str, Tensor]):
@@ -82,10 +142,10 @@ class StoredWeights(Mapping[str, Tensor]):
         policy: Policy,
         restart_resized: bool,
     ) -> None:
-        self._path = files[0] if len(files := weight_files(folder)) == 1 else folder
+        self._path = paths[0] if len(paths := files.weight_files(folder)) == 1 else folder
         self._configs = (saved_config, policy.config)
         self._adapter = adapter = adapter_for(saved_config.type)
-        self._stored = StoredTensors(folder, base, partial(rewrite, rules=adapter.older_names))
+        self._stored = StoredTensors(folder, base, adapter.older_names)
         shapes = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
         stored = dict.fromkeys(name for name in self._stored.places if not name.startswith(_STAT_MODULES))
         wanted = {name: adapter.stored_name(policy.config, name, saved_config) for name in shapes}

@@ -11,10 +11,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from paceline.compat.files import read_base
 from paceline.compat.lora import choose_modules
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained
-from paceline.compat.stored import read_base
 from paceline.config.finetune import PeftConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE

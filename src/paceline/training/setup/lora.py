@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from paceline.compat.files import Base, is_adapter, read_base
 from paceline.compat.lora import choose_modules, save_adapter
 from paceline.compat.pretrained import read_pretrained
-from paceline.compat.stored import Base, is_adapter, read_base
 from paceline.config.finetune import PeftConfig
 from paceline.config.train import TrainConfig
 from paceline.distributed.shards import whole
