@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from paceline.config.evaluation import EvalConfig
 from paceline.envs.registry import open_simulator
 from paceline.eval.rollout import Simulators
 from paceline.features import ACTION, ENV_STATE, STATE, TASK
+from paceline.tracking.trackers import Trackers
 from tests.data.synthetic import write_dataset
 from tests.eval.support import make_predictor, save
 from tests.training.support import flags, run, series
@@ -90,7 +92,8 @@ def test_there_are_as_many_processes_as_all_tasks_can_keep_busy(task, processes)
         assert len(set(psutil.Process().children()) - before) == processes
 
 
-def test_training_scores_all_tasks_and_tells_them_that_it_chooses(tmp_path):
+def test_training_scores_all_tasks_and_tells_them_that_it_chooses(tmp_path, monkeypatch):
+    monkeypatch.setattr(Trackers, "log_video", log_video := mock.Mock())
     random = np.random.default_rng(0)
     sizes = {STATE: 2, ENV_STATE: 6, ACTION: 2}
     episode = {key: random.normal(size=(20, size)).astype(np.float32) for key, size in sizes.items()}
@@ -98,6 +101,7 @@ def test_training_scores_all_tasks_and_tells_them_that_it_chooses(tmp_path):
     scored = ["--env.type=toy", "--steps=1", "--env_eval_freq=1", "--eval.n_episodes=2"]
     run(flags(data, tmp_path / "run", *scored))
     assert series(tmp_path / "run", "eval/pc_success") == [75]
+    log_video.assert_called_once_with(1, tmp_path / "run/eval/step_000001/videos/hard_7/eval_episode_0.mp4")
     info = json.loads((tmp_path / "run/eval/step_000001/eval_info.json").read_text())
     assert np.round(column(info, "max_rewards")).tolist() == [[100, 101], [110, 111]]
     assert column(info, "prompts") == [["Push it."] * 2, ["Lift it."] * 2]

@@ -79,5 +79,5 @@ class Reporter:
             append_metrics(self._folder / METRICS, metrics)
             with world.patient():
                 self.trackers.log(step, metrics)
-                for video in sorted(rollouts_folder(self._folder, step).glob("videos/*.mp4"))[:1]:
+                for video in sorted(rollouts_folder(self._folder, step).glob("videos/**/*.mp4"))[:1]:
                     self.trackers.log_video(step, video)
