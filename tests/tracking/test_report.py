@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from paceline.cli import report
 from paceline.errors import UserError
-from paceline.tracking.report import write_report
 from paceline.tracking.report.charts import MAX_POINTS, Chart, Curve, short
+from paceline.tracking.report.page import write_report
 from tests.tracking.runs import add_rollouts, add_validation, make_run
 
 MARKUP = """<img src=x onerror="alert(1)"> & 'é' {{ 7*7 }}"""

@@ -49,25 +49,21 @@ def validation_file(folder: Path, step: int) -> Path:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The kernel holds the lock for this process, so it can't outlive it."""
-    lock = FileLock(folder / ".lock", timeout=_LOCK_WAIT_S)
-    try:
-        refuse_foreign(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-        CheckpointFolder(folder / CHECKPOINTS).check_links()
-    except Timeout:
-        raise UserError(
-            f"Another run is training in {folder}. Stop it, or choose another --output_dir."
-        ) from None
-    except OSError as error:
-        lock.release()
-        raise UserError(
-            f"Can't write files and symbolic links in {folder}: {error.strerror}. Choose another --output_dir."
-        ) from error
-    try:
+    with contextlib.ExitStack() as stack:
+        try:
+            refuse_foreign(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".lock", timeout=_LOCK_WAIT_S))
+            CheckpointFolder(folder / CHECKPOINTS).check_links()
+        except Timeout:
+            raise UserError(
+                f"Another run is training in {folder}. Stop it, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Can't write files and symbolic links in {folder}: {error.strerror}. Choose another --output_dir."
+            ) from error
         yield
-    finally:
-        lock.release()
 
 
 def rewind(folder: Path, step: int | None) -> bool:

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from paceline.checkpoint.paths import AVERAGED_WEIGHTS, WEIGHTS
@@ -73,17 +71,6 @@ def read_state(checkpoint: Path) -> SavedRun:
     return SavedRun(**{each.name: stored[each.name] for each in fields(SavedRun)})
 
 
-class SavedTensors(Mapping[str, Tensor]):
-    """Read one at a time."""
-
-    def __init__(self, checkpoint: Path) -> None:
-        self._file = safe_open(checkpoint / TENSORS, framework="pt")
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._file.get_tensor(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._file.keys())
-
-    def __len__(self) -> int:
-        return len(self._file.keys())
+def read_tensors(checkpoint: Path) -> dict[str, Tensor]:
+    """The file is mapped, so each takes memory only once it is read."""
+    return load_file(checkpoint / TENSORS)

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from paceline.tracking.report import write_report
+from paceline.tracking.report.page import write_report
 
 
 def _path(text: str) -> Path:

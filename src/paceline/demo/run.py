@@ -96,7 +96,7 @@ def training_config(config: DemoConfig, folder: Path) -> TrainConfig:
 
 def _run(config: DemoConfig, folder: Path) -> float:
     from paceline.demo.record import record_demonstrations
-    from paceline.tracking.report import write_report
+    from paceline.tracking.report.page import write_report
     from paceline.training.run import train
 
     # `paceline eval` with this seed scores the seeds from it on, so the demonstrations take those that follow.

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class Aloha(Simulator):
             ) from error
         # gym-aloha's own observation renders three cameras at every step.
         self._task = self.env._env.task
-        self._task.get_observation = _no_observation
+        self._task.get_observation = lambda physics: {"qpos": None, "images": {"top": np.empty(0)}}
         self._frames: dict[tuple[int, int], np.ndarray] = {}
         features = {
             TOP: camera(self.env.observation_height, self.env.observation_width),
@@ -85,7 +84,3 @@ class Aloha(Simulator):
         if (height, width) not in self._frames:
             self._frames[height, width] = self._physics.render(height, width, camera_id="top").copy()
         return self._frames[height, width]
-
-
-def _no_observation(physics: object) -> dict[str, Any]:
-    return {"qpos": None, "images": {"top": np.empty(0)}}

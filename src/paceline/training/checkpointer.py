@@ -186,7 +186,7 @@ def write_failure(path: Path, error: Exception) -> PacelineError:
 def restore(train_step: TrainStep, resume: Resume) -> None:
     """Load all but the weights. What the checkpoint lacks, after a change of settings, starts afresh."""
     world, checkpoint = train_step.world, resume.checkpoint
-    source = saved_run.SavedTensors(checkpoint) if world.is_main else None
+    source = saved_run.read_tensors(checkpoint) if world.is_main else None
     stored = world.from_main(lambda: set(source or ()))
     if (missing := sorted(train_step.state().keys() - stored)) and not resume.changed:
         raise UserError(

@@ -27,7 +27,7 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     import jinja2
 
     loaded = read_runs(runs)
-    views = [_view(run) for run in loaded]
+    step_times = [(run, parts) for run in loaded if (parts := _step_time(run))]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -37,10 +37,14 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
     )
     templates.filters["short"] = short
     page = templates.get_template("page.html").render(
-        runs=views,
-        longest_step=max(sum(view["step_time"].values()) for view in views),
+        runs=loaded,
+        SUCCESS=SUCCESS,
         charts=_charts(loaded),
-        phases=[phase for phase in (*PHASES, "other") if any(phase in view["step_time"] for view in views)],
+        actions=[(run, shown) for run in loaded if (shown := _actions(run))],
+        rollouts=[(run, shown) for run in loaded if (shown := _rollouts(run))],
+        step_times=step_times,
+        longest_step=max((sum(parts.values()) for _, parts in step_times), default=0),
+        phases=[phase for phase in (*PHASES, "other") if any(phase in parts for _, parts in step_times)],
         settings=_settings(loaded),
     )
     try:
@@ -48,21 +52,6 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"Can't write {output}: {error.strerror}. Choose another --output.") from None
-
-
-def _view(run: Run) -> dict[str, Any]:
-    successes = run.series(*SUCCESS)
-    return {
-        "name": run.name,
-        "color": run.color,
-        "policy": run.config.get("policy", {}).get("type", ""),
-        "last": run.last,
-        "success": successes[-1] if successes else None,
-        "samples_per_s": run.typical("samples_per_s"),
-        "step_time": _step_time(run),
-        "actions": _actions(run),
-        "rollouts": _rollouts(run),
-    }
 
 
 def _charts(runs: Sequence[Run]) -> list[Chart]:
