@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from safetensors.torch import load_file
 from torch import Tensor
 
 from paceline.checkpoint import run_folder
@@ -15,10 +14,8 @@ from paceline.checkpoint.checksums import verify_processors, verify_weights
 from paceline.checkpoint.paths import SCORED
 from paceline.checkpoint.scoreboard import Scoreboard, read_scoreboard
 from paceline.checkpoint.state import scored_folder
-from paceline.compat.files import WEIGHTS_FILE
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.upload import upload_policy
-from paceline.config.module import ModuleConfig
 from paceline.config.train import TrainConfig
 from paceline.device.selection import tune_kernels
 from paceline.distributed.parallelize import is_compiler_failure
@@ -105,10 +102,7 @@ def _tidy_checkpoints(context: RunContext) -> None:
 
 
 def final_weights(config: TrainConfig, folder: Path) -> dict[str, Tensor]:
-    pretrained = read_pretrained(_final(config, folder))
-    if isinstance(config.policy, ModuleConfig):
-        return load_file(pretrained.folder / WEIGHTS_FILE)
-    return dict(pretrained.weights(pretrained.config.build()))
+    return dict(read_pretrained(_final(config, folder)).weights(config.policy.build()))
 
 
 def _final(config: TrainConfig, folder: Path) -> Path:

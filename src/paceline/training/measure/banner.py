@@ -48,8 +48,7 @@ def describe_policy(context: RunContext, policy: Policy) -> str:
 def _device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    threads = torch.get_num_threads()
-    return f"CPU with {threads} thread{'s' * (threads > 1)}"
+    return f"CPU with {counted(torch.get_num_threads(), 'thread')}"
 
 
 def _settings(section: object) -> str:

@@ -35,30 +35,19 @@ def out_of_memory(context: RunContext) -> UserError:
         in_use += f", of {total / 1e9:.1f} GB; other programs and CUDA itself hold {others / 1e9:.1f} GB"
     smaller = next((size for size in range(batching.size // 2, 0, -1) if batching.size % size == 0), 0)
     accumulation = batching.accumulation * batching.size // max(1, smaller)
-    remedies = [
-        (
-            smaller,
-            f"--batch_size={smaller} --accelerator.gradient_accumulation.steps={accumulation}",
-            f"keeps the global batch of {batching.total}",
-        ),
-        (not layout.recompute, "--accelerator.activation_checkpointing.mode=full", "recomputes activations"),
-        (layout.replicas > 1, "--parallelism.dp_shard=-1", "splits weights and optimizer over all ranks"),
-        (
-            not layout.reshard_after_forward,
-            "--accelerator.fsdp.reshard_after_forward=true",
-            "frees weights sooner",
-        ),
-        (context.precision.name == "no", "--accelerator.mixed_precision=bf16", "halves the activations"),
-        (
-            on_gpu and not layout.cpu_offload,
-            "--accelerator.fsdp.cpu_offload=true",
-            "keeps weights on the host",
-        ),
-        (on_gpu, "--accelerator.resident_gb=0", "keeps cached frames on the host"),
-        (layout.graphs, "--accelerator.cuda_graphs=false", "lets steps and evaluation share memory"),
-        (True, "--optimizer.freeze='[PATTERN]'", "trains fewer parameters"),
-    ]
-    lines = [f"  {flags}  ({effect})" for applies, flags, effect in remedies if applies]
+    split = f"--batch_size={smaller} --accelerator.gradient_accumulation.steps={accumulation}"
+    remedies = {
+        f"{split}  (keeps the global batch of {batching.total})": smaller,
+        "--accelerator.activation_checkpointing.mode=full  (recomputes activations)": not layout.recompute,
+        "--parallelism.dp_shard=-1  (splits weights and optimizer over all ranks)": layout.replicas > 1,
+        "--accelerator.fsdp.reshard_after_forward=true  (frees weights sooner)": not layout.reshard_after_forward,
+        "--accelerator.mixed_precision=bf16  (halves the activations)": context.precision.name == "no",
+        "--accelerator.fsdp.cpu_offload=true  (keeps weights on the host)": on_gpu and not layout.cpu_offload,
+        "--accelerator.resident_gb=0  (keeps cached frames on the host)": on_gpu,
+        "--accelerator.cuda_graphs=false  (lets steps and evaluation share memory)": layout.graphs,
+        "--optimizer.freeze='[PATTERN]'  (trains fewer parameters)": True,
+    }
+    lines = [f"  {remedy}" for remedy, applies in remedies.items() if applies]
     return UserError(
         f"Out of memory on {device}, with {in_use}.\n"
         f"In use: {layout}; {context.precision}; batch {batching}. Any of these would help:\n"
