@@ -13,6 +13,9 @@ from paceline.rng import Draw
 
 Draws = Mapping[str, Tensor]
 
+WANTED = "frozen.wanted"
+"""In a batch: the key of a `FrozenStage` that `forward` is to return beside the loss."""
+
 
 @dataclass(frozen=True)
 class LossTerm:
@@ -26,6 +29,19 @@ class LossTerm:
     """Elements in the sum for each sample or, with `unpadded`, for each entry of that window."""
     unpadded: str | None = None
     """The feature whose padded entries the sum leaves out."""
+
+
+@dataclass(frozen=True)
+class FrozenStage:
+    """An output that depends on nothing that trains, and can enter a batch in place of its images."""
+
+    key: str
+    description: str
+    shape: tuple[int, ...]  # for one sample
+    weights: list[nn.Parameter]
+    settings: str
+    """All that decides it but the weights, the prompt and the frame."""
+    reads_prompt: bool = False
 
 
 class Policy(nn.Module):
@@ -83,6 +99,10 @@ class Policy(nn.Module):
     def unread_modules(self) -> list[nn.Module]:
         """Modules that are saved, but on which no loss depends. They never train."""
         return []
+
+    def frozen_stages(self, prompt_length: int) -> list[FrozenStage] | None:
+        """Those that can be cached for each frame, the greatest saving first. None if it never has any."""
+        return None
 
     def check_fresh_start(self) -> None:
         """Refuse a start without a checkpoint. Asked of a `large` policy, before its weights are allocated."""

@@ -23,6 +23,8 @@ class _Scaling:
 
 
 class Processor:
+    prompt_length = 0
+
     def __init__(self, config: PolicyConfig, stats: Stats) -> None:
         self.config = config
         self.stats = stats
@@ -39,6 +41,10 @@ class Processor:
 
     def expect(self, tasks: Sequence[str]) -> None:
         """Told the data's instructions before the first batch."""
+
+    def describe_prompts(self, tasks: Sequence[str]) -> str:
+        """All that the policy will see of these instructions, for the key of a cache."""
+        return ""
 
     def on_host(self, batch: Batch) -> Batch:
         """The work that needs no device. It runs in the loader's threads, before the transfer."""

@@ -22,9 +22,7 @@ from paceline.data.interface import Dataset, Samples
 from paceline.device.precision import Precision
 from paceline.distributed.shards import whole
 from paceline.features import Batch, Windows
-from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, WANTED, FlowPolicy, FrozenStage
-from paceline.policies.flow.processor import PromptProcessor
-from paceline.policies.interface import Policy
+from paceline.policies.interface import WANTED, FrozenStage, Policy
 from paceline.policies.processor import Processor
 
 logger = logging.getLogger(__name__)
@@ -32,11 +30,6 @@ logger = logging.getLogger(__name__)
 _VERSION = 2  # raise it whenever a stage's values or layout change
 _INDICES = "frozen.indices"
 _MOST_PENDING = 4
-_NAMES = {
-    PREFIX: "the frozen prefix",
-    IMAGE_TOKENS: "frozen image tokens",
-    PATCHES: "the frozen tower's output",
-}
 
 
 class FrozenCache:
@@ -57,9 +50,8 @@ class FrozenCache:
         policy.register_forward_hook(self._keep)
 
     def describe(self) -> str:
-        return (
-            f"{_NAMES[self._stage.key]} of each frame, once it has been seen ({self._rows.size / 1e9:.3g} GB)"
-        )
+        size_gb = self._rows.size / 1e9
+        return f"{self._stage.description} of each frame, once it has been seen ({size_gb:.3g} GB)"
 
     def gather(self, indices: np.ndarray) -> Batch:
         listed = indices.tolist()
@@ -122,16 +114,16 @@ def open_frozen_cache(
     precision: Precision,
 ) -> tuple[FrozenCache | None, str]:
     """The cache, or else the frames'; and the banner's words about either. All ranks must call this."""
-    refusal = ""
-    if dataset.is_cacheable and isinstance(policy, FlowPolicy) and isinstance(processor, PromptProcessor):
+    frozen, refusal = None, ""
+    if dataset.is_cacheable:
         processor.expect(dataset.tasks)
         try:
             frozen = _open(config, dataset, samples, policy, processor, precision)
         except NotCached as reason:
             refusal = f"; the vision tower's output isn't cached, because {reason}"
-        else:
-            frozen.watch(policy)
-            return frozen, frozen.describe()  # each frame is decoded once, so its pixels need no cache
+    if frozen is not None:
+        frozen.watch(policy)
+        return frozen, frozen.describe()  # each frame is decoded once, so its pixels need no cache
     samples.prepare()
     return None, samples.describe() + refusal
 
@@ -140,18 +132,19 @@ def _open(
     config: TrainConfig,
     dataset: Dataset,
     samples: Samples,
-    policy: FlowPolicy,
-    processor: PromptProcessor,
+    policy: Policy,
+    processor: Processor,
     precision: Precision,
-) -> FrozenCache:
-    stages = policy.frozen_stages(processor.prompt_length)
+) -> FrozenCache | None:
+    if (stages := policy.frozen_stages(processor.prompt_length)) is None:
+        return None
     if not stages:
         raise NotCached("the tower trains")
     if config.dataset.image_transforms.enable:
         raise NotCached("images are augmented")
     if precision.device_type != "cpu":
         # A prefix is over ten times the size of its image tokens, and a GPU needs milliseconds to compute it.
-        stages = [stage for stage in stages if stage.key != PREFIX]
+        stages = [stage for stage in stages if not stage.reads_prompt]
     folder = Cache(config.dataset.cache_dir, config.dataset.cache_gb)
     row_bytes = {stage.key: math.prod(stage.shape) * precision.dtype.itemsize for stage in stages}
     folder.check_fits(entry_size(len(samples), min(row_bytes.values())))
@@ -164,9 +157,9 @@ def _open(
         identity = [
             (_VERSION, dataset.fingerprint, str(precision.dtype), precision.device_type),
             [dataset.frames_identity(key) for key in policy.config.cameras],
-            (stage.key, stage.shape, policy.describe_preprocessing()),
+            (stage.key, stage.shape, stage.settings),
             [digests[id(weight)] for weight in stage.weights],
-            processor.describe_prompts(dataset.tasks) if stage.key == PREFIX else None,
+            processor.describe_prompts(dataset.tasks) if stage.reads_prompt else None,
         ]
         key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
         try:

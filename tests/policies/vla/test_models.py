@@ -10,7 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, TASK, pad_key
-from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, PROMPT, PROMPT_MASK, WANTED
+from paceline.policies.flow.policy import IMAGE_TOKENS, PATCHES, PREFIX, PROMPT, PROMPT_MASK
+from paceline.policies.interface import WANTED
 from paceline.policies.smolvla.model import vlm_name
 from tests.policies.vla.tiny import (
     TASKS,

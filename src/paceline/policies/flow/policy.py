@@ -5,7 +5,6 @@ along the straight line between the two, and a prediction follows it back by Eul
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +15,7 @@ from paceline.policies.flow.blocks import BlockShape, RMSNorm
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.siglip import Tower, letterbox
 from paceline.policies.flow.two_streams import Memory, TwoStreams
-from paceline.policies.interface import Draws, LossTerm, Policy
+from paceline.policies.interface import WANTED, Draws, FrozenStage, LossTerm, Policy
 from paceline.policies.precision import without_autocast
 from paceline.rng import Draw
 
@@ -27,17 +26,6 @@ PROMPT_MASK = "prompt_mask"
 PATCHES = "frozen.patches"
 IMAGE_TOKENS = "frozen.image_tokens"
 PREFIX = "frozen.prefix"
-WANTED = "frozen.wanted"
-"""In a batch: the key of a stage that `forward` is to return beside the loss."""
-
-
-@dataclass(frozen=True)
-class FrozenStage:
-    """An output that depends on nothing that trains."""
-
-    key: str
-    shape: tuple[int, ...]  # for one sample
-    weights: list[nn.Parameter]
 
 
 class FlowPolicy(Policy):
@@ -217,27 +205,25 @@ class FlowPolicy(Policy):
         """The tokens in the prefix, if it is the same whenever a frame comes up."""
         return len(self.config.cameras) * self.tokens_per_image + prompt_length
 
-    def describe_preprocessing(self) -> str:
-        """All that decides a frozen stage but the weights, the prompt and the frame."""
-        images = self.config.cameras, self.image_size, self.centres_images
-        return repr((images, self.tower.shape, self.layers.shape, self.config.empty_cameras))
-
     def frozen_stages(self, prompt_length: int) -> list[FrozenStage]:
-        """Those that can be remembered for each frame, the one that saves most work first."""
         cameras, tower, vlm = len(self.config.cameras), self.tower.shape, self.layers.shape
-        modules = self.vlm_modules()
-        shapes = {
-            IMAGE_TOKENS: ((cameras, self.tokens_per_image, vlm.width), modules[:2]),
-            PATCHES: ((cameras, (self.image_size // tower.patch) ** 2, tower.width), modules[:1]),
-        }
-        candidates = [
-            FrozenStage(key, shape, list(nn.ModuleList(parts).parameters()))
-            for key, (shape, parts) in shapes.items()
+        images = self.config.cameras, self.image_size, self.centres_images
+        settings, modules = repr((images, tower, vlm, self.config.empty_cameras)), self.vlm_modules()
+
+        def stage(key: str, description: str, shape: tuple[int, ...], parts: list[nn.Module]) -> FrozenStage:
+            weights = list(nn.ModuleList(parts).parameters())
+            return FrozenStage(key, description, shape, weights, settings, reads_prompt=key == PREFIX)
+
+        tokens = (cameras, self.tokens_per_image, vlm.width)
+        patches = (cameras, (self.image_size // tower.patch) ** 2, tower.width)
+        stages = [
+            stage(IMAGE_TOKENS, "frozen image tokens", tokens, modules[:2]),
+            stage(PATCHES, "the frozen tower's output", patches, modules[:1]),
         ]
         if (length := self.prefix_length(prompt_length)) is not None:
             shape = (len(self.layers), 2, length, vlm.kv_heads, vlm.head_dim)
-            candidates.insert(0, FrozenStage(PREFIX, shape, list(nn.ModuleList(modules).parameters())))
-        return [stage for stage in candidates if not any(weight.requires_grad for weight in stage.weights)]
+            stages.insert(0, stage(PREFIX, "the frozen prefix", shape, modules))
+        return [each for each in stages if not any(weight.requires_grad for weight in each.weights)]
 
 
 def mix_time(actions: Tensor, time: Tensor, first: nn.Module, second: nn.Module) -> Tensor:
