@@ -1,21 +1,25 @@
 """LoRA as LeRobot knows it: the layers that its flags name, and its folder for an adapter."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 
 from paceline.compat.adapters import adapter_for
+from paceline.compat.adapters.base import Weights
 from paceline.compat.files import ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS, Base, write_json
 from paceline.compat.pretrained import write_all_but_weights
 from paceline.config.finetune import PeftConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.interface import Policy
 
+DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+"""How peft's names of an adapted layer's two factors end."""
 _DEFAULT_TARGETS = (
     r".*\.(lm|gemma)_expert\..*\.[qv]_proj"
     r"|model\.(state_proj|action_(in|out)_proj|(action_)?time_mlp_(in|out))"
@@ -39,23 +43,27 @@ def choose_modules(policy: Policy, settings: PeftConfig) -> tuple[list[str], lis
     return [name for name in dict.fromkeys(adapted) if name not in whole], list(dict.fromkeys(whole))
 
 
+def adapted_layers(weights: Weights) -> list[str]:
+    return [name.removesuffix(DOWN) for name in weights if name.endswith(DOWN)]
+
+
 def save_adapter(
-    folder: Path,
-    config: PolicyConfig,
-    settings: PeftConfig,
-    base: Base,
-    factors: Mapping[str, Mapping[str, Tensor]],
-    whole: Mapping[str, Tensor],
-    stats: Stats,
+    folder: Path, run: TrainConfig, base: Base, weights: Weights, trainable: Collection[str], stats: Stats
 ) -> None:
-    """`factors` holds lora_A and lora_B by layer."""
+    """The factors among `weights`, and the other `trainable` ones whole."""
+    config, settings = run.policy, run.peft
+    assert settings is not None
     stored_name = adapter_for(config.type).stored_name
-    tensors = {stored_name(config, name): weight for name, weight in whole.items()}
-    for layer, pair in factors.items():
-        tensors |= {f"{_their_name(config, layer)}.{part}.weight": weight for part, weight in pair.items()}
+    whole = {stored_name(config, name): weights[name] for name in trainable if not name.endswith((DOWN, UP))}
+    layers = {layer: _their_name(config, layer) for layer in adapted_layers(weights)}
+    factors = {
+        theirs + part.replace(".default", ""): weights[ours + part]
+        for ours, theirs in layers.items()
+        for part in (DOWN, UP)
+    }
     write_all_but_weights(folder, config, stats, use_peft=True)
     save_file(
-        {ADAPTER_PREFIX + name: weight for name, weight in tensors.items()},
+        {ADAPTER_PREFIX + name: weight for name, weight in (whole | factors).items()},
         folder / ADAPTER_WEIGHTS,
         metadata={"format": "pt"},
     )
@@ -65,8 +73,8 @@ def save_adapter(
         "revision": base[1],
         "r": settings.r,
         "lora_alpha": settings.alpha,
-        "target_modules": [_their_name(config, layer) for layer in factors],
-        "modules_to_save": sorted({stored_name(config, name).rpartition(".")[0] for name in whole}),
+        "target_modules": list(layers.values()),
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in whole}),
     }
     write_json(folder / ADAPTER_SETTINGS, description)
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from paceline.checkpoint.paths import WEIGHTS
 from paceline.checkpoint.state import scored_weights
+from paceline.compat.files import Base
 from paceline.compat.formats import format_of
-from paceline.compat.lora import Base
+from paceline.compat.lora import save_adapter
 from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained
 from paceline.compat.robot import write_robot
 from paceline.compat.settings.train_config import write_train_config
@@ -18,7 +19,7 @@ from paceline.errors import UserError
 from paceline.policies.processor import Processor
 from paceline.robot import Robot
 from paceline.training.context import RunContext
-from paceline.training.setup.lora import ADAPTER, export_adapter, merged
+from paceline.training.setup.lora import ADAPTER, merged
 from paceline.training.step import TrainStep
 
 
@@ -34,7 +35,7 @@ class Exporter:
         context, config, processor = self.context, self.context.config, self.processor
         if self.base is not None and folder.name == WEIGHTS:
             trainable = set(self.train_step.optimizer.parameters)
-            export_adapter(config, self.base, trainable, processor.stats, folder.with_name(ADAPTER), weights)
+            save_adapter(folder.with_name(ADAPTER), config, self.base, weights, trainable, processor.stats)
             write_robot(folder.with_name(ADAPTER), config.policy, context.dataset.robot)
         format_of(config.policy).save(folder, self.train_step.policy, merged(weights, config.peft), processor)
         write_robot(folder, config.policy, context.dataset.robot)

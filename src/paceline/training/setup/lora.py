@@ -12,17 +12,16 @@ import torch
 from torch import Tensor
 
 from paceline.compat.files import Base, is_adapter, read_base
-from paceline.compat.lora import choose_modules, save_adapter
+from paceline.compat.lora import DOWN, UP, adapted_layers, choose_modules
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.finetune import PeftConfig
 from paceline.config.train import TrainConfig
 from paceline.distributed.shards import whole
 from paceline.errors import UserError
-from paceline.features import Stats
 from paceline.policies.interface import Policy
 
 ADAPTER = "pretrained_adapter"
-_BASE, _DOWN, _UP = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+_BASE = ".base_layer."
 
 
 def add_adapters(policy: Policy, settings: PeftConfig) -> None:
@@ -59,9 +58,9 @@ class WithFreshAdapters(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         # Drawn here and not by peft, which has nothing to write to on the meta device.
         shape = self._shapes[name]
-        if name.endswith(_UP):
+        if name.endswith(UP):
             return torch.zeros(shape)
-        if not name.endswith(_DOWN):
+        if not name.endswith(DOWN):
             return self._plain[name.replace(_BASE, ".")]
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
         if self._settings.init_type == "gaussian":
@@ -78,17 +77,17 @@ class WithFreshAdapters(Mapping[str, Tensor]):
 @torch.no_grad()
 def merged(weights: Mapping[str, Tensor], settings: PeftConfig | None) -> dict[str, Tensor]:
     """The weights of the plain policy that computes the same. A collective, if they are sharded."""
-    plain = {name.replace(_BASE, "."): w for name, w in weights.items() if not name.endswith((_DOWN, _UP))}
+    plain = {name.replace(_BASE, "."): w for name, w in weights.items() if not name.endswith((DOWN, UP))}
     if settings is not None:
-        for layer in _adapted_layers(weights):
-            base, down, up = (whole(weights[layer + part]) for part in (f"{_BASE}weight", _DOWN, _UP))
+        for layer in adapted_layers(weights):
+            base, down, up = (whole(weights[layer + part]) for part in (f"{_BASE}weight", DOWN, UP))
             plain[f"{layer}.weight"] = torch.addmm(base.float(), up, down, alpha=settings.alpha / settings.r)
     return plain
 
 
 def unmerged(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """What merging loses, and a resume needs."""
-    return {name: w for name, w in weights.items() if name.endswith((f"{_BASE}weight", _DOWN, _UP))}
+    return {name: w for name, w in weights.items() if name.endswith((f"{_BASE}weight", DOWN, UP))}
 
 
 def find_base(config: TrainConfig, resumed: Path | None) -> Base | None:
@@ -101,24 +100,3 @@ def find_base(config: TrainConfig, resumed: Path | None) -> Base | None:
     if is_adapter(base.folder):  # LeRobot can't put one adapter on another, so only merged weights are saved
         return None
     return (str(base.folder), None) if base.repo_id is None else (base.repo_id, base.folder.name)
-
-
-def export_adapter(
-    config: TrainConfig,
-    base: Base,
-    trainable: set[str],
-    stats: Stats,
-    folder: Path,
-    weights: Mapping[str, Tensor],
-) -> None:
-    assert config.peft is not None
-    factors = {
-        layer: {"lora_A": weights[layer + _DOWN], "lora_B": weights[layer + _UP]}
-        for layer in _adapted_layers(weights)
-    }
-    trained_whole = {name: weights[name] for name in sorted(trainable) if not name.endswith((_DOWN, _UP))}
-    save_adapter(folder, config.policy, config.peft, base, factors, trained_whole, stats)
-
-
-def _adapted_layers(weights: Mapping[str, Tensor]) -> list[str]:
-    return [name.removesuffix(_DOWN) for name in weights if name.endswith(_DOWN)]
