@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from paceline.cli.help import GROUPS, Flag, command_flags, flags_of, group_of
 from paceline.compat.settings.flags import ALIASES, NO_EFFECT, UNSUPPORTED
+from paceline.config.fields.schema import settings
 from paceline.config.registry import POLICY_TYPES, config_class
-from paceline.config.schema import settings
 from paceline.launch.slurm.config import SlurmConfig
 
 _INTRODUCTION = """\

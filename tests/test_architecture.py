@@ -8,7 +8,7 @@ from pathlib import Path
 import paceline
 
 SOURCE = Path(paceline.__file__).parent
-MOST_MODULES = 18  # split a folder at about 16
+MOST_MODULES = 16  # split a folder at about 16
 
 
 def imported(path):

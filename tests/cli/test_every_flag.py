@@ -17,8 +17,8 @@ import torch
 from safetensors.torch import save_file
 
 from paceline.config.evaluation import EnvConfig, EvalRunConfig
+from paceline.config.fields.schema import settings
 from paceline.config.registry import POLICY_TYPES, config_class
-from paceline.config.schema import settings
 from paceline.config.train import TrainConfig
 from paceline.demo.record import record_demonstrations
 from paceline.policies.resnet.config import torchvision_name

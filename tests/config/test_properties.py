@@ -11,8 +11,8 @@ from paceline.checkpoint.checksums import CHECKSUMS, checksum
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.config.conventions import run_settings
+from paceline.config.fields.properties import Retired, flag
 from paceline.config.parallel import DdpConfig
-from paceline.config.properties import Retired, flag
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from tests.training.support import ROOT, run, series

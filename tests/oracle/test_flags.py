@@ -12,9 +12,9 @@ import torch
 from paceline.cli.flags import parse_train
 from paceline.compat.settings.train_config import write_train_config
 from paceline.config.codec import encode
+from paceline.config.fields.schema import alternatives
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.registry import POLICY_TYPES
-from paceline.config.schema import alternatives
 from tests.compat.test_lerobot_flags import walk
 
 pytestmark = pytest.mark.oracle

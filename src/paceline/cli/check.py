@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from paceline.cli.flags import parse
 from paceline.config.dataset import REPO_ID, DatasetConfig
-from paceline.config.properties import flag
-from paceline.config.section import Section
+from paceline.config.fields.properties import flag
+from paceline.config.fields.section import Section
 from paceline.errors import UserError
 from paceline.formatting import counted
 

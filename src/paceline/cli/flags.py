@@ -19,9 +19,9 @@ from paceline.config.codec import decode, encode
 from paceline.config.conventions import run_settings
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import EvalRunConfig
+from paceline.config.fields.schema import Setting, alternatives, retired, settings, suggest
 from paceline.config.optimizer import EMA_TYPES
 from paceline.config.registry import config_class, import_config_class
-from paceline.config.schema import Setting, alternatives, retired, settings, suggest
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import check_settings, simulator_names

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from paceline.cli.flags import parse, parse_train
-from paceline.config.schema import own_settings
+from paceline.config.fields.schema import own_settings
 from paceline.errors import UserError
 from paceline.launch.slurm.config import SlurmConfig
 from paceline.launch.slurm.script import batch_script, run_folder

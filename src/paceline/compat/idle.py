@@ -14,8 +14,8 @@ from typing import Any
 from paceline.config.conventions import run_settings
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import EvalRunConfig
-from paceline.config.properties import Needs, Overruled
-from paceline.config.schema import Setting, settings
+from paceline.config.fields.properties import Needs, Overruled
+from paceline.config.fields.schema import Setting, settings
 from paceline.config.text import is_null
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError

@@ -9,10 +9,10 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
+from paceline.config.fields.properties import Retired
+from paceline.config.fields.schema import alternatives, is_setting, own_settings, suggest
 from paceline.config.policy import PolicyConfig
-from paceline.config.properties import Retired
 from paceline.config.registry import config_class
-from paceline.config.schema import alternatives, is_setting, own_settings, suggest
 from paceline.config.text import Text, is_null, load_yaml
 from paceline.errors import UserError
 

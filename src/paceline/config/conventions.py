@@ -4,11 +4,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from paceline.config.fields.properties import Needs, Overruled, needs_on, needs_other, needs_type, switch_for
+from paceline.config.fields.schema import Setting, declared, settings
 from paceline.config.optimizer import WARMS_UP
 from paceline.config.policy import PolicyConfig
-from paceline.config.properties import Needs, Overruled, needs_on, needs_other, needs_type, switch_for
 from paceline.config.registry import POLICY_TYPES, config_class
-from paceline.config.schema import Setting, declared, settings
 
 _PRESET = Needs("use_policy_training_preset", "Use --optimizer.* and --scheduler.*", refuse="always")
 _ADAM = needs_other("optimizer.type", "sgd")

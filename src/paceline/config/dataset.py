@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.config.properties import Needs, flag, needs_on, needs_other
-from paceline.config.section import Section, at_least
+from paceline.config.fields.properties import Needs, flag, needs_on, needs_other
+from paceline.config.fields.section import Section, at_least
 from paceline.errors import UserError
 
 REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.config.fields.properties import flag
+from paceline.config.fields.section import Section
 from paceline.config.parallel import PRECISIONS
 from paceline.config.policy import PolicyConfig
-from paceline.config.properties import flag
-from paceline.config.section import Section
 from paceline.errors import UserError
 
 

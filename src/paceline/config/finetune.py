@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from paceline.config.properties import flag
-from paceline.config.section import Section
+from paceline.config.fields.properties import flag
+from paceline.config.fields.section import Section
 
 
 @dataclass

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Capabilities, Implementation
+from paceline.config.fields.schema import hidden
 from paceline.config.policy import PolicyConfig, RunFacts
-from paceline.config.schema import hidden
 from paceline.errors import UserError
 
 

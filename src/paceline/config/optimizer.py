@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, fields
 
-from paceline.config.properties import Needs, flag, needs_other
-from paceline.config.section import Section, at_least
+from paceline.config.fields.properties import Needs, flag, needs_other
+from paceline.config.fields.section import Section, at_least
 from paceline.errors import UserError
 
 OPTIMIZERS = ("adam", "adamw", "sgd", "muon")

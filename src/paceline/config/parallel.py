@@ -5,8 +5,8 @@ A field left at None takes its value from the launcher, and then from the defaul
 
 from dataclasses import dataclass
 
-from paceline.config.properties import flag, needs_on, needs_type
-from paceline.config.section import Section, at_least
+from paceline.config.fields.properties import flag, needs_on, needs_type
+from paceline.config.fields.section import Section, at_least
 from paceline.errors import UserError
 
 PRECISIONS = ("no", "bf16", "fp16")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Capabilities, Implementation
+from paceline.config.fields.properties import Needs, Overruled, flag, needs_on, switch_for
+from paceline.config.fields.section import Section, one_of
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
-from paceline.config.properties import Needs, Overruled, flag, needs_on, switch_for
-from paceline.config.section import Section, one_of
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType, Stats, Windows
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from paceline.config.properties import Needs, flag
-from paceline.config.section import Section
+from paceline.config.fields.properties import Needs, flag
+from paceline.config.fields.section import Section
 
 _UPLOADS = Needs("trackio.push_to_hub", "Allow uploads", lambda on: on is not False, "never")
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.fields.properties import Needs, flag, needs_on, switch_for
+from paceline.config.fields.section import Section, check_sections
 from paceline.config.finetune import FinetuneConfig, PeftConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig, ParallelismConfig, ProfilerConfig
 from paceline.config.policy import PolicyConfig
-from paceline.config.properties import Needs, flag, needs_on, switch_for
-from paceline.config.section import Section, check_sections
 from paceline.config.tracking import TensorBoardConfig, TrackioConfig, WandbConfig
 from paceline.errors import UserError
 

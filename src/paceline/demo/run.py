@@ -12,9 +12,9 @@ from paceline.checkpoint.folder import remove
 from paceline.checkpoint.run_folder import rollouts_folder
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.fields.properties import flag
+from paceline.config.fields.section import Section
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
-from paceline.config.properties import flag
-from paceline.config.section import Section
 from paceline.config.train import TrainConfig, ValidationConfig
 from paceline.errors import UserError
 from paceline.policies.act.config import ACTConfig

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
-from paceline.config.section import one_of
+from paceline.config.fields.section import one_of
 from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Feature, FeatureType, Observation

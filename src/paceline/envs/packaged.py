@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.config.evaluation import EnvConfig
-from paceline.config.section import one_of
+from paceline.config.fields.section import one_of
 from paceline.envs.gym import make
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature

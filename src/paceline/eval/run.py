@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.config.evaluation import EvalRunConfig
+from paceline.config.fields.section import check_sections
 from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
-from paceline.config.section import check_sections
 from paceline.errors import UserError
 from paceline.launch.accelerate import launcher_settings
 from paceline.launch.output_folder import output_folder, quiet_torch

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted, flatten
+from paceline.config.fields.schema import Setting, settings
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS
 from paceline.config.parallel import ParallelismConfig
-from paceline.config.schema import Setting, settings
 from paceline.config.text import is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import find_simulator

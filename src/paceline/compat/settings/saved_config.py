@@ -15,7 +15,7 @@ from paceline.compat.settings.train_config import ACCUMULATION, COUNTS_OF_STEPS,
 from paceline.config import dotted
 from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
-from paceline.config.schema import settings
+from paceline.config.fields.schema import settings
 from paceline.config.text import is_null
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError

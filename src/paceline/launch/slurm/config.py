@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from paceline.config.properties import flag
-from paceline.config.section import Section
+from paceline.config.fields.properties import flag
+from paceline.config.fields.section import Section
 from paceline.errors import UserError
 
 # Slurm may send its warning this much earlier than it was asked to.

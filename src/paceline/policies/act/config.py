@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
+from paceline.config.fields.properties import flag, needs_on
+from paceline.config.fields.section import at_least
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import NEW_WEIGHTS
-from paceline.config.properties import flag, needs_on
-from paceline.config.section import at_least
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig

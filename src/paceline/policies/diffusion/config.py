@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
+from paceline.config.fields.properties import flag, needs_on, needs_other
+from paceline.config.fields.section import one_of
 from paceline.config.optimizer import DIFFUSER_SHAPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import NEW_WEIGHTS
-from paceline.config.properties import flag, needs_on, needs_other
-from paceline.config.section import one_of
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig

@@ -4,9 +4,9 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from paceline.config.fields.properties import Needs, flag
+from paceline.config.fields.schema import hidden
 from paceline.config.optimizer import SchedulerConfig
-from paceline.config.properties import Needs, flag
-from paceline.config.schema import hidden
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from paceline.config.capabilities import Implementation
+from paceline.config.fields.properties import flag, needs_on
+from paceline.config.fields.section import one_of
 from paceline.config.policy import PolicyConfig, RunFacts
-from paceline.config.properties import flag, needs_on
-from paceline.config.section import one_of
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows, pad_key
 from paceline.policies.flow.config import FlowConfig

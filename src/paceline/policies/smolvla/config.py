@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from paceline.config.capabilities import Implementation
+from paceline.config.fields.properties import flag, needs_other
 from paceline.config.policy import NEW_WEIGHTS
-from paceline.config.properties import flag, needs_other
 from paceline.errors import UserError
 from paceline.policies.flow.config import WITHOUT_PEFT, FlowConfig
 

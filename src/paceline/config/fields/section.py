@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast, get_origin
 
-from paceline.config.schema import alternatives, declared, own_settings, retired, settings, suggest
+from paceline.config.fields.schema import alternatives, declared, own_settings, retired, settings, suggest
 from paceline.errors import UserError
 
 _ARGUMENTS = {

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from paceline.config.properties import Properties, Retired
+from paceline.config.fields.properties import Properties, Retired
 
 
 @dataclasses.dataclass(frozen=True)
