@@ -3,8 +3,6 @@ import signal
 
 import pytest
 
-from tests.data.synthetic import make_dataset
-
 # Test workers and ranks already outnumber the cores, and results that are compared bit for bit need equal threads.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -42,10 +40,14 @@ def own_frame_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vectors(tmp_path_factory):
     """36 frames with no camera, in episodes so short that most windows are padded."""
+    from tests.data.synthetic import make_dataset  # here, since a borrowed GPU machine may lack its libraries
+
     return make_dataset(tmp_path_factory.mktemp("vectors") / "data", cameras=(), env_state=True)
 
 
 @pytest.fixture(scope="session")
 def two_cameras(tmp_path_factory):
+    from tests.data.synthetic import make_dataset
+
     cameras = ("observation.images.top", "observation.images.wrist")
     return make_dataset(tmp_path_factory.mktemp("cameras") / "data", cameras=cameras, size=(40, 40))

@@ -25,8 +25,8 @@ from paceline.launch.accelerate import LauncherSettings
 from paceline.optim.presets import resolve_optimization
 from paceline.policies.processor import Processor
 from paceline.rng import draw
+from paceline.training.batch_loader import BatchLoader
 from paceline.training.frozen_cache import open_frozen_cache
-from paceline.training.loader import BatchLoader
 from paceline.training.plan import Plan, Progress, resolve_batching
 from paceline.training.setup.model import build_model
 from paceline.training.step import TrainStep

@@ -11,7 +11,6 @@ import paceline
 from benchmarks.gpu.tape import TapeRecorder, graphs_on
 from examples.flow_policy import FlowMLP, FlowMLPConfig
 from paceline import Capabilities
-from paceline.distributed.parallelize import sharded_units
 from tests.api.support import settings
 from tests.data.synthetic import make_dataset
 from tests.training.support import assert_identical, series

@@ -10,11 +10,11 @@ from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
 from paceline.compat.pretrained import save_pretrained
 from paceline.compat.settings.train_config import write_train_config
-from paceline.config.codec import encode
 from paceline.config.dataset import DatasetConfig
 from paceline.config.evaluation import EnvConfig
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.parallel import AcceleratorConfig, AccumulationConfig, ParallelismConfig
+from paceline.config.serialization import encode
 from paceline.config.tracking import WandbConfig
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError

@@ -10,7 +10,7 @@ import pytest
 
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.compat.settings.flags import ALIASES
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.errors import UserError
 
 FLAGS = json.loads(Path(__file__).with_name("lerobot_flags.json").read_text())

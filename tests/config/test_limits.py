@@ -7,7 +7,7 @@ import pytest
 
 from paceline.compat.files import read_json as read_checkpoint_json
 from paceline.config import dotted, text
-from paceline.config.codec import decode
+from paceline.config.serialization import decode
 from paceline.config.text import MAX_DEPTH, Text
 from paceline.errors import UserError
 

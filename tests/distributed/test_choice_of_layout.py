@@ -3,15 +3,11 @@
 import json
 
 import pytest
-import torch
 
 from paceline.cli.flags import parse_train
-from paceline.device.precision import resolve_precision
 from paceline.distributed.layout import resolve_layout
 from paceline.errors import UserError
 from paceline.launch.accelerate import launcher_settings
-from paceline.launch.placement import find_placement, lone_process_warning
-from paceline.training.plan import resolve_batching
 
 FSDP = {
     "ACCELERATE_USE_FSDP": "true",
@@ -96,5 +92,3 @@ def test_deepspeeds_own_file(tmp_path):
     (tmp_path / "zero.json").write_text(json.dumps(content | {"optimizer": {}}))
     with pytest.raises(UserError, match=r"--optimizer\.\*"):
         launcher_settings(1, env)
-
-

@@ -41,7 +41,7 @@ def test_by_default_frames_take_the_spare_memory_of_a_gpu(world):
     assert (taken("act", world)[1] < 12) == (world.device.type == "cuda")
     size = 8 * 40 * 40 * 3
     for spare, resides in ((size, True), (size - 1, False)):
-        with mock.patch("paceline.training.loader.spare_bytes", return_value=spare):
+        with mock.patch("paceline.training.batch_loader.spare_bytes", return_value=spare):
             assert (taken("act", world)[1] < 12) == resides
 
 

@@ -25,8 +25,8 @@ from paceline.bridge.processor import BridgedProcessor, read_pipelines
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.pretrained import read_pretrained
-from paceline.config.codec import decode, encode
 from paceline.config.registry import POLICY_TYPES, config_class
+from paceline.config.serialization import decode, encode
 from paceline.data.sampler import EpochSampler
 from paceline.eval.simulation import CHOOSING_SEED
 from paceline.training.run import train

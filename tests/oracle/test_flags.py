@@ -11,10 +11,10 @@ import torch
 
 from paceline.cli.flags import parse_train
 from paceline.compat.settings.train_config import write_train_config
-from paceline.config.codec import encode
 from paceline.config.fields.schema import alternatives
 from paceline.config.optimizer import OptimizerConfig, SchedulerConfig
 from paceline.config.registry import POLICY_TYPES
+from paceline.config.serialization import encode
 from tests.compat.test_lerobot_flags import walk
 
 pytestmark = pytest.mark.oracle

@@ -342,8 +342,8 @@ def test_fields_and_defaults_are_lerobots(kind):
     from lerobot.policies.factory import make_policy_config
 
     from paceline.compat.policy_config import read_policy_fields, write_policy_fields
-    from paceline.config.codec import decode
     from paceline.config.policy import PolicyConfig
+    from paceline.config.serialization import decode
 
     theirs = json.loads(json.dumps(draccus.encode(make_policy_config(kind, device="cpu", push_to_hub=False))))
     ours = write_policy_fields(config_class(kind)(device="cpu"))

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 from paceline.envs.video import VideoWriter
 from paceline.policies.act.config import ACTConfig

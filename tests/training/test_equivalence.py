@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from paceline.distributed.shards import local
-from paceline.training.loader import BatchLoader
+from paceline.training.batch_loader import BatchLoader
 from tests.training.support import (
     AUGMENT,
     FSDP,

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from paceline.checkpoint.scoreboard import Scoreboard
 from paceline.cli.main import main
 from paceline.errors import PacelineError, UserError
+from paceline.training.batch_loader import BatchLoader
 from paceline.training.evaluator import Evaluator
-from paceline.training.loader import BatchLoader
 from paceline.training.step import TrainStep
 from tests.data.synthetic import make_dataset
 from tests.training.support import (
@@ -122,7 +122,7 @@ def test_a_step_never_reads_the_device(two_cameras, tmp_path, kind, extra):
 def test_mfu_counts_forward_and_backward(two_cameras, tmp_path, kind):
     from torch.utils.flop_counter import FlopCounterMode
 
-    from paceline.config.codec import decode
+    from paceline.config.serialization import decode
     from paceline.config.train import TrainConfig
     from paceline.rng import draw
     from tests.policies.tiny import make_batch, make_stats

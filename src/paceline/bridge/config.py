@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from paceline.bridge.data import DataFacts
 from paceline.config.capabilities import Capabilities, Implementation
-from paceline.config.codec import encode
 from paceline.config.fields.schema import alternatives, hidden, own_settings
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig, RunFacts
 from paceline.config.registry import POLICY_TYPES
+from paceline.config.serialization import encode
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 

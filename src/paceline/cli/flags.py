@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 
 from paceline.bridge.config import BridgedConfig, refusals
 from paceline.cli.output import parsing, show_help
-from paceline.compat.idle import settle_idle
+from paceline.compat.idle_flags import settle_idle
 from paceline.compat.settings import flags as lerobot_flags
 from paceline.compat.settings import hydra
 from paceline.compat.settings.config_files import ConfigFile, read_config_file, saved_simulator
 from paceline.compat.settings.trust import refuse_code, refuse_simulator
 from paceline.config import dotted
-from paceline.config.codec import decode, encode
 from paceline.config.conventions import run_settings
 from paceline.config.dotted import Dotted
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.fields.schema import Setting, alternatives, retired, settings, suggest
 from paceline.config.optimizer import EMA_TYPES
 from paceline.config.registry import config_class, import_config_class
+from paceline.config.serialization import decode, encode
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import check_settings, simulator_names

@@ -10,12 +10,12 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
-from paceline.config.codec import encode
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.fields.properties import Group
 from paceline.config.fields.schema import Setting, own_settings, settings
 from paceline.config.policy import PolicyConfig
 from paceline.config.registry import POLICY_TYPES, import_config_class
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 

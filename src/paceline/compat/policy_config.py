@@ -2,8 +2,8 @@
 
 from paceline.compat.adapters import adapter_for
 from paceline.compat.adapters.base import Json
-from paceline.config.codec import encode
 from paceline.config.policy import PolicyConfig
+from paceline.config.serialization import encode
 from paceline.errors import UserError
 from paceline.features import FeatureType, vector_type
 

@@ -16,10 +16,10 @@ from paceline.compat.policy_config import read_policy_fields, write_policy_field
 from paceline.compat.processors import PREPROCESSOR, Processing, read_processors, read_stats, write_processors
 from paceline.compat.robot import in_policy_order
 from paceline.compat.settings.trust import refuse_code
-from paceline.config.codec import decode, encode
 from paceline.config.fields.schema import own_settings
 from paceline.config.policy import PolicyConfig
 from paceline.config.registry import import_config_class
+from paceline.config.serialization import decode, encode
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.flow.config import FlowConfig

@@ -12,8 +12,8 @@ from paceline.compat.adapters import adapter_for
 from paceline.compat.adapters.base import TOKENIZER, Json, step
 from paceline.compat.files import damaged, open_tensors, read_json, write_json
 from paceline.compat.robot import POSTPROCESSOR, PREPROCESSOR, RENAMER, take_robot
-from paceline.config.codec import encode
 from paceline.config.policy import NORMALIZATION_EPSILON, PolicyConfig
+from paceline.config.serialization import encode
 from paceline.errors import UserError
 from paceline.features import Stats
 from paceline.policies.flow.config import FlowConfig

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from paceline.compat.adapters.base import Json, step
 from paceline.compat.files import OUR_NAME, damaged, read_json, write_json
-from paceline.config.codec import decode, encode
 from paceline.config.policy import PolicyConfig
+from paceline.config.serialization import decode, encode
 from paceline.errors import UserError
 from paceline.features import ACTION, FeatureType
 from paceline.robot import Origin, Recording, Robot

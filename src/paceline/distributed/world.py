@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from paceline.device.selection import take_device
 from paceline.distributed.cpu_affinity import share_cores
-from paceline.distributed.network import gloo_interface
+from paceline.distributed.network_interface import gloo_interface
 from paceline.distributed.rendezvous import rendezvous
 from paceline.distributed.watchdog import Watchdog
 from paceline.errors import Interrupted, PacelineError, RankFailed, UserError

@@ -7,9 +7,9 @@ from collections.abc import Collection
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
+from paceline.envs.gym_packages import SIZE_KWARGS, make_unwrapped, offered
 from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.opengl import select_egl_device
-from paceline.envs.packaged import SIZE_KWARGS, make_unwrapped, offered
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Feature, FeatureType, Observation
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from paceline.config.evaluation import EnvConfig
+from paceline.envs.gym_packages import SIZE_KWARGS, make_unwrapped, offered
 from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
-from paceline.envs.packaged import SIZE_KWARGS, make_unwrapped, offered
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
 IMAGE = "observation.image"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paceline.eval.standing_still import Baseline
+from paceline.eval.baseline import Baseline
 from paceline.features import ACTION, TASK, Batch, pad_key
 from paceline.inference.interface import Predictor
 from paceline.inference.predictor import seed_generators

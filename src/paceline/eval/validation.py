@@ -18,7 +18,7 @@ from paceline.data.prefetch import prefetch
 from paceline.distributed.shared_work import Stopping, on_all_ranks
 from paceline.distributed.world import World
 from paceline.eval.action_error import HeldOutBatch, MetricSums, evenly_spaced, score_batch
-from paceline.eval.standing_still import Baseline, around_now, fit_baseline, frames_of
+from paceline.eval.baseline import Baseline, around_now, fit_baseline, frames_of
 from paceline.features import ACTION, STATE, Windows
 from paceline.formatting import abridge
 from paceline.inference.interface import Predictor

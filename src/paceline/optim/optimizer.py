@@ -18,7 +18,7 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.distributed.shards import local, sum_over_shards
 from paceline.errors import UserError
 from paceline.optim.muon import muon_update
-from paceline.optim.patterns import matching
+from paceline.optim.name_patterns import matching
 from paceline.policies.interface import Policy
 
 _SLOTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",), "muon": ("momentum",)}

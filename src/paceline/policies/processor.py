@@ -23,6 +23,9 @@ class _Scaling:
 
 
 class Processor:
+    may_cut_prompts = False
+    """Whether `expect` lets instructions pass that are too long."""
+
     prompt_length = 0
 
     def __init__(self, config: PolicyConfig, stats: Stats) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 
 

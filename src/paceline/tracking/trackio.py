@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 from paceline.tracking.naming import lasting_id, run_labels, sectioned
 

@@ -18,7 +18,7 @@ from paceline.checkpoint.folder import sync
 from paceline.checkpoint.state import SavedRun
 from paceline.compat.pretrained import read_pretrained
 from paceline.compat.weights import is_sound
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.distributed.shards import copy_to_main, fill
 from paceline.errors import PacelineError, UserError
 from paceline.formatting import counted

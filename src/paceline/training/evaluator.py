@@ -18,11 +18,11 @@ from paceline.checkpoint.run_folder import CHECKPOINTS, write_json
 from paceline.checkpoint.scoreboard import SCOREBOARD, Scoreboard
 from paceline.checkpoint.state import scored_folder, scored_weights
 from paceline.compat.pretrained import read_pretrained
-from paceline.config.codec import encode
 from paceline.config.evaluation import EnvConfig
 from paceline.config.fields.schema import own_settings
 from paceline.config.optimizer import EmaConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 from paceline.data.interface import Dataset
 from paceline.distributed.shards import fill

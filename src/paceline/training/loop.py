@@ -14,12 +14,12 @@ from paceline.errors import Interrupted
 from paceline.launch.signals import StopRequest
 from paceline.policies.processor import Processor
 from paceline.tracking.console import progress_bar
+from paceline.training.batch_loader import BatchLoader
 from paceline.training.callbacks import Callback, RunState
 from paceline.training.checkpointer import Checkpointer, restore
 from paceline.training.context import RunContext
 from paceline.training.export import Exporter
 from paceline.training.frozen_cache import open_frozen_cache
-from paceline.training.loader import BatchLoader
 from paceline.training.measure.banner import banner
 from paceline.training.measure.profiler import check_profiler, profiling
 from paceline.training.measure.reporter import Reporter

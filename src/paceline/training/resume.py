@@ -13,8 +13,8 @@ from typing import Any
 from paceline.checkpoint.checksums import find_damage
 from paceline.checkpoint.folder import set_aside
 from paceline.checkpoint.state import SavedRun, read_state, refuse_newer_format
-from paceline.config.codec import decode, encode
 from paceline.config.conventions import run_settings
+from paceline.config.serialization import decode, encode
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.training.context import RunContext

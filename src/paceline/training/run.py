@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from paceline.checkpoint.run_folder import choose_folder
-from paceline.compat.idle import settle_assigned
+from paceline.compat.idle_flags import settle_assigned
 from paceline.config.train import TrainConfig
 from paceline.launch.output_folder import quiet_torch
 from paceline.launch.placement import find_placement

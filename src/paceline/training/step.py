@@ -24,7 +24,7 @@ from paceline.optim.ema import Ema
 from paceline.optim.optimizer import Optimizer
 from paceline.optim.schedules import rate_factor
 from paceline.policies.interface import Policy
-from paceline.training.loader import BatchLoader, MicroBatch
+from paceline.training.batch_loader import BatchLoader, MicroBatch
 from paceline.training.meter import Meter
 from paceline.training.plan import Plan, Progress
 from paceline.training.setup.lora import unmerged

@@ -29,7 +29,7 @@ STILL = "--use_policy_training_preset=false --optimizer.type=sgd --optimizer.lr=
 WATCHED = {
     "recompute": "torch.utils.checkpoint.checkpoint",
     "compile": "torch.compile",
-    "prefetch": "paceline.training.loader.prefetch",
+    "prefetch": "paceline.training.batch_loader.prefetch",
     "simulator": "paceline.envs.player.open_simulator",
 }
 

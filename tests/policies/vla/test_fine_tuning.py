@@ -239,3 +239,12 @@ def test_the_settings_of_the_first_pi0_are_translated(vlm, tmp_path):
     path.write_text(json.dumps(fields | older | {"adapt_to_pi_aloha": True}))
     with pytest.raises(UserError, match="adapt_to_pi_aloha=True"):
         read_pretrained(tmp_path)
+
+
+def test_a_stored_run_whose_prompts_are_cut_resumes(data, bases, tmp_path, monkeypatch):
+    arguments = flags(data, bases["smolvla"], tmp_path / "run", "--policy.tokenizer_max_length=2")
+    run([*arguments, "--steps=1"])
+    monkeypatch.setattr(SmolVLAConfig, "tokenizer_max_length", 2)  # as if nobody had chosen it
+    assert len(series(run([*arguments, "--steps=2"]))) == 2
+    with pytest.raises(UserError, match="Prompts would be cut to 2 tokens"):
+        run([*arguments, f"--output_dir={tmp_path / 'new'}"])

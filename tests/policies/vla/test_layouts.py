@@ -183,11 +183,17 @@ def test_adapters_offloading_and_fp16_on_four_ranks(data, bases, tmp_path):
         job("hsdp", "smolvla", *lora, FSDP, "--steps=2"),
         job("hsdp", "smolvla", *lora, *offloaded),
         job("lora_bf16", "smolvla", *lora, FSDP, BF16),
-        job("fp16", "pi05", *SGD, FSDP, "--accelerator.mixed_precision=fp16"),
+        # From its usual start, the loss scale would overflow in most of these few steps.
+        job(
+            "fp16",
+            "pi05",
+            *SGD,
+            FSDP,
+            "--accelerator.mixed_precision=fp16",
+            "--accelerator.grad_scaler.init_scale=256",
+        ),
     ]
-    # From its usual start, the loss scale would overflow in most of these few steps, and they would be skipped.
-    low_scale = partial(mock.patch, "paceline.optim.clipping._FIRST_SCALE", 256.0)
-    run_all(4, [(arguments, low_scale) for arguments in jobs])
+    run_all(4, [(arguments,) for arguments in jobs])
     start = load_file(bases["smolvla"] / "model.safetensors")
     for name in ("ddp", "hsdp"):
         assert loss_gap(tmp_path / name, tmp_path / "one") < 1e-4

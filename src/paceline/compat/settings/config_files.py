@@ -19,8 +19,8 @@ from paceline.compat.settings.saved_config import (
     without_random_tower,
 )
 from paceline.config import dotted
-from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
+from paceline.config.serialization import decode
 from paceline.config.text import is_null, read_json, read_yaml
 from paceline.errors import UserError
 from paceline.metrics import METRICS

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from paceline.config.codec import decode
 from paceline.config.dotted import Dotted, flatten
 from paceline.config.fields.schema import Setting, settings
 from paceline.config.optimizer import OPTIMIZERS, SCHEDULERS
 from paceline.config.parallel import ParallelismConfig
+from paceline.config.serialization import decode
 from paceline.config.text import is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import find_simulator

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 
 from paceline.compat.settings.flags import ALIASES
-from paceline.config.codec import decode, encode
 from paceline.config.dataset import ImageTransformsConfig
+from paceline.config.serialization import decode, encode
 from paceline.config.text import Text
 from paceline.errors import UserError
 

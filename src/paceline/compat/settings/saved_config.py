@@ -13,9 +13,9 @@ from paceline.compat.policy_config import read_policy_fields
 from paceline.compat.settings.flags import NO_EFFECT, is_on
 from paceline.compat.settings.train_config import ACCUMULATION, COUNTS_OF_STEPS, NEEDS_PACELINE, STOPPER
 from paceline.config import dotted
-from paceline.config.codec import decode
 from paceline.config.dotted import Dotted
 from paceline.config.fields.schema import settings
+from paceline.config.serialization import decode
 from paceline.config.text import is_null
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError

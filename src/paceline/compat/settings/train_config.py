@@ -8,12 +8,12 @@ from typing import Any
 
 from paceline.compat.files import LEROBOT_NAME, OUR_NAME, write_json
 from paceline.compat.policy_config import write_policy_fields
-from paceline.config.codec import encode
 from paceline.config.dataset import DatasetConfig
 from paceline.config.fields.schema import own_settings
 from paceline.config.finetune import FinetuneConfig
 from paceline.config.optimizer import EMA_TYPES, OptimizerConfig, SchedulerConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 
 ACCUMULATION = "accelerator.gradient_accumulation.steps"

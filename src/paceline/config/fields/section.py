@@ -1,4 +1,4 @@
-"""The base of the config dataclasses, which checks what Python code puts in them as `codec` checks flags."""
+"""The base of the config dataclasses, which checks what Python code puts in them as `serialization` checks flags."""
 
 import numbers
 import os

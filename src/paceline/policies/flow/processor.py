@@ -25,7 +25,7 @@ class PromptProcessor(Processor):
         self.prompt_length = config.tokenizer_max_length
         """Prompts are padded to this, or to the longest of their batch if that is more."""
         self._max_length = config.tokenizer_max_length
-        self._may_cut = self._max_length != type(config).tokenizer_max_length  # someone has chosen it
+        self.may_cut_prompts = self._max_length != type(config).tokenizer_max_length  # someone has chosen it
         self._lock = threading.Lock()  # a tokenizer sets its truncation for each call, in place
         self._known: dict[str, list[int]] = {}
 
@@ -35,7 +35,7 @@ class PromptProcessor(Processor):
         if longest > self._max_length:
             cut = f"Prompts would be cut to {self._max_length} tokens. "
             cut += f"--policy.tokenizer_max_length={longest} keeps them whole."
-            if not self._may_cut:
+            if not self.may_cut_prompts:
                 raise UserError(cut)
             logger.warning(cut)
         self.prompt_length = min(longest, self._max_length)

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.formatting import counted
 from paceline.policies.interface import Policy
 from paceline.training.context import RunContext

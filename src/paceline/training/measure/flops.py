@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paceline.config.train import TrainConfig
 from paceline.device.precision import Precision
-from paceline.training.loader import BatchLoader
+from paceline.training.batch_loader import BatchLoader
 from paceline.training.setup.model import build_trainable
 from paceline.training.step import TrainStep
 

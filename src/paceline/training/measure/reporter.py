@@ -5,13 +5,13 @@ import math
 import time
 
 from paceline.checkpoint.run_folder import CONFIG, rollouts_folder, write_json
-from paceline.config.codec import encode
+from paceline.config.serialization import encode
 from paceline.formatting import counted
 from paceline.metrics import METRICS, append_metrics
 from paceline.tracking.console import step_line
 from paceline.tracking.trackers import Trackers, open_trackers
+from paceline.training.batch_loader import BatchLoader
 from paceline.training.context import RunContext
-from paceline.training.loader import BatchLoader
 from paceline.training.measure.flops import arithmetic
 from paceline.training.measure.memory import peak_memory_gb
 from paceline.training.step import TrainStep

@@ -8,7 +8,7 @@ from paceline.checkpoint.checksums import find_damage
 from paceline.checkpoint.paths import WEIGHTS, step_folders
 from paceline.checkpoint.state import read_state
 from paceline.compat.pretrained import read_pretrained
-from paceline.config.codec import decode
+from paceline.config.serialization import decode
 from paceline.config.train import TrainConfig
 from paceline.data.interface import Inherited
 from paceline.errors import UserError

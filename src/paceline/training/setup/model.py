@@ -13,7 +13,7 @@ from paceline.distributed.parallelize import parallelize
 from paceline.distributed.shards import fill, whole
 from paceline.distributed.world import World
 from paceline.errors import UserError
-from paceline.optim.patterns import matching
+from paceline.optim.name_patterns import matching
 from paceline.policies.build import as_policy, build_policy
 from paceline.policies.interface import Policy
 from paceline.policies.module import check_module, check_result

@@ -81,7 +81,9 @@ def first_processor(config: TrainConfig, dataset: Dataset, resume: Resume | None
     files = world.from_main(partial(_processor_files, config, resume))
     stats = world.from_main(partial(_first_statistics, config, dataset, resume))
     with world.patient():
-        return format_of(config.policy).processor(config.policy, stats, files)
+        processor = format_of(config.policy).processor(config.policy, stats, files)
+    processor.may_cut_prompts |= resume is not None  # a stored run goes on as it ran, with a warning
+    return processor
 
 
 def _processor_files(config: TrainConfig, resume: Resume | None) -> Any:

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from paceline.config.codec import decode, encode
 from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
+from paceline.config.serialization import decode, encode
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.launch.supervisor import starts_ranks

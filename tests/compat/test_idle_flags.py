@@ -8,7 +8,7 @@ import pytest
 
 from paceline.cli.flags import parse_eval, parse_train
 from paceline.cli.main import main
-from paceline.compat import idle
+from paceline.compat import idle_flags as idle
 from paceline.config.conventions import _CONVENTIONS, run_settings
 from paceline.config.registry import POLICY_TYPES, config_class
 from paceline.config.train import TrainConfig

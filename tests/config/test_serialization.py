@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paceline.config.codec import decode, encode
 from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.config.evaluation import EnvConfig
 from paceline.config.optimizer import OptimizerConfig
+from paceline.config.serialization import decode, encode
 from paceline.config.text import Text
 from paceline.config.train import TrainConfig
 from paceline.errors import UserError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paceline.distributed.network import choose
+from paceline.distributed.network_interface import choose
 
 INTERFACES = {
     "lo": ["127.0.0.1", "::1"],
