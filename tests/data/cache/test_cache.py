@@ -264,6 +264,7 @@ def test_an_entry_that_can_be_neither_read_nor_mended_is_bypassed(v3, folder, mo
     def fail(*_):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
+    os.truncate(next(folder.glob("*.frames")), 0)
     monkeypatch.setattr(os, "pwrite", fail)
     monkeypatch.setattr(
         os, "preadv", lambda fd, *rest: fail() if os.path.samestat(os.fstat(fd), entry) else preadv(fd, *rest)

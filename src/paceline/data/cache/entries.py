@@ -15,8 +15,10 @@ from typing import BinaryIO
 import numpy as np
 
 from paceline.data.cache.folder import Cache, NotCached, write_at
+from paceline.data.cache.gather import RowGather
 
 _MARK_BYTES = 8
+_SMALL_ROW_BYTES = 2**18
 
 Write = Callable[[Sequence[int], np.ndarray], None]
 
@@ -52,6 +54,11 @@ class FeatureCache:
                 ) from None
         with suppress(OSError):
             os.preadv(self._held.fileno(), [self._marks.data], self._table)
+        self._gather = None
+        with suppress(OSError, ValueError, AttributeError):
+            self._gather = (
+                RowGather(self._held.fileno(), row_bytes) if row_bytes <= _SMALL_ROW_BYTES else None
+            )
 
     def read(self, indices: Sequence[int]) -> np.ndarray | None:
         """uint8 (len(indices), row_bytes), if all of these rows are there."""
@@ -64,8 +71,13 @@ class FeatureCache:
         """Fills `out`, and returns the places in it whose rows are missing."""
         descriptor, size, seed = self._held.fileno(), self._row_bytes, self._seed
         memory, missing = out.data.cast("B"), []
+        assert len(memory) == len(indices) * size
+        if gather := self._gather:
+            gather(indices, out)
         for place, index in enumerate(indices):
             row = memory[place * size : (place + 1) * size]
+            if gather and self._hash(row, seed + index) | 1 == self._marks.item(index):
+                continue
             try:
                 is_whole = os.preadv(descriptor, (row,), index * size) == size
             except OSError:
@@ -79,6 +91,7 @@ class FeatureCache:
         self._write(self._file.fileno(), indices, rows)
 
     def close(self) -> None:
+        self._gather = None
         self._file.close()
         self._held.close()
 
