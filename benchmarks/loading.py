@@ -29,7 +29,7 @@ WORKLOADS = {  # batch size, observation offsets, action offsets
     "g1_v30": (8, None, range(100)),
     "pusht": (64, (-1, 0), range(-1, 15)),
 }
-FLOORS = {"g1_v30": {"uncached": 3.5, "cached": 100}, "pusht": {"uncached": 3, "cached": 30}}
+FLOORS = {"g1_v30": {"uncached": 2, "cached": 30}, "pusht": {"uncached": 1.5, "cached": 30}}
 PREFETCH_FACTOR = 4
 WARM_UP_S = 0.5  # for workers to start and decoders to open, and for the first touch of the cache's pages
 

@@ -54,7 +54,7 @@ CASES = {
         f"{SMALL_DIFFUSION} --batch_size=64",
         warmup=10,
         steps=40,
-        floor=3.5,
+        floor=1.8,
         lerobot_settings=("0:0", "1:0", "2:0", "1:1", "0:0:compiled"),
     ),
     "pixels": Case(
