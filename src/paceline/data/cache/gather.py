@@ -18,7 +18,8 @@ class RowGather:
 
     def __init__(self, descriptor: int, row_bytes: int) -> None:
         self._copy = ctypes.CDLL(None).process_vm_readv
-        self._copy.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+        address, number = ctypes.c_void_p, ctypes.c_ulong
+        self._copy.argtypes = [ctypes.c_int, address, number, address, number, number]
         self._file = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
         self._row_bytes = row_bytes
 
