@@ -72,11 +72,10 @@ class FeatureCache:
         descriptor, size, seed = self._held.fileno(), self._row_bytes, self._seed
         memory, missing = out.data.cast("B"), []
         assert len(memory) == len(indices) * size
-        if gather := self._gather:
-            gather(indices, out)
+        gathered = gather(indices, out) if (gather := self._gather) else 0
         for place, index in enumerate(indices):
             row = memory[place * size : (place + 1) * size]
-            if gather and self._hash(row, seed + index) | 1 == self._marks.item(index):
+            if place < gathered and self._hash(row, seed + index) | 1 == self._marks.item(index):
                 continue
             try:
                 is_whole = os.preadv(descriptor, (row,), index * size) == size

@@ -23,12 +23,15 @@ class RowGather:
         self._file = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
         self._row_bytes = row_bytes
 
-    def __call__(self, indices: Sequence[int], out: np.ndarray) -> None:
-        """Leaves alone the rows that it can't read, and some after them. Checksums tell which."""
+    def __call__(self, indices: Sequence[int], out: np.ndarray) -> int:
+        """Stops at the first row that it can't read. Returns how many are whole."""
         size = self._row_bytes
         sources = np.full((len(indices), 2), size, np.uintp)  # struct iovec: address and length
         sources[:, 0] = np.array(indices, np.uintp) * size + self._file.ctypes.data
         for first in range(0, len(sources), _MOST_ROWS):
             part = sources[first : first + _MOST_ROWS]
             target = np.array([out.ctypes.data + first * size, len(part) * size], np.uintp)
-            self._copy(os.getpid(), target.ctypes.data, 1, part.ctypes.data, len(part), 0)
+            copied = self._copy(os.getpid(), target.ctypes.data, 1, part.ctypes.data, len(part), 0)
+            if copied < len(part) * size:
+                return first + max(copied, 0) // size
+        return len(indices)
