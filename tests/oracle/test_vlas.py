@@ -107,6 +107,18 @@ def assert_near(ours, theirs, what, floor=0.0):
     return error.item()
 
 
+def assert_acts_as_adapted(folder, config, adapted, preprocess):
+    """Our merged policy acts as LeRobot's does with its adapter, and otherwise than without."""
+    policy, processor = load_here(folder)
+    raw, draws = raw_batch(config), make_draws(policy)
+    their_batch = preprocess(raw | {key: raw[key] / 255 for key in config.cameras})
+    with torch.no_grad():
+        merged = policy.predict(processor(processor.on_host(raw)), draws)
+    assert_near(merged, adapted.predict_action_chunk(their_batch, noise=draws["noise"]), "actions")
+    with adapted.disable_adapter():
+        assert (merged - adapted.predict_action_chunk(their_batch, noise=draws["noise"])).abs().max() > 0.01
+
+
 def compare(policy, processor, their_policy, preprocess, postprocess, raw):
     """The relative errors of the loss, the worst gradient and the predicted actions."""
     config, size = policy.config, len(raw[TASK])
@@ -237,14 +249,7 @@ def test_lerobot_adapts_the_same_layers_and_runs_our_adapter(kind, settings, vlm
     base, *_ = load_in_lerobot(Path(PeftConfig.from_pretrained(adapter).base_model_name_or_path))
     adapted = PeftModel.from_pretrained(base, adapter)
     preprocess, _ = make_pre_post_processors(their_config, pretrained_path=str(adapter))
-    policy, processor = load_here(last)
-    raw, draws = raw_batch(config), make_draws(policy)
-    their_batch = preprocess(raw | {key: raw[key] / 255 for key in config.cameras})
-    with torch.no_grad():
-        merged = policy.predict(processor(processor.on_host(raw)), draws)
-    assert_near(merged, adapted.predict_action_chunk(their_batch, noise=draws["noise"]), "actions")
-    with adapted.disable_adapter():
-        assert (merged - adapted.predict_action_chunk(their_batch, noise=draws["noise"])).abs().max() > 0.01
+    assert_acts_as_adapted(last, config, adapted, preprocess)
 
 
 @pytest.mark.oracle
@@ -268,14 +273,7 @@ def test_we_compute_the_same_from_lerobots_adapter(kind, settings, vlm, narrow, 
         part.save_pretrained(folder)
     assert not (folder / "model.safetensors").exists()
 
-    policy, processor = load_here(folder)
-    raw, draws = raw_batch(config), make_draws(policy)
-    their_batch = preprocess(raw | {key: raw[key] / 255 for key in config.cameras})
-    with torch.no_grad():
-        merged = policy.predict(processor(processor.on_host(raw)), draws)
-    assert_near(merged, adapted.predict_action_chunk(their_batch, noise=draws["noise"]), "actions")
-    with adapted.disable_adapter():
-        assert (merged - adapted.predict_action_chunk(their_batch, noise=draws["noise"])).abs().max() > 0.01
+    assert_acts_as_adapted(folder, config, adapted, preprocess)
 
 
 @pytest.mark.oracle
