@@ -78,7 +78,7 @@ $(BIN)/python:
 	$(BIN)/uv venv -q --allow-existing --python $(ORACLE_PYTHON) .venv-oracle
 	$(BIN)/uv pip install -q --python $(ORACLE)/python -e '.[tensorboard,trackio]' \
 		hypothesis pytest pytest-timeout pytest-xdist \
-		'lerobot[training,diffusion,smolvla,pusht,aloha,pi,peft]==0.7.1'
+		'lerobot[training,diffusion,smolvla,pusht,aloha,metaworld,pi,peft,remote]==0.7.1'
 	touch $@
 
 # The lowest version of each library that pyproject.toml admits, and then the tests' tools around those.

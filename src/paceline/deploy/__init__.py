@@ -1,0 +1,1 @@
+"""From a checkpoint to a robot: the policy server and the ONNX export."""
