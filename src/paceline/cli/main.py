@@ -11,6 +11,7 @@ from paceline.launch.processes import errors_as_exits
 COMMANDS = {
     "train": "Train a policy, on one process or many. Takes lerobot-train's flags.",
     "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
+    "record": "Record a simulator's scripted expert as a dataset.",
     "check": "Read a whole dataset and report each fault.",
     "report": "Compare runs on one HTML page.",
     "slurm": "Write or submit a batch script that trains and requeues itself.",

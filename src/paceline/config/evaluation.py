@@ -15,17 +15,34 @@ class EnvConfig(Section, prefix="env."):
     """A field left at None takes the simulator's own value."""
 
     type: str = ""
-    """pusht, aloha, demo, gym for any Gymnasium id, or a simulator that an installed package registers."""
+    """pusht, aloha, metaworld, libero, demo, gym for any Gymnasium id, or one that a package registers."""
     task: str | None = None
-    """PushT-v0; AlohaInsertion-v0 or AlohaTransferCube-v0; reach or choose; for gym an id, or module:id."""
+    """Such as AlohaTransferCube-v0; for gym an id, or module:id. metaworld takes a list with commas of tasks,
+    difficulties, MT10 or MT50, and libero one of suites."""
+    task_ids: list[int] | None = None
+    """Play only these tasks of each of libero's suites or metaworld's groups."""
     episode_length: int | None = flag(None, min=1)
     """Steps after which an episode is cut off: 300 in pusht and 400 in aloha."""
     obs_type: str | None = None
-    """What pusht or aloha observes, such as environment_state_agent_pos. By default what the policy reads."""
+    """What is observed, such as environment_state_agent_pos. By default what the policy reads."""
     prompt: str | None = flag(None, aliases=["env.instruction"])
     """The instruction for a policy that reads one. By default the simulator's, or else the dataset's."""
     fps: int | None = flag(None, min=1)
-    """Frames per second of the videos."""
+    """Frames per second of the videos. In libero also the actions a second: 20."""
+    observation_height: int | None = flag(None, min=8)
+    """Height of the cameras' pictures: 480 in metaworld and 360 in libero."""
+    observation_width: int | None = flag(None, min=8)
+    """Their width, with the same defaults."""
+    camera_name: str | None = None
+    """libero's cameras, with commas: agentview_image,robot0_eye_in_hand_image."""
+    camera_name_mapping: dict[str, str] | None = None
+    """libero's cameras -> NAME in observation.images.NAME. By default image and image2."""
+    init_states: bool | None = None
+    """False places libero's objects by the seed, in place of the benchmark's fixed start states."""
+    hard_reset: bool | None = None
+    """False keeps libero's scene between episodes, and doesn't build it anew."""
+    control_mode: str | None = flag(None, choices=("relative", "absolute"))
+    """Whether libero's actions are changes of the hand's pose, which is the default, or poses."""
     # gym-pusht can't draw its marker on a smaller frame.
     visualization_width: int | None = flag(None, min=96, affects_score=False)
     """Width of pusht's and aloha's videos."""

@@ -45,7 +45,14 @@ class Discs(Simulator):
             ACTION: Feature(FeatureType.ACTION, (2,)),
         }
         task = Task(config.task or "reach", episode_length=24)
-        self.spec = SimulatorSpec([task], features, fps=FPS, gives_prompts=True, size_kwargs=["image_size"])
+        self.spec = SimulatorSpec(
+            [task],
+            features,
+            fps=FPS,
+            gives_prompts=True,
+            size_kwargs=["image_size"],
+            joints={STATE: ["x", "y"], ACTION: ["x", "y"]},
+        )
 
     def reset(self, start: EpisodeStart) -> str:
         random = np.random.default_rng(start.seed)

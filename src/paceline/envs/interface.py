@@ -1,8 +1,8 @@
 """What a rollout needs of a simulator. Unlike Gymnasium's, its step neither observes nor renders."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from paceline.config.evaluation import EnvConfig
@@ -11,7 +11,12 @@ from paceline.features import Feature, FeatureType, Observation
 if TYPE_CHECKING:  # this is imported while the flags are read
     import numpy as np
 
-OPTIONAL_SETTINGS = ("task", "obs_type", "visualization_width", "visualization_height", "kwargs")
+SUITE_SETTINGS = (
+    *("task_ids", "observation_height", "observation_width", "camera_name", "camera_name_mapping"),
+    *("init_states", "hard_reset", "control_mode"),
+)
+GYM_SETTINGS = ("task", "obs_type", "visualization_width", "visualization_height", "kwargs")
+OPTIONAL_SETTINGS = (*GYM_SETTINGS, *SUITE_SETTINGS)
 
 
 class Task(NamedTuple):
@@ -41,6 +46,8 @@ class SimulatorSpec:
     """The task of the public dataset that was recorded here, which is LeRobot's default prompt."""
     size_kwargs: Sequence[str] = ()
     """The keys of --env.kwargs that set a camera's height and width."""
+    joints: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names of each vector's numbers, for the datasets that are recorded here."""
 
 
 class EpisodeStart(NamedTuple):
@@ -87,6 +94,10 @@ class Simulator(Protocol):
     def film(self) -> "np.ndarray":
         """The present frame of the episode's video, uint8 (H, W, 3)."""
         raise NotImplementedError("it has no method film")
+
+    def expert_action(self) -> "np.ndarray":
+        """What a scripted expert does now. `paceline record` needs it."""
+        raise NotImplementedError("it has no method expert_action")
 
     def close(self) -> None:
         return None

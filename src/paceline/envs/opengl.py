@@ -70,7 +70,7 @@ class OwnContext:
 
     def restore(self) -> None:
         if rendering := sys.modules.get("gymnasium.envs.mujoco.mujoco_rendering"):
-            _mend(rendering.OffScreenViewer)
+            mend_viewer(rendering.OffScreenViewer)
         holder, OwnContext._holder = OwnContext._holder, self
         egl = sys.modules.get("OpenGL.EGL")
         if holder is self or egl is None:
@@ -85,7 +85,7 @@ class OwnContext:
 
 
 @functools.cache
-def _mend(viewer_class: Any) -> None:
+def mend_viewer(viewer_class: Any) -> None:
     """Gymnasium's viewer then keeps to its own context, under GLFW and OSMesa too."""
     render = viewer_class.render
 

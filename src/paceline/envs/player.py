@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from paceline.envs.interface import EpisodeStart, SimulatorSpec
 from paceline.envs.registry import open_simulator
 from paceline.envs.video import VideoWriter
 from paceline.errors import UserError
-from paceline.features import Observation
+from paceline.features import ACTION, TASK, Observation
 
 
 @dataclass
@@ -84,6 +85,25 @@ class Player:
             if remaining < self._depth and not is_last:
                 self._history.append(self._simulator.observe(self._keys))
         return list(self._history)
+
+    def demonstrate(self, start: EpisodeStart, keys: list[str], noise: float) -> dict[str, Any] | None:
+        """The expert's episode as a dataset's columns, or None if it failed.
+
+        `noise` disturbs what is carried out and not what is recorded, so that the data shows how to recover.
+        """
+        random = np.random.default_rng([start.seed, start.task])
+        prompt, frames, actions = *self.start(Episode(start), keys, depth=1), []
+        while True:
+            actions.append(action := np.float32(self._simulator.expert_action()))
+            result = self.advance(np.float32([action + random.normal(0, noise, np.shape(action))]))
+            if isinstance(result, Episode):
+                break
+            frames += result
+        if result.success is False:
+            return None
+        columns = {key: np.stack([frame[key] for frame in frames]) for key in keys}
+        columns = {key: each if each.dtype == np.uint8 else np.float32(each) for key, each in columns.items()}
+        return columns | {ACTION: np.stack(actions), TASK: prompt or self._spec.tasks[start.task].name}
 
     def flush(self) -> None:
         """Wait for the videos."""

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from importlib.metadata import EntryPoint, entry_points
 
 from paceline.config.evaluation import EnvConfig
-from paceline.envs.interface import OPTIONAL_SETTINGS, Simulator
+from paceline.envs.interface import GYM_SETTINGS, OPTIONAL_SETTINGS, SUITE_SETTINGS, Simulator
 from paceline.errors import UserError
 
 GROUP = "paceline.envs"
@@ -15,11 +15,14 @@ _BUILT_IN = (
     EntryPoint("aloha", "paceline.envs.aloha:Aloha [aloha]", GROUP),
     EntryPoint("demo", "paceline.envs.demo:Discs", GROUP),
     EntryPoint("gym", "paceline.envs.gym:GymSimulator [gym]", GROUP),
+    EntryPoint("metaworld", "paceline.envs.suites.metaworld:MetaWorld [metaworld]", GROUP),
 )
 # Here and not on the classes, so that the flags are checked without importing a simulator.
 _BUILT_IN_SETTINGS = {
-    "pusht": OPTIONAL_SETTINGS,
-    "aloha": OPTIONAL_SETTINGS,
+    "pusht": GYM_SETTINGS,
+    "aloha": GYM_SETTINGS,
+    "metaworld": ("task", "task_ids", "obs_type", "observation_height", "observation_width", "kwargs"),
+    "libero": ("task", "obs_type", "kwargs", *SUITE_SETTINGS),
     "demo": ("task", "kwargs"),
     "gym": ("task", "kwargs"),
 }

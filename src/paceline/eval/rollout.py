@@ -1,7 +1,7 @@
 """Closed-loop episodes, several at a time. Each depends on its start alone."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -42,6 +42,28 @@ class _Running:
     step: int = 0
 
 
+class _Waiting:
+    """The episodes not yet begun. A slot keeps to its task while it can, since a scene takes long to build."""
+
+    def __init__(self, episodes: Sequence[Episode]) -> None:
+        self._by_task: dict[int, deque[Episode]] = {}
+        for episode in episodes:
+            self._by_task.setdefault(episode.start.task, deque()).append(episode)
+        self._tasks: dict[int, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_task)
+
+    def take(self, slot: int) -> Episode:
+        if self._tasks.get(slot) not in self._by_task:
+            slots = Counter(self._tasks.values())
+            self._tasks[slot] = max(self._by_task, key=lambda t: len(self._by_task[t]) / (slots[t] + 0.5))
+        queue = self._by_task[self._tasks[slot]]
+        if len(queue) == 1:
+            del self._by_task[self._tasks[slot]]
+        return queue.popleft()
+
+
 class Simulators:
     """The simulators of one of `ranks` ranks, in up to `processes` processes."""
 
@@ -79,7 +101,7 @@ class Simulators:
         config = predictor.policy.config
         width = policy_width(config, predictor.device)
         slots = range(min(self._settings.batch_size or max(width, self._processes), len(episodes)))
-        waiting, finished = deque(episodes), []
+        waiting, finished = _Waiting(episodes), []
         running: dict[int, _Running] = {}
         observed = translator.names, history_depth(config)
 
@@ -89,7 +111,7 @@ class Simulators:
 
         with predictor.evaluating():
             while waiting or running:
-                starting = {slot: waiting.popleft() for slot in slots if slot not in running and waiting}
+                starting = {slot: waiting.take(slot) for slot in slots if slot not in running and waiting}
                 calls = [Call(slot, "start", (each, *observed)) for slot, each in starting.items()]
                 for slot, (prompt, history) in zip(starting, self._pool.run(calls, check), strict=True):
                     running[slot] = _Running(starting[slot].start.seed, prompt, history, Executor(config))

@@ -28,6 +28,7 @@ from paceline.data.interface import Dataset
 from paceline.distributed.shards import fill
 from paceline.distributed.shared_work import Stopping
 from paceline.distributed.world import World
+from paceline.envs.interface import SUITE_SETTINGS
 from paceline.errors import UserError
 from paceline.eval.simulation import Simulation
 from paceline.eval.validation import Validation
@@ -164,8 +165,10 @@ class Evaluator:
         if self.metric.startswith("eval/"):
             known = own_settings(EnvConfig)
             env = {name: value for name, value in encode(config.env).items() if known[name].affects_score}
-            if config.eval.max_episode_steps is not None:  # stored scores have no entry for it
-                env["max_episode_steps"] = config.eval.max_episode_steps
+            env["max_episode_steps"] = config.eval.max_episode_steps
+            for name in ("max_episode_steps", *SUITE_SETTINGS):  # stored scores may have no entry for these
+                if env[name] is None:
+                    del env[name]
             return weights | {"env": json.dumps(env, sort_keys=True), "n_episodes": config.eval.n_episodes}
         return weights | (self._validation.measure if self._validation else {})
 

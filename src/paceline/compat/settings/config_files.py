@@ -67,7 +67,8 @@ def saved_simulator(pretrained_dir: Path, known: Collection[str]) -> Dotted:
     """The `env.*` settings of the run that made a checkpoint, if it had a simulator."""
     file = _saved_in(pretrained_dir)
     env = _load(file).get("env") if file else _simulator_of_2024(pretrained_dir / "config.yaml")
-    return dotted.without(_flatten({"env": env}, known), "env.trust_remote_code", *lerobot_flags.NO_EFFECT)
+    values = _flatten({"env": env}, known)
+    return dotted.without(values, "env.trust_remote_code", *lerobot_flags.without_effect(values))
 
 
 def _simulator_of_2024(file: Path) -> dict[str, Any] | None:

@@ -47,8 +47,6 @@ NO_EFFECT = {
     "dataset.depth_output_unit": "no policy here reads depth maps",
     "env.features": "the simulator's observations are found by running it",
     "env.features_map": "only --rename_map renames the simulator's observations",
-    "env.observation_height": "LeRobot doesn't pass it to the simulator either",
-    "env.observation_width": "LeRobot doesn't pass it to the simulator either",
     "env.disable_env_checker": "observations are checked against the policy instead",
     "env.max_parallel_tasks": "all tasks' episodes are spread over the ranks and their processes",
     "accelerator.ddp.static_graph": "DDP finds the graph at each step",
@@ -114,6 +112,7 @@ UNSUPPORTED = {
     ),
     "dataset.subfolder": Unsupported("Download that folder, and pass it as --dataset.root."),
     "dataset.storage_options*": Unsupported("They are for Lance datasets. Use one of Parquet and MP4 files."),
+    "env.is_libero_plus": Unsupported("LIBERO-plus is not built in. Score it with lerobot-eval.", ("false",)),
     "env.server*": Unsupported("Simulators run on the machine that scores."),
     "accelerator.init_process_group.init_method": Unsupported(
         "Ranks meet at the launcher's MASTER_ADDR and MASTER_PORT. Set those.", ("env://",)
@@ -157,6 +156,13 @@ def by_current_name(tree: Mapping[str, Any], known: Collection[str]) -> Dotted:
     return {ALIASES.get(name, name): value for name, value in flatten(tree, {*known, *NO_EFFECT}).items()}
 
 
+def without_effect(values: Dotted) -> dict[str, str]:
+    """`NO_EFFECT`, and the settings of ours that mean nothing to the simulator in `values`."""
+    sizes = ("height", "width") if values.get("env.type") in ("pusht", "aloha") else ()
+    reason = "LeRobot doesn't pass it to the simulator either"
+    return NO_EFFECT | {f"env.observation_{side}": reason for side in sizes}
+
+
 def is_on(values: Dotted, name: str) -> bool:
     return not is_null(value := values.get(name)) and decode(bool, value, name)
 
@@ -188,8 +194,12 @@ def settle(values: Dotted, known: Mapping[str, Setting]) -> Dotted:
                 f"--{name}={values[name]} is not supported. {reason} Use one of: {', '.join(ours)}."
             )
     kept: Dotted = {}
+    idle = without_effect(values)
     for name, value in values.items():
-        if name in known and known[name].negative_is_off and re.fullmatch(r"-\d+", str(value)):
+        if name in known and name in idle:
+            if not is_null(value):
+                logger.info("--%s has no effect: %s.", name, idle[name])
+        elif name in known and known[name].negative_is_off and re.fullmatch(r"-\d+", str(value)):
             kept[name] = 0
         elif name in known:
             kept[name] = _NULL_MEANS.get(name, value) if is_null(value) else value

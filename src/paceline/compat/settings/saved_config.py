@@ -10,7 +10,7 @@ from typing import Any
 
 from paceline.compat.files import OUR_NAME
 from paceline.compat.policy_config import read_policy_fields
-from paceline.compat.settings.flags import NO_EFFECT, is_on
+from paceline.compat.settings.flags import is_on, without_effect
 from paceline.compat.settings.train_config import ACCUMULATION, COUNTS_OF_STEPS, NEEDS_PACELINE, STOPPER
 from paceline.config import dotted
 from paceline.config.dotted import Dotted
@@ -110,7 +110,7 @@ def from_lerobot(saved: Dotted, file: Path) -> Dotted:
             f"Give the {OUR_NAME} that was saved with it."
         )
     idle = [name for name in saved if name.startswith(_IDLE_DETAILS) and name not in _NOT_IDLE]
-    values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *NO_EFFECT)
+    values = dotted.without(saved, "policy.", "dataset.local_files_only", *idle, *without_effect(saved))
     if is_null(values.get("seed")):
         values.pop("seed", None)
     # These are copies of the preset, which LeRobot ignores too. Who turns them into YAML means to edit them.

@@ -47,6 +47,9 @@ _EVAL = "n_episodes batch_size use_async_envs max_episode_steps"
 _ENVS = {
     "pusht": "type task fps episode_length obs_type instruction visualization_width visualization_height",
     "aloha": "type task fps episode_length obs_type instruction",
+    "metaworld": "type task fps obs_type",
+    "libero": "type task task_ids fps episode_length obs_type camera_name camera_name_mapping init_states "
+    "hard_reset observation_height observation_width control_mode",
 }
 _OPTIMIZERS = {
     "adam": "type lr weight_decay grad_clip_norm betas eps",
@@ -84,7 +87,7 @@ def write_train_config(
         "dataset": dataset,
         "policy": write_policy_fields(policy or config.policy)
         | ({"pretrained_path": str(base)} if base else {}),
-        "env": config.env and _variant(ours["env"] | {"instruction": config.env.prompt}, _ENVS),
+        "env": config.env and _simulator(ours["env"]),
         "eval": _pick(ours["eval"], _EVAL),
         "eval_steps": config.eval_steps if dataset["eval_split"] else 0,
         "steps": steps,
@@ -193,6 +196,17 @@ def _in_micro_batches(theirs: dict[str, Any], accumulation: int) -> dict[str, An
         else scaled(key, section)
         for key, section in theirs.items()
     }
+
+
+def _simulator(env: dict[str, Any]) -> dict[str, Any] | None:
+    """None for one that LeRobot would refuse, or play otherwise."""
+    if env["type"] == "metaworld" and (
+        env["obs_type"] == "environment_state_agent_pos"
+        or "MT" in (env["task"] or "").upper()
+        or any(env[name] for name in ("task_ids", "observation_height", "observation_width", "kwargs"))
+    ):
+        return None
+    return _variant(env | {"instruction": env["prompt"]}, _ENVS)
 
 
 def _variant(section: dict[str, Any], fields_by_type: dict[str, str]) -> dict[str, Any] | None:
