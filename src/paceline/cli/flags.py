@@ -107,7 +107,7 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     _check_given({name: flags[name] for name in _SOURCES if name in flags}, known)
     if not is_null(typed := flags.get("policy.type")):
         flags["policy.type"] = import_config_class(str(typed)).type
-    values = lerobot_flags.implied_by(flags) | flags
+    values = lerobot_flags.implied_by(flags, known) | flags
     written: Dotted = {}
     if not is_null(config_path := values.pop("config_path", None)):
         file = _from_file(config_path, flags, known, trusted)

@@ -39,7 +39,7 @@ _CONVENTIONS = {
     "scheduler_decay_steps": _rules(Overruled("scheduler.num_decay_steps")),
     "scheduler_decay_lr": _rules(Overruled("scheduler.decay_lr")),
     "compile_*": _rules(may_change=True),
-    "compile_model": _rules(switch_for("accelerator.compile.enable", True)),
+    "compile_model": _rules(switch_for("accelerator.compile.enable", True, "auto")),
     "compile_mode": _rules(needs_on("policy.compile_model", "never"), Overruled("accelerator.compile.mode")),
     "gradient_checkpointing": _rules(
         switch_for("accelerator.activation_checkpointing.mode", "full"), may_change=True

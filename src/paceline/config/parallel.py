@@ -4,6 +4,7 @@ A field left at None takes its value from the launcher, and then from the defaul
 """
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from paceline.config.fields.properties import flag, needs_on, needs_type
 from paceline.config.fields.section import Section, at_least
@@ -12,6 +13,18 @@ from paceline.errors import UserError
 PRECISIONS = ("no", "bf16", "fp16")
 _PROFILING = needs_on("profiler.enable", "never")
 _COMPILING = needs_on("accelerator.compile.enable", "never")._replace(acts=lambda on: on is not False)
+
+
+class Auto(StrEnum):
+    """A setting that the run decides by measuring. It counts as off until a trial has turned it on."""
+
+    AUTO = "auto"
+
+    def __bool__(self) -> bool:
+        return False
+
+
+AUTO = Auto.AUTO
 
 
 @dataclass
@@ -73,8 +86,8 @@ class DdpConfig(Section, prefix="accelerator.ddp."):
 
 @dataclass
 class CompileConfig(Section, prefix="accelerator.compile."):
-    enable: bool | None = flag(None, aliases=["accelerator.compile.enabled"])
-    """Run torch.compile on each of the policy's blocks."""
+    enable: bool | Auto | None = flag(AUTO, aliases=["accelerator.compile.enabled"])
+    """Run torch.compile on each of the policy's blocks. auto does if a trial on this GPU shows that it pays."""
     backend: str | None = None
     """The backend of torch.compile; inductor by default."""
     mode: str | None = None
@@ -103,8 +116,8 @@ class AcceleratorConfig(Section, prefix="accelerator."):
     activation_checkpointing: ActivationCheckpointingConfig = flag(
         ActivationCheckpointingConfig, may_change=True
     )
-    cuda_graphs: bool = flag(False, may_change=True)
-    """Replay each step, and each prediction in evaluation, as one CUDA graph. Unmeasured."""
+    cuda_graphs: bool | Auto = flag(AUTO, may_change=True)
+    """Replay each step, and each prediction in evaluation, as one CUDA graph. auto does if a trial favours it."""
     resident_gb: float | None = flag(None, min=0, may_change=True)
     """The most cached frames to keep on each GPU; by default half the memory that the run leaves free."""
 

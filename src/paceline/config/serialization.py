@@ -168,7 +168,7 @@ def _choices(annotation: Any) -> dict[str, Any]:
 def _describe(annotation: Any) -> str:
     kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if choices := _choices(annotation):
-        return f"one of {', '.join(choices)}"
+        return "one of " * (len(choices) > 1) + ", ".join(choices)
     if kind in (list, tuple, Sequence):
         fixed = kind is tuple and arguments and arguments[-1] is not Ellipsis
         return f"a list {f'of {len(arguments)} ' if fixed else ''}in brackets, such as '[a, b]'"

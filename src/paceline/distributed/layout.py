@@ -3,7 +3,7 @@
 import logging
 from dataclasses import asdict, dataclass, replace
 
-from paceline.config.parallel import CompileConfig, DdpConfig
+from paceline.config.parallel import AUTO, CompileConfig, DdpConfig
 from paceline.config.train import TrainConfig
 from paceline.device.cuda_graphs import FLAG, refusal, require_static
 from paceline.errors import UserError
@@ -68,7 +68,7 @@ def resolve_layout(config: TrainConfig, launcher: LauncherSettings, ranks: int) 
         recompute=recompute if mode is None else mode == "full",
         compile=_compilation(config, launcher),
         ddp=config.accelerator.ddp,
-        graphs=config.accelerator.cuda_graphs,
+        graphs=bool(config.accelerator.cuda_graphs),
     )
     if layout.graphs:
         require_static(config.policy.capabilities)
@@ -115,9 +115,11 @@ def _compilation(config: TrainConfig, launcher: LauncherSettings) -> CompileConf
     below = launcher.compile
     if getattr(config.policy, "compile_model", False):
         below = CompileConfig(enable=True, mode=getattr(config.policy, "compile_mode", None))
-    given = {name: value for name, value in asdict(config.accelerator.compile).items() if value is not None}
+    given = {
+        name: value for name, value in asdict(config.accelerator.compile).items() if value not in (None, AUTO)
+    }
     settings = CompileConfig(**asdict(below) | given)
-    if settings.enable is None and (names := [name for name, value in given.items() if value]):
+    if settings.enable is AUTO and (names := [name for name, value in given.items() if value]):
         raise UserError(f"--accelerator.compile.{names[0]} needs --accelerator.compile.enable=true.")
     if settings.backend not in (None, "inductor"):
         if given.get("mode"):

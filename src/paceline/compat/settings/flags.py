@@ -177,10 +177,15 @@ def switches(asked: Dotted) -> Dotted:
     return {name: True for name in on if on[name]}
 
 
-def implied_by(flags: Dotted) -> Dotted:
-    """In LeRobot a policy's dtype decides the precision. Here that holds if it is typed, not if it is inherited."""
-    asks_for_fp32 = flags.get("policy.dtype") == "float32" and not is_on(flags, "policy.use_amp")
-    return switches(flags) | ({"accelerator.mixed_precision": "no"} if asks_for_fp32 else {})
+def implied_by(flags: Dotted, known: Collection[str]) -> Dotted:
+    """In LeRobot a policy's settings decide precision and compilation. Here they do if typed, not if inherited."""
+    implied = switches(flags)
+    if flags.get("policy.dtype") == "float32" and not is_on(flags, "policy.use_amp"):
+        implied["accelerator.mixed_precision"] = "no"
+    declines = not is_null(flags.get("policy.compile_model")) and not is_on(flags, "policy.compile_model")
+    if declines and "accelerator.compile.enable" in known:
+        implied["accelerator.compile.enable"] = False
+    return implied
 
 
 def settle(values: Dotted, known: Mapping[str, Setting]) -> Dotted:

@@ -136,7 +136,7 @@ def _without_placeholders(saved: Dotted) -> Dotted:
     )
     if str(saved.get("parallelism.dp_shard")) == str(saved.get("parallelism.dp_replicate")) == "1":
         names += ["parallelism.dp_shard", "parallelism.dp_replicate"]
-    if not is_on(saved, "accelerator.compile.enable"):
+    if saved.get("accelerator.compile.enable") == "auto" or not is_on(saved, "accelerator.compile.enable"):
         names += ["accelerator.compile."]
     if saved.get("accelerator.mixed_precision") == "no" and saved.get("policy.dtype") == "bfloat16":
         names += ["accelerator.mixed_precision"]  # there the dtype alone makes it compute in bf16

@@ -3,6 +3,7 @@
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
+from enum import StrEnum
 from typing import TYPE_CHECKING, Any, ClassVar, cast, get_origin
 
 from paceline.config.fields.schema import alternatives, declared, own_settings, retired, settings, suggest
@@ -42,7 +43,7 @@ class Section:
 def at_least(minimum: float, section: object, prefix: str, name: str) -> None:
     """Refuse a field that is set and lies below `minimum`, or is NaN."""
     value = getattr(section, name)
-    if value is not None and not value >= minimum:
+    if value is not None and not isinstance(value, StrEnum) and not value >= minimum:
         raise UserError(f"--{prefix}{name}={value} is out of range. Use {minimum} or more.")
 
 
@@ -94,6 +95,9 @@ def _converted(kinds: list[type], value: Any) -> Any:
             return value if isinstance(value, int) else float(value)
         if int in kinds and float(value).is_integer():
             return int(float(value))
+    for kind in kinds:
+        if issubclass(kind, StrEnum) and value in list(kind):
+            return kind(value)
     if str in kinds and (isinstance(value, os.PathLike) or type(value).__name__ == "device"):
         return str(value)
     for kind in {list, tuple}.intersection(kinds):
