@@ -1,14 +1,17 @@
 """Adding noise, and removing it by DDPM (Ho et al., 2020) or DDIM (Song et al., 2021)."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from math import sqrt
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.interface import Draws
+from paceline.policies.scan import Column, scan
 from paceline.rng import Draw
 
 
@@ -30,6 +33,7 @@ def signal_shares(config: DiffusionConfig) -> np.ndarray:
 
 class NoiseSchedule(nn.Module):
     shares: Tensor
+    step_spreads: Tensor
 
     def __init__(self, config: DiffusionConfig) -> None:
         super().__init__()
@@ -40,6 +44,10 @@ class NoiseSchedule(nn.Module):
         self.levels = [step * (config.num_train_timesteps // steps) for step in reversed(range(steps))]
         # On the host, so that sampling never waits for the device. The last step ends at pure signal.
         self._path = [*shares[self.levels].tolist(), 1.0]
+        self._is_implicit = config.noise_scheduler_type == "DDIM"
+        spreads = [sqrt((1 - now / then) * (1 - then) / (1 - now)) for now, then in pairwise(self._path[:-1])]
+        self.register_buffer("step_spreads", torch.tensor(spreads), persistent=False)
+        self.scan = scan  # an attribute so that, like a layer, it can be replaced from outside
 
     def add_noise(self, clean: Tensor, noise: Tensor, levels: Tensor) -> Tensor:
         share = self.shares[levels][:, None, None]
@@ -47,31 +55,39 @@ class NoiseSchedule(nn.Module):
 
     def sample_draws(self, shape: tuple[int, ...]) -> dict[str, Draw]:
         draws = {"noise": Draw("normal", shape)}
-        if self.config.noise_scheduler_type == "DDPM" and len(self.levels) > 1:
+        if not self._is_implicit and len(self.levels) > 1:
             draws["step_noise"] = Draw("normal", (len(self.levels) - 1, *shape))
         return draws
 
     def sample(self, denoiser: Callable[[Tensor, Tensor], Tensor], draws: Draws) -> Tensor:
         """Walk from pure noise to a clean sample. `denoiser` takes the sample and its level (B,)."""
-        x = draws["noise"]
-        for step, level in enumerate(self.levels):
-            now, then = self._path[step : step + 2]
-            clean, noise = self._separate(x, denoiser(x, torch.full((len(x),), level, device=x.device)), now)
-            if step == len(self.levels) - 1:
-                x = clean
-            elif self.config.noise_scheduler_type == "DDIM":
-                x = sqrt(then) * clean + sqrt(1 - then) * noise
-            else:
-                beta = 1 - now / then
-                mean = (sqrt(then) * beta * clean + sqrt(1 - beta) * (1 - then) * x) / (1 - now)
-                x = mean + sqrt(beta * (1 - then) / (1 - now)) * draws["step_noise"][:, step]
-        return x
+        config, start = self.config, draws["noise"]
 
-    def _separate(self, x: Tensor, prediction: Tensor, share: float) -> tuple[Tensor, Tensor]:
-        """The clean sample and the noise that `x` is made of, according to the denoiser."""
-        if self.config.prediction_type == "epsilon":
-            clean, noise = (x - sqrt(1 - share) * prediction) / sqrt(share), prediction
-        else:
-            clean, noise = prediction, (x - sqrt(share) * prediction) / sqrt(1 - share)
-        bound = self.config.clip_sample_range
-        return clean.clamp(-bound, bound) if self.config.clip_sample else clean, noise
+        def step(x: Tensor, level: float, signal: float, spread: float, *mix: float) -> Tensor:
+            prediction = denoiser(x, x.new_ones(len(x)) * level)
+            if config.prediction_type == "epsilon":
+                clean, noise = (x - spread * prediction) / signal, prediction
+            else:
+                clean, noise = prediction, (x - signal * prediction) / spread
+            if config.clip_sample:
+                clean = clean.clamp(-config.clip_sample_range, config.clip_sample_range)
+            of_clean, of_rest, *fresh = mix
+            return sum(fresh, of_clean * clean + of_rest * (noise if self._is_implicit else x))
+
+        rows = [
+            (level, sqrt(now), sqrt(1 - now), *self._mix(now, then))
+            for level, (now, then) in zip(self.levels, pairwise(self._path), strict=True)
+        ]
+        columns: list[Column] = list(zip(*rows, strict=True))
+        if "step_noise" in draws:
+            # The last step adds none.
+            fresh = F.pad(draws["step_noise"] * self.step_spreads[:, None, None], (0, 0, 0, 0, 0, 1))
+            columns.append(fresh.transpose(0, 1))
+        return self.scan(step, start, *columns)
+
+    def _mix(self, now: float, then: float) -> tuple[float, float]:
+        """The next sample's shares of the clean one, and of the noise (DDIM) or the present one (DDPM)."""
+        if self._is_implicit:
+            return sqrt(then), sqrt(1 - then)
+        beta = 1 - now / then
+        return sqrt(then) * beta / (1 - now), sqrt(1 - beta) * (1 - then) / (1 - now)
