@@ -9,7 +9,10 @@ from paceline.features import FeatureType, vector_type
 
 
 def write_policy_fields(config: PolicyConfig) -> Json:
-    return adapter_for(config.type).write_config(encode(config))
+    adapter = adapter_for(config.type)
+    return adapter.write_config(
+        {name: value for name, value in encode(config).items() if name not in adapter.step_fields}
+    )
 
 
 def read_policy_fields(fields: Json) -> Json:

@@ -22,6 +22,7 @@ from paceline.config.registry import import_config_class
 from paceline.config.serialization import decode, encode
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.builtin import BuiltinConfig
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.pretrained import read_folder
 from paceline.robot import Robot
@@ -134,8 +135,8 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
         changes["tokenizer_name"] = processing.tokenizer_name
     if processing and (names := getattr(config, "action_feature_names", None)):
         changes["action_feature_names"] = in_policy_order(processing.robot, names)
-    if processing and isinstance(config, FlowConfig):
-        changes |= processing.settings
+    if processing and isinstance(config, BuiltinConfig):
+        changes = processing.settings | changes
     if processing and processing.artifacts:
         changes |= _read_artifacts(folder, config, processing.artifacts, repo_id)
     return Pretrained(folder, replace(config, **changes), processing, repo_id)

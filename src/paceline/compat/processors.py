@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,7 @@ from paceline.config.policy import NORMALIZATION_EPSILON, PolicyConfig
 from paceline.config.serialization import encode
 from paceline.errors import UserError
 from paceline.features import Stats
+from paceline.policies.builtin import BuiltinConfig
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.pretrained import pack_tokenizer, write_folder
 from paceline.robot import Robot
@@ -34,7 +35,7 @@ class Processing:
     tokenizer_name: str | None = None
     """Only if the checkpoint doesn't carry its tokenizer."""
     settings: Json = field(default_factory=dict)
-    """A VLA's, as its steps apply them. LeRobot's fine-tunes keep the base's steps, whatever config.json says."""
+    """The policy's, as its steps apply them. LeRobot's fine-tunes keep the base's steps, whatever config.json says."""
     artifacts: dict[str, str] = field(default_factory=dict)
     """The subfolders and files that steps read, such as the tokenizer, by the setting that names each."""
 
@@ -85,7 +86,9 @@ def read_processors(folder: Path, config: PolicyConfig) -> Processing:
     processing, path = Processing(), folder / f"{PREPROCESSOR}.json"
     try:
         processing.robot = take_robot(folder, config, saved[PREPROCESSOR], saved[POSTPROCESSOR])
-        for pipeline, ours in _pipelines(config).items():
+        # Whether a policy's actions are relative may show in these steps alone.
+        fullest = replace(config, use_relative_actions=True) if isinstance(config, BuiltinConfig) else config
+        for pipeline, ours in _pipelines(fullest).items():
             path = folder / f"{pipeline}.json"
             known = {each["registry_name"] for each in ours} | set(adapter_for(config.type).older_steps)
             for each in saved[pipeline]:
@@ -113,6 +116,7 @@ def _read_step(folder: Path, name: str, entry: Json, processing: Processing) -> 
         processing.settings["use_relative_actions"] = bool(entry["config"].get("enabled"))
         if entry["config"].get("enabled"):
             processing.settings["relative_exclude_joints"] = list(entry["config"].get("exclude_joints") or [])
+            processing.settings["action_feature_names"] = entry["config"].get("action_names")
     if name == _NORMALIZER:
         processing.normalization_mapping = entry["config"]["norm_map"]
     for setting, path in (artifacts := entry.get("artifacts", {})).items():

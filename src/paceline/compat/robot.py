@@ -11,6 +11,7 @@ from paceline.config.policy import PolicyConfig
 from paceline.config.serialization import decode, encode
 from paceline.errors import UserError
 from paceline.features import ACTION, FeatureType
+from paceline.policies.relative import is_relative
 from paceline.robot import Origin, Recording, Robot
 
 ROBOT_FILE = "paceline_robot.json"
@@ -42,6 +43,12 @@ def write_robot(folder: Path, config: PolicyConfig, robot: Robot) -> None:
 
 def why_lerobot_refuses(config: PolicyConfig, robot: Robot) -> str | None:
     """What training did that none of LeRobot's steps can, and that would pass unnoticed there."""
+    if is_relative(config) and getattr(config, "temporal_ensemble_coeff", None) is not None:
+        return "LeRobot's temporal ensemble would average relative actions that start from different states"
+    return _why_no_steps(config, robot)
+
+
+def _why_no_steps(config: PolicyConfig, robot: Robot) -> str | None:
     recording = _first_recording(config, robot)
     if joined := [
         f"{key} is {' + '.join(each.columns)}" for key, each in recording.items() if len(each.columns) > 1
@@ -100,10 +107,12 @@ def _renaming_steps(renames: Mapping[str, str]) -> list[Json]:
 def _input_steps(config: PolicyConfig, robot: Robot) -> Iterator[Json]:
     if reason := why_lerobot_refuses(config, robot):
         # LeRobot stops at a step that it doesn't know, and prints its name.
-        name = (
-            f"This policy can't run in LeRobot: {reason}. Use paceline.load_policy. If your robot gives the "
-            f"policy's own features, as config.json lists them, delete this step from a copy of {PREPROCESSOR}.json"
-        )
+        name = f"This policy can't run in LeRobot: {reason}. Use paceline.load_policy"
+        if reason == _why_no_steps(config, robot):
+            name += (
+                ". If your robot gives the policy's own features, as config.json lists them, delete this step "
+                f"from a copy of {PREPROCESSOR}.json"
+            )
         yield step(name) | _MARK
     if robot.image_size and config.cameras:
         yield step(_RESIZER, crop_params_dict=None, resize_size=list(robot.image_size)) | _MARK

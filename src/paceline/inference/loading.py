@@ -52,6 +52,7 @@ def load_predictor(
     pretrained: Pretrained, config: PolicyConfig, device: torch.device, autocast: Autocast = nullcontext
 ) -> Predictor:
     """`config` is the checkpoint's, with any overrides."""
+    config.check_statistics_of(pretrained.config)
     format_ = format_of(config)
     processor = format_.load_processor(pretrained, config, device.type)
     policy = build_policy(processor.config, meta=config.large)

@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 
 from paceline.config.capabilities import Capabilities
 from paceline.config.optimizer import OptimizerConfig
-from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
+from paceline.policies.relative import RelativeActionsConfig
 
 _PRESET = {"lr": 1e-4, "weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8, "grad_clip_norm": 10.0}
 
 
 @dataclass
-class BuiltinConfig(PolicyConfig):
+class BuiltinConfig(RelativeActionsConfig):
     """A subclass that says `builtin = True` itself is one of ours. Any other is a user's."""
 
     builtin: ClassVar[bool] = True

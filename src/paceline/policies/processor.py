@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.config.policy import NORMALIZATION_EPSILON, NORMALIZATION_STATS, PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, Batch, Feature, FeatureType, Stats
+from paceline.policies.relative import RelativeActionsConfig
 
 
 @dataclass
@@ -36,10 +37,16 @@ class Processor:
             for key, feature in config.features.items()
             if key in config.windows().offsets
         }
+        self._relative: Tensor | None = None
+        if isinstance(config, RelativeActionsConfig) and config.use_relative_actions:
+            self._relative = torch.tensor(config.relative_joints, device="cpu")
+            self._present_joints = config.present_joints
 
     def to(self, device: torch.device | str) -> Self:
         for scaling in filter(None, self._scalings.values()):
             scaling.origin, scaling.unit = scaling.origin.to(device), scaling.unit.to(device)
+        if self._relative is not None:
+            self._relative = self._relative.to(device)
         return self
 
     def expect(self, tasks: Sequence[str]) -> None:
@@ -54,6 +61,8 @@ class Processor:
         return batch
 
     def __call__(self, batch: Batch) -> Batch:
+        if self._relative is not None and ACTION in batch:
+            batch = {**batch, ACTION: batch[ACTION] - self._origin(batch)}
         return {
             key: self.normalize(key, value) if key in self._scalings else value
             for key, value in batch.items()
@@ -67,7 +76,13 @@ class Processor:
                 f"predict returns the shape {tuple(chunk.shape)}. Return (batch, T, {config.action_dim}), "
                 f"with T at least n_action_steps={config.n_action_steps}."
             )
-        return chunk if scaling is None else (chunk - scaling.offset) * scaling.unit + scaling.origin
+        actions = chunk if scaling is None else (chunk - scaling.offset) * scaling.unit + scaling.origin
+        return actions if self._relative is None else actions + self._origin(raw_batch)
+
+    def _origin(self, raw_batch: Batch) -> Tensor:
+        """(B, 1, A): what relative actions are counted from."""
+        assert self._relative is not None
+        return self._present_joints(raw_batch).to(self._relative.device) * self._relative
 
     def normalize(self, key: str, value: Tensor) -> Tensor:
         scaling = self._scalings[key]

@@ -53,11 +53,18 @@ def starts_from_ones(run):
 
 
 def common(base, with_cameras):
+    relative = f"{base} --policy.use_relative_actions=true --policy.relative_exclude_joints=[_0]"
     return [
+        *table(
+            relative,
+            ("--policy.relative_exclude_joints=[_1]", said("stay absolute: joint_1."), True),
+            ("--policy.action_feature_names=[a,b,c_0]", loss),
+        ),
         *table(
             base,
             ("--policy.n_action_steps=2", actions),
             (MIN_MAX, loss),
+            ("--policy.use_relative_actions=true", loss),
             ("--policy.dtype=bfloat16", loss),
             (OTHER_ACTION, said("action has the shape (3,) in the data and (7,) in the policy"), True),
         ),
@@ -273,7 +280,6 @@ SMOLVLA_EFFECTS = [
 
 def paligemma(kind):
     base = new(kind, "oblong")
-    relative = f"{base} --policy.use_relative_actions=true --policy.relative_exclude_joints=[_0]"
     return [
         *flow(new(kind, "cameras"), peak=2.5e-5, clip_norm=1),
         *table(
@@ -289,18 +295,12 @@ def paligemma(kind):
             ("--policy.time_sampling_beta_beta=2", code, 2),
             ("--policy.time_sampling_scale=0.5", loss),
             ("--policy.time_sampling_offset=0.1", loss),
-            ("--policy.use_relative_actions=true", loss),
             ("--policy.empty_cameras=1", said("--policy.empty_cameras has no effect"), True),
         ),
         *table(
             f"train --policy.path={kind} {on('cameras')}",
             ("--policy.freeze_vision_encoder=true", trains("vision_tower"), False),
             ("--policy.train_expert_only=true", trains("paligemma.model"), False),
-        ),
-        *table(
-            relative,
-            ("--policy.relative_exclude_joints=[_1]", said("stay absolute: joint_1."), True),
-            ("--policy.action_feature_names=[a,b,c_0]", loss),
         ),
     ]
 

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from paceline.compat.adapters.base import Adapter, Json, Weights, rewrite
+from paceline.compat.adapters.base import RELATIVE_FIELDS, Adapter, Json, Weights, rewrite
 from paceline.policies.act.config import ACTConfig
 from paceline.policies.resnet.config import torchvision_name
 
@@ -35,6 +35,7 @@ class ACTAdapter(Adapter):
     pointwise: ClassVar = {"image_in.weight": 2}
     unused = (_POSITIONS,)
     idle_fields = ("dtype", "optimizer_fused")
+    step_fields = RELATIVE_FIELDS
 
     def read_config(self, fields: Json) -> Json:
         if "temporal_ensemble_momentum" in fields and fields["temporal_ensemble_momentum"] is None:

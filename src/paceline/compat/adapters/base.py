@@ -4,12 +4,15 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from paceline.policies.relative import is_relative
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 Json = dict[str, Any]
 Weights = Mapping[str, "Tensor"]
 Renames = tuple[tuple[str, str], ...]
+RELATIVE_FIELDS = ("use_relative_actions", "relative_exclude_joints", "action_feature_names")
 TOKENIZER = "tokenizer"
 """The subfolder of a checkpoint that holds it."""
 
@@ -17,6 +20,19 @@ TOKENIZER = "tokenizer"
 def step(registry_name: str, **config: Any) -> Json:
     """One step of a LeRobot processor."""
     return {"registry_name": registry_name, "config": config}
+
+
+def relative_step(config: Any) -> Json:
+    return step(
+        "relative_actions_processor",
+        enabled=config.use_relative_actions,
+        exclude_joints=config.relative_exclude_joints,
+        action_names=config.action_feature_names,
+    )
+
+
+def absolute_step(config: Any) -> Json:
+    return step("absolute_actions_processor", enabled=config.use_relative_actions)
 
 
 def rewrite(name: str, rules: Renames) -> str:
@@ -41,6 +57,8 @@ class Adapter:
     """Processor steps of earlier LeRobot releases that mean the same as ours."""
     idle_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that only choose a kernel, or that LeRobot saves for this policy and never reads."""
+    step_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields of ours that LeRobot's config lacks, and that its processors' steps hold."""
 
     def read_config(self, fields: Json) -> Json:
         """The fields of a config.json of any LeRobot release -> ours."""
@@ -72,8 +90,8 @@ class Adapter:
 
     def input_steps(self, config: Any, device: Json, normalizer: Json) -> list[Json]:
         """The preprocessor's steps after renaming and batching."""
-        return [device, normalizer]
+        return [device, relative_step(config), normalizer] if is_relative(config) else [device, normalizer]
 
     def output_steps(self, config: Any) -> list[Json]:
         """The postprocessor's steps between unnormalizing and moving to the CPU."""
-        return []
+        return [absolute_step(config)] if is_relative(config) else []

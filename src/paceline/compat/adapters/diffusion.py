@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from paceline.compat.adapters.base import Adapter, Json, Weights, rewrite
+from paceline.compat.adapters.base import RELATIVE_FIELDS, Adapter, Json, Weights, rewrite
 from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.resnet.config import torchvision_name
 
@@ -35,6 +35,7 @@ class DiffusionAdapter(Adapter):
     pointwise: ClassVar = {"heatmaps.weight": 2, "unet.head.weight": 1}
     unused = (".pool.pos_grid",)
     idle_fields = ("dtype", "optimizer_fused")
+    step_fields = RELATIVE_FIELDS
 
     def read_config(self, fields: Json) -> Json:
         if "use_group_norm" in fields:  # a whole config from before this field, which had one encoder

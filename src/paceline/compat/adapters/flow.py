@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from paceline.compat.adapters.base import TOKENIZER, Adapter, Json, Weights, step
+from paceline.compat.adapters.base import (
+    RELATIVE_FIELDS,
+    TOKENIZER,
+    Adapter,
+    Json,
+    Weights,
+    absolute_step,
+    relative_step,
+    step,
+)
 from paceline.errors import UserError
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.pi0.config import Pi0Config
@@ -46,6 +55,7 @@ class SmolVLAAdapter(Adapter):
     older_names = ((r"\._orig_mod\.", "."),)
     unused = (f"{_SMOLVLM}lm_head.weight",)
     idle_fields = ("dtype", "optimizer_fused")
+    step_fields = RELATIVE_FIELDS
 
     def stored_name(self, config: SmolVLAConfig, name: str, saved_config: Any = None) -> str:
         from paceline.policies.smolvla.model import vlm_name
@@ -59,8 +69,7 @@ class SmolVLAAdapter(Adapter):
         return [
             step("smolvla_new_line_processor"),
             _tokenizer(config, config.pad_language_to),
-            device,
-            normalizer,
+            *super().input_steps(config, device, normalizer),
         ]
 
 
@@ -109,10 +118,10 @@ class Pi0Adapter(Adapter):
         }
 
     def input_steps(self, config: Pi0Config, device: Json, normalizer: Json) -> list[Json]:
-        return [step("pi0_new_line_processor"), _tokenizer(config), device, _relative(config), normalizer]
+        return [step("pi0_new_line_processor"), _tokenizer(config), device, relative_step(config), normalizer]
 
     def output_steps(self, config: Pi0Config) -> list[Json]:
-        return [step("absolute_actions_processor", enabled=config.use_relative_actions)]
+        return [absolute_step(config)]
 
 
 class Pi05Adapter(Pi0Adapter):
@@ -126,16 +135,7 @@ class Pi05Adapter(Pi0Adapter):
 
     def input_steps(self, config: Pi0Config, device: Json, normalizer: Json) -> list[Json]:
         prompt = step("pi05_prepare_state_tokenizer_processor_step")
-        return [_relative(config), normalizer, prompt, _tokenizer(config), device]
-
-
-def _relative(config: Pi0Config) -> Json:
-    return step(
-        "relative_actions_processor",
-        enabled=config.use_relative_actions,
-        exclude_joints=config.relative_exclude_joints,
-        action_names=config.action_feature_names,
-    )
+        return [relative_step(config), normalizer, prompt, _tokenizer(config), device]
 
 
 def _from_first_pi0(old: Json) -> Json:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from paceline.compat.adapters import adapter_for
 from paceline.compat.files import LEROBOT_NAME, OUR_NAME, write_json
 from paceline.compat.policy_config import write_policy_fields
 from paceline.config.dataset import DatasetConfig
@@ -15,6 +16,7 @@ from paceline.config.optimizer import EMA_TYPES, OptimizerConfig, SchedulerConfi
 from paceline.config.policy import PolicyConfig
 from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
+from paceline.policies.relative import is_relative
 
 ACCUMULATION = "accelerator.gradient_accumulation.steps"
 COUNTS_OF_STEPS = (
@@ -178,6 +180,8 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
     has_groups = config.policy.preset_has_groups and config.use_policy_training_preset
     others = {
         f"--optimizer.type={optimizer.type}": optimizer.type not in _OPTIMIZERS,
+        "--policy.use_relative_actions": is_relative(config.policy)
+        and "use_relative_actions" in adapter_for(config.policy.type).step_fields,
         "--optimizer.freeze": optimizer.freeze,
         "rates by parameter beside these optimizer settings": (_rates(optimizer) or has_groups)
         and not has_preset,

@@ -99,6 +99,7 @@ class ACTConfig(BuiltinConfig, prefix="policy."):
         return Windows({**observed, ACTION: tuple(range(self.chunk_size))})
 
     def check_features(self) -> None:
+        super().check_features()
         if not self.cameras and ENV_STATE not in self.input_features:
             raise UserError(
                 f"ACT needs a camera or {ENV_STATE}, and has only {list(self.input_features)}. "

@@ -216,6 +216,7 @@ class DiffusionConfig(BuiltinConfig, prefix="policy."):
                 f"Diffusion needs {STATE}, and a camera or {ENV_STATE}. It has {list(self.input_features)}. "
                 f"{remedy}."
             )
+        super().check_features()
         if self.cameras:
             self._check_cameras()
         # A checkpoint that was trained this way still loads as it is.

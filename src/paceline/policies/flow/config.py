@@ -108,6 +108,7 @@ class FlowConfig(BuiltinConfig, prefix="policy."):
             raise UserError(
                 f"{self.type} needs a camera and {STATE}, and has only {list(self.input_features)}. {remedy}."
             )
+        super().check_features()
         for key in self.cameras:
             if (channels := self.input_features[key].shape[0]) != 3:
                 raise UserError(

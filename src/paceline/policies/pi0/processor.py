@@ -1,14 +1,11 @@
-"""Relative actions, and pi0.5's prompts, which spell out the state."""
+"""PaliGemma's prompts, which in pi0.5 spell out the state."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from paceline.errors import UserError
-from paceline.features import ACTION, STATE, TASK, Batch, Stats
+from paceline.features import STATE, TASK, Batch, Stats
 from paceline.policies.flow.processor import PromptProcessor
 from paceline.policies.pi0.config import Pi0Config
 from paceline.policies.pi0.model import PALIGEMMAS
@@ -29,24 +26,6 @@ class Pi0Processor(PromptProcessor):
                 f"The tokenizer {config.tokenizer_name} has {self.tokenizer.vocab_size} tokens, and "
                 f"{config.paligemma_variant} knows {vocabulary}. Name another with --policy.tokenizer_name."
             )
-        self._relative = torch.tensor(config.relative_joints, device="cpu")
-
-    def to(self, device: torch.device | str) -> Self:
-        self._relative = self._relative.to(device)
-        return super().to(device)
-
-    def __call__(self, batch: Batch) -> Batch:
-        if self.config.use_relative_actions and ACTION in batch:
-            batch = {**batch, ACTION: batch[ACTION] - self._origin(batch)}
-        return super().__call__(batch)
-
-    def actions(self, chunk: Tensor, raw_batch: Batch) -> Tensor:
-        actions = super().actions(chunk, raw_batch)
-        return actions + self._origin(raw_batch) if self.config.use_relative_actions else actions
-
-    def _origin(self, raw_batch: Batch) -> Tensor:
-        state = raw_batch[STATE].to(self._relative.device)
-        return state[:, None, : len(self._relative)] * self._relative
 
 
 class Pi05Processor(Pi0Processor):
