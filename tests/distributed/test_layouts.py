@@ -155,6 +155,19 @@ def assert_equals_one_process(runs, name, layout):
         assert update_gap(ours, reference, start, part="pretrained_model_ema") < 1e-3
 
 
+@pytest.mark.slow
+def test_muon_on_sharded_kernels_equals_one_process(vectors, tmp_path):
+    muon = [*TRAININGS["muon"][0], "--optimizer.include_convolutions=true", "--scheduler.type=constant"]
+
+    def arguments(layout):
+        return flags(
+            vectors, tmp_path / layout, "--global_batch_size=8", *LAYOUTS[layout], *muon, kind="diffusion"
+        )
+
+    run_all(2, [(arguments("fsdp"),)])
+    assert loss_gap(tmp_path / "fsdp", run(arguments("one"))) < 1e-4
+
+
 @pytest.mark.parametrize(("name", "layout"), QUICK)
 def test_equals_one_process(runs, name, layout):
     assert_equals_one_process(runs, name, layout)

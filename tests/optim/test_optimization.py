@@ -128,6 +128,16 @@ def test_muon_follows_torchs_which_rounds_to_bf16():
     assert (flat(ours) - flat(reference)).norm() < 0.03 * (flat(reference) - start).norm()
 
 
+def test_muon_updates_a_kernel_as_the_matrix_that_it_flattens_to():
+    linear = make_model(bias=False)
+    kernel = nn.Conv1d(2, 12, 3, bias=False)
+    kernel.weight.data = linear[0].weight.detach().clone().view(12, 2, 3)
+    convolving = nn.Sequential(nn.Unflatten(1, (2, 3)), kernel, nn.Flatten(), *make_model(bias=False)[1:])
+    train_ours(linear, {"type": "muon", "lr": 0.02})
+    train_ours(convolving, {"type": "muon", "lr": 0.02, "include_convolutions": True})
+    torch.testing.assert_close(flat(convolving), flat(linear))
+
+
 def test_muon_takes_matrices_and_leaves_the_rest_to_adamw():
     model = nn.ModuleDict(
         {"linear": nn.Linear(4, 4), "conv": nn.Conv1d(4, 4, 3), "table": nn.Embedding(4, 4)}

@@ -46,3 +46,10 @@ def test_lerobot_refuses_a_temporal_ensemble_of_them(tmp_path):
     save(tmp_path, "act", n_action_steps=1, temporal_ensemble_coeff=0.01)
     with pytest.raises(Exception, match="temporal ensemble would average relative actions"):
         load_with_lerobot(tmp_path)
+
+
+def test_lerobot_refuses_a_sampling_temperature(tmp_path):
+    save(tmp_path, "diffusion", sampling_temperature=0.5)
+    assert paceline.load_config(tmp_path).sampling_temperature == 0.5
+    with pytest.raises(Exception, match="sampling_temperature"):
+        load_with_lerobot(tmp_path)

@@ -46,3 +46,23 @@ def test_same_as_diffusers(sampler, beta_schedule, steps, prediction_type, clip_
             x = theirs.step(denoiser(x, level.expand(3)), level, x).prev_sample
     assert randn.call_count == len(noise)
     torch.testing.assert_close(ours.sample(denoiser, draws), x, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("sampler", ["DDPM", "DDIM"])
+def test_a_temperature_scales_the_spread_of_the_samples(sampler):
+    def samples(temperature):
+        config = DiffusionConfig(
+            noise_scheduler_type=sampler, clip_sample=False, sampling_temperature=temperature
+        )
+        schedule = NoiseSchedule(config)
+
+        def exact(x, levels):
+            """The noise to expect in `x`, where the data is normal with a mean of 3 and a deviation of 1."""
+            share = schedule.shares[levels.long()][:, None, None]
+            return (1 - share).sqrt() * (x - 3 * share.sqrt())
+
+        return schedule.sample(exact, draw(schedule.sample_draws((4, 2)), seed=0, step=0, first=0, count=200))
+
+    for temperature in (0, 0.3, 1):
+        drawn = samples(temperature)
+        assert (drawn.mean(), drawn.std()) == pytest.approx((3, temperature), abs=0.08)

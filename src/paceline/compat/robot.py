@@ -43,9 +43,15 @@ def write_robot(folder: Path, config: PolicyConfig, robot: Robot) -> None:
 
 def why_lerobot_refuses(config: PolicyConfig, robot: Robot) -> str | None:
     """What training did that none of LeRobot's steps can, and that would pass unnoticed there."""
+    if config.builtin and getattr(config, "sampling_temperature", 1) != 1:
+        return "it has no sampling_temperature, so delete that from a copy of config.json to sample at 1"
+    return _why_no_ensemble(config) or _why_no_steps(config, robot)
+
+
+def _why_no_ensemble(config: PolicyConfig) -> str | None:
     if is_relative(config) and getattr(config, "temporal_ensemble_coeff", None) is not None:
         return "LeRobot's temporal ensemble would average relative actions that start from different states"
-    return _why_no_steps(config, robot)
+    return None
 
 
 def _why_no_steps(config: PolicyConfig, robot: Robot) -> str | None:
@@ -105,14 +111,14 @@ def _renaming_steps(renames: Mapping[str, str]) -> list[Json]:
 
 
 def _input_steps(config: PolicyConfig, robot: Robot) -> Iterator[Json]:
-    if reason := why_lerobot_refuses(config, robot):
-        # LeRobot stops at a step that it doesn't know, and prints its name.
-        name = f"This policy can't run in LeRobot: {reason}. Use paceline.load_policy"
-        if reason == _why_no_steps(config, robot):
-            name += (
-                ". If your robot gives the policy's own features, as config.json lists them, delete this step "
-                f"from a copy of {PREPROCESSOR}.json"
-            )
+    # LeRobot stops at a step that it doesn't know, and prints its name.
+    if reason := _why_no_ensemble(config):
+        yield step(f"This policy can't run in LeRobot: {reason}. Use paceline.load_policy") | _MARK
+    if reason := _why_no_steps(config, robot):
+        name = (
+            f"This policy can't run in LeRobot: {reason}. Use paceline.load_policy. If your robot gives the "
+            f"policy's own features, as config.json lists them, delete this step from a copy of {PREPROCESSOR}.json"
+        )
         yield step(name) | _MARK
     if robot.image_size and config.cameras:
         yield step(_RESIZER, crop_params_dict=None, resize_size=list(robot.image_size)) | _MARK

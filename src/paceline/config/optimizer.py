@@ -58,6 +58,8 @@ class OptimizerConfig(Section, prefix="optimizer."):
     """For sgd."""
     nesterov: bool | None = None
     """For sgd and muon."""
+    include_convolutions: bool | None = flag(None, neutral=False)
+    """For muon: also update the kernels of convolutions, each flattened to a matrix."""
     lr_by_name: dict[str, float] | None = None
     """Peak rates by pattern of parameter names, such as {"backbone.*": 1e-6}. The first match applies."""
     freeze: list[str] = field(default_factory=list)

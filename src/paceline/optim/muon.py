@@ -25,9 +25,10 @@ def muon_update(
     gradient = local(weight.grad).div_(divisor).masked_fill_(skip.bool(), 0)
     local(momentum).lerp_(gradient, takes_step * (1 - config.momentum))
     gradient.lerp_(local(momentum), config.momentum if config.nesterov else 1.0)
-    direction = own_part(orthogonalize(whole(weight.grad)), weight).to(gradient.dtype)
+    matrix = orthogonalize(whole(weight.grad).flatten(1))
+    direction = own_part(matrix.unflatten(1, weight.shape[1:]), weight).to(gradient.dtype)
     # This scale gives the update AdamW's size (Liu et al., 2025), so that one rate serves both.
-    direction.mul_(0.2 * math.sqrt(max(weight.shape))).add_(local(weight), alpha=config.weight_decay)
+    direction.mul_(0.2 * math.sqrt(max(matrix.shape))).add_(local(weight), alpha=config.weight_decay)
     local(weight).addcmul_(direction, takes_step * lr, value=-1)
 
 

@@ -53,7 +53,8 @@ class Optimizer:
         grouped = policy.group_settings(config) if isinstance(policy, Policy) else {}
         groups: dict[tuple[str, float, float | None], list[str]] = defaultdict(list)
         for name, parameter in self.parameters.items():
-            is_matrix = parameter.ndim == 2 and id(parameter) not in embeddings
+            is_kernel = bool(config.include_convolutions) and parameter.ndim > 2
+            is_matrix = is_kernel or (parameter.ndim == 2 and id(parameter) not in embeddings)
             rule = (
                 "sgd" if config.type == "sgd" else "muon" if config.type == "muon" and is_matrix else "adam"
             )

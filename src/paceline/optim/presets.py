@@ -15,7 +15,7 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": _ADAM,
     "adamw": _ADAM | {"weight_decay": 1e-2},
     "sgd": _ANY_OPTIMIZER | {"momentum": 0.0, "dampening": 0.0, "nesterov": False},
-    "muon": _ADAM | {"weight_decay": 1e-2, "momentum": 0.95, "nesterov": True},
+    "muon": _ADAM | {"weight_decay": 1e-2, "momentum": 0.95, "nesterov": True, "include_convolutions": None},
 }
 _SCHEDULERS: dict[str, dict[str, Any]] = {
     "constant": {},
@@ -29,7 +29,7 @@ _SCHEDULERS: dict[str, dict[str, Any]] = {
     "frozen_warmup_constant": {"num_warmup_steps": 2000, "freeze_steps": 1000}
     | {"decay_steps": 0, "cooldown_steps": 0},
 }
-_OPTIONAL = ("num_stable_steps",)
+_OPTIONAL = ("num_stable_steps", "include_convolutions")
 
 
 def resolve_optimization(

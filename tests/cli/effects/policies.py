@@ -176,6 +176,7 @@ DIFFUSION_EFFECTS = [
         ("--policy.clip_sample=false", actions),
         ("--policy.clip_sample_range=0", lambda run: len(set(map(tuple, actions(run)))), 1),
         ("--policy.num_inference_steps=5", actions),
+        ("--policy.sampling_temperature=0.5", actions),
         ("--policy.do_mask_loss_for_padding=true", loss),
     ),
     *table(LINEAR, ("--policy.beta_start=0.01", loss), ("--policy.beta_end=0.2", loss)),

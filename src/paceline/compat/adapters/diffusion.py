@@ -49,6 +49,10 @@ class DiffusionAdapter(Adapter):
         return fields
 
     def write_config(self, fields: Json) -> Json:
+        if (
+            fields["sampling_temperature"] == 1
+        ):  # otherwise it stays, so that LeRobot refuses what it can't do
+            del fields["sampling_temperature"]
         return fields | {"compile_model": False}  # or LeRobot would look for the U-Net under other names
 
     def stored_name(self, config: DiffusionConfig, name: str, saved_config: Any = None) -> str:

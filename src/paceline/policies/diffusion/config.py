@@ -90,6 +90,8 @@ class DiffusionConfig(BuiltinConfig, prefix="policy."):
     """The bound of that clipping, in normalized units."""
     num_inference_steps: int | None = flag(None, min=1)
     """Denoising steps in a prediction; by default num_train_timesteps."""
+    sampling_temperature: float = flag(1.0, min=0)
+    """Scales the sampler's noise. Below 1 it favours the likelier actions. LeRobot has only 1."""
 
     compile_model: bool = False
     """The same as --accelerator.compile.enable."""

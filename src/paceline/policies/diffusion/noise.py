@@ -61,7 +61,9 @@ class NoiseSchedule(nn.Module):
 
     def sample(self, denoiser: Callable[[Tensor, Tensor], Tensor], draws: Draws) -> Tensor:
         """Walk from pure noise to a clean sample. `denoiser` takes the sample and its level (B,)."""
-        config, start = self.config, draws["noise"]
+        config = self.config
+        if config.sampling_temperature != 1:
+            draws = {name: config.sampling_temperature * noise for name, noise in draws.items()}
 
         def step(x: Tensor, level: float, signal: float, spread: float, *mix: float) -> Tensor:
             prediction = denoiser(x, x.new_ones(len(x)) * level)
@@ -83,7 +85,7 @@ class NoiseSchedule(nn.Module):
             # The last step adds none.
             fresh = F.pad(draws["step_noise"] * self.step_spreads[:, None, None], (0, 0, 0, 0, 0, 1))
             columns.append(fresh.transpose(0, 1))
-        return self.scan(step, start, *columns)
+        return self.scan(step, draws["noise"], *columns)
 
     def _mix(self, now: float, then: float) -> tuple[float, float]:
         """The next sample's shares of the clean one, and of the noise (DDIM) or the present one (DDPM)."""
