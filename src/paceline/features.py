@@ -12,6 +12,8 @@ ACTION = "action"
 STATE = "observation.state"
 ENV_STATE = "observation.environment_state"
 TASK = "task"
+SAMPLE_WEIGHT = "sample_weight"
+"""In a training batch under --sample_weighting: (B,), what each sample's mean loss is multiplied by."""
 LEAF, STRUCTURE = "item.leaf.", "item.structure"
 """A batch of a plain module's own data travels flat: its leaves are numbered, beside how they nest."""
 

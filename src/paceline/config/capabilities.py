@@ -20,6 +20,8 @@ class Capabilities:
     """Its convolutions' weights may be stored channels last, which is faster on a GPU."""
     constant_buffers: bool = False
     """`forward` changes no buffer but BatchNorm's, so ranks needn't share them after each step."""
+    weights_samples: bool = False
+    """`forward` multiplies each sample's mean loss by the batch's `sample_weight`, if it has one."""
 
     transformable: bool = True
     """It may be sharded, compiled and recomputed."""

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.config.fields.properties import Needs, flag, needs_on, needs_other
+from paceline.config.fields.properties import Needs, flag, needs_on, needs_other, needs_type
 from paceline.config.fields.section import Section, at_least
 from paceline.errors import UserError
 
 REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
+_STRETCHES = "Give [[episode, first frame, frame after the last, weight], …], with weights of 0 or more."
+_RABC = needs_type("sample_weighting.type", "rabc")
 _CACHE = Needs("dataset.cache_gb", "Raise --dataset.cache_gb", refuse="never")
 
 
@@ -76,6 +78,12 @@ class SourceConfig(Section, prefix="dataset."):
     """Names of joints in the data -> their names in the checkpoint or in the first of several datasets."""
     new_robot: bool = flag(False, may_change=True, lerobot_can_omit=True)
     """The data is from another robot than the checkpoint's or the first dataset's: its joints go by position."""
+    trim_idle: bool = False
+    """Take no samples from the frames before the robot sets off, or long after it has come to rest."""
+    episode_weights: dict[int, float] = field(default_factory=dict)
+    """How often episodes' frames are drawn, against 1 for the others, such as {"3": 0.5, "7": 2}."""
+    frame_weights: list[tuple[int, int, int, float]] | str | None = None
+    """The same for frames: [[episode, first frame, frame after the last, weight], …], or a Parquet file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,6 +92,14 @@ class SourceConfig(Section, prefix="dataset."):
                 raise UserError(
                     f"--dataset.{name}=[] selects nothing. List some episodes, or leave the flag out."
                 )
+        for episode, weight in self.episode_weights.items():
+            if not 0 <= weight < float("inf"):
+                raise UserError(f"--dataset.episode_weights gives episode {episode} {weight}. Use 0 or more.")
+        if isinstance(self.frame_weights, str) and self.frame_weights.startswith("["):
+            raise UserError(f"--dataset.frame_weights={self.frame_weights[:80]} is not valid. {_STRETCHES}")
+        for each in self.frame_weights if isinstance(self.frame_weights, list) else ():
+            if len(each) != 4 or not (0 <= each[1] < each[2] and 0 <= each[3] < float("inf")):
+                raise UserError(f"{list(each)} in --dataset.frame_weights is not valid. {_STRETCHES}")
 
 
 @dataclass
@@ -144,10 +160,38 @@ class DatasetConfig(SourceConfig, prefix="dataset."):
         return [*self.sources] or [self]
 
     def _check_sources(self) -> None:
-        for name in ("repo_id", "root", "revision", "episodes", "exclude_episodes", "eval_episodes"):
-            if getattr(self, name) is not None:
+        own = "repo_id root revision episodes exclude_episodes eval_episodes episode_weights frame_weights"
+        for name in own.split():
+            if getattr(self, name) not in (None, {}):
                 raise UserError(
                     f"--dataset.{name} doesn't go with --dataset.sources. Give it in each source."
                 )
         if len({source.weight is None for source in self.sources}) > 1:
             raise UserError("Only some of --dataset.sources have a weight. Give one to all, or to none.")
+
+
+@dataclass
+class SampleWeightingConfig(Section, prefix="sample_weighting."):
+    """LeRobot's weights on each sample's loss."""
+
+    type: str = flag("rabc", choices=("rabc", "uniform"))
+    """rabc weights a sample by the progress that its chunk makes; uniform gives each the weight 1."""
+    score_name: str | None = flag(None, _RABC)
+    """The score that holds the progress: scores/NAME.parquet in the dataset, as `lerobot-score` writes it."""
+    signal_name: str | None = flag(None, _RABC)
+    """Its column, such as sarm.sparse_progress."""
+    kappa: float = flag(0.01, _RABC)
+    """More progress than this gets the full weight. Less gets a part, and going backwards none."""
+    epsilon: float = flag(1e-6, _RABC, min=1e-30)
+    """Keeps divisors from zero."""
+    extra_params: dict[str, float] = flag(dict, _RABC)
+    """{"fallback_weight": 1} sets the weight of frames that have no score."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.extra_params.keys() - {"fallback_weight"} or not self.fallback_weight >= 0:
+            raise UserError("--sample_weighting.extra_params takes only fallback_weight, of 0 or more.")
+
+    @property
+    def fallback_weight(self) -> float:
+        return self.extra_params.get("fallback_weight", 1.0)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from paceline.config.dataset import DatasetConfig
+from paceline.config.dataset import DatasetConfig, SampleWeightingConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.fields.properties import Needs, flag, needs_on, switch_for
 from paceline.config.fields.section import Section, check_sections
@@ -35,6 +35,7 @@ class TrainConfig(Section, prefix=""):
     dataset: DatasetConfig = flag(DatasetConfig, group="Data")
     rename_map: dict[str, str] = field(default_factory=dict)
     """Names in the dataset and simulator -> names that the policy uses."""
+    sample_weighting: SampleWeightingConfig | None = None
     finetune: FinetuneConfig = flag(FinetuneConfig, group="Run")
     output_dir: str | None = flag(None, may_change=True, aliases=["out_dir"])
     """The run's folder. A run that is already there resumes. By default a new one under outputs/train."""
@@ -129,6 +130,10 @@ class TrainConfig(Section, prefix=""):
         if self.peft is not None and self.finetune.restart_resized:
             raise UserError(
                 "--peft would freeze the random tensors that --finetune.restart_resized makes. Leave one out."
+            )
+        if self.sample_weighting is not None and self.dataset.sources:
+            raise UserError(
+                "--sample_weighting reads one dataset's scores. Leave it or --dataset.sources out."
             )
         if self.steps is not None and self.epochs is not None:
             raise UserError("--steps and --epochs both give the run's length. Leave one of them out.")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.policy import PolicyConfig
-from paceline.features import Batch
+from paceline.features import SAMPLE_WEIGHT, Batch
 from paceline.rng import Draw
 
 Draws = Mapping[str, Tensor]
@@ -29,6 +29,20 @@ class LossTerm:
     """Elements in the sum for each sample or, with `unpadded`, for each entry of that window."""
     unpadded: str | None = None
     """The feature whose padded entries the sum leaves out."""
+
+
+def loss_sum(losses: Tensor, batch: Batch, padding: Tensor | None = None) -> Tensor:
+    """The sum of (B, …) losses, or of (B, T, A) ones without those that the (B, T) `padding` flags.
+
+    With sample weights, each sample's unpadded entries count as one, so that only its weight decides its say.
+    """
+    if padding is not None:
+        losses = losses.masked_fill(padding[..., None], 0)
+    if (weights := batch.get(SAMPLE_WEIGHT)) is None:
+        return losses.sum()
+    if padding is not None:
+        weights = weights / (~padding).sum(dim=1).clamp(min=1)
+    return (losses.flatten(1).sum(dim=1) * weights).sum()
 
 
 @dataclass(frozen=True)

@@ -89,12 +89,18 @@ class RunContext:
 def _open_data(
     asked: TrainConfig, inputs: UserInputs, inherited: Inherited, world: World, stack: contextlib.ExitStack
 ) -> Dataset:
+    if asked.sample_weighting and not (asked.policy.capabilities.weights_samples and inputs.dataset is None):
+        raise UserError(
+            "--sample_weighting needs a LeRobot dataset, and a policy that declares weights_samples. "
+            "--dataset.frame_weights works with any policy."
+        )
     if inputs.dataset is None:
         data = open_dataset(
             asked.dataset,
             rename_map=asked.rename_map | asked.policy.data_renames(),
             tolerance_s=asked.tolerance_s,
             inherited=inherited,
+            weighting=asked.sample_weighting,
         )
         check_frame_rate(asked, inherited, data.fps)
         return data

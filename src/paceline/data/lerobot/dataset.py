@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from paceline.config.dataset import DatasetConfig
+from paceline.config.dataset import DatasetConfig, SampleWeightingConfig
 from paceline.data.cache.folder import Cache
 from paceline.data.interface import Dataset, Inherited, Samples
 from paceline.data.lerobot import stored_stats
@@ -20,10 +20,12 @@ from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.split import identify, split
 from paceline.data.lerobot.table import Episode, Table, load_table
+from paceline.data.quality.motion import Take
+from paceline.data.quality.weights import Recording, Weights
 from paceline.data.statistics import FeatureStats, as_float32
 from paceline.data.storage.files import content_mark
 from paceline.errors import UserError
-from paceline.features import Feature, FeatureType, Stats, Windows
+from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Stats, Windows
 from paceline.formatting import abridge, counted
 from paceline.robot import Robot
 
@@ -38,6 +40,7 @@ def open_dataset(
     rename_map: Mapping[str, str] | None = None,
     tolerance_s: float = 1e-4,
     inherited: Inherited | None = None,
+    weighting: SampleWeightingConfig | None = None,
 ) -> "LeRobotDataset":
     """Read the metadata and the rows. Cameras are left alone until `samples` asks for them."""
     if config.video_backend not in (None, "pyav"):
@@ -71,9 +74,9 @@ def open_dataset(
     tasks = tuple(table.tasks[:_MOST_TASKS])
     robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames, tasks)
     training, held_out = split(table, sources, config, inherited.held_out)
-    dataset = LeRobotDataset(features, robot, config, table, training, tolerance_s)
+    dataset = LeRobotDataset(features, robot, config, table, training, tolerance_s, weighting)
     if held_out:
-        dataset.held_out = replace(dataset, _episodes=held_out, _training=dataset)
+        dataset.held_out = replace(dataset, _episodes=held_out, _weighting=None, _training=dataset)
         dataset.split_has_moved = held_out != split(table, sources, config, ())[1]
         dataset.held_out_episodes = [identify(episode, table, sources) for episode in held_out]
     return dataset
@@ -87,6 +90,7 @@ class LeRobotDataset(Dataset):
     _table: Table
     _episodes: list[Episode]
     _tolerance_s: float
+    _weighting: SampleWeightingConfig | None = None
     _training: "LeRobotDataset | None" = None
     cuts_windows = is_cacheable = True
 
@@ -113,7 +117,8 @@ class LeRobotDataset(Dataset):
         mixed = len(self._sources) > 1
         names = [f"{index} of dataset {n}" if mixed else index for n, index, _ in self.held_out_episodes]
         held_out = f", and {len(names)} held out ({abridge(names, 12)})" if names else ""
-        return f"{counted(self.num_episodes, 'episode')}{held_out}; {self.num_frames:,} frames at {self.fps:g} fps"
+        frames = f"{self.num_frames:,} frames at {self.fps:g} fps{self._weights.describe()}"
+        return f"{counted(self.num_episodes, 'episode')}{held_out}; {frames}"
 
     def names(self, key: str) -> list[str]:
         return self._sources[0].specs[key].joints
@@ -149,6 +154,7 @@ class LeRobotDataset(Dataset):
         )
         for source, name in dict.fromkeys(media):
             digest.update(content_mark(source.root / name))
+        digest.update(self._weights.identity())
         return digest.hexdigest()[:32]
 
     def samples(self, windows: Windows) -> Samples:
@@ -165,7 +171,8 @@ class LeRobotDataset(Dataset):
         _report(self._sources)
         cache = Cache(self._config.cache_dir, self._config.cache_gb)
         frames = {camera.key: Frames(camera, cache) for camera in cameras}
-        return LeRobotSamples(self._table, self._episodes, windows, frames)
+        weights = self._weights.runs, self._weights.of_losses(windows)
+        return LeRobotSamples(self._table, self._episodes, windows, frames, *weights)
 
     def frames_identity(self, key: str) -> str:
         """Unlike the fingerprint, it changes even with a copy."""
@@ -175,6 +182,18 @@ class LeRobotDataset(Dataset):
         if key not in self._cameras:
             self._cameras[key] = Camera(key, self.features[key].shape[1:], self._episodes, self._tolerance_s)
         return self._cameras[key]
+
+    @cached_property
+    def _weights(self) -> Weights:
+        def recording(source: Source) -> Recording:
+            lengths = {entry.index: entry.length for entry in source.catalog.entries}
+            own, every = (
+                takes_of(self._table, (episode for episode in episodes if episode.source is source))
+                for episodes in (self._episodes, self._table.episodes)
+            )
+            return Recording(source.config, source.folder, lengths, own, every)
+
+        return Weights(self._config, self._weighting, self.fps, map(recording, self._sources))
 
     @cached_property
     def _stored_stats(self) -> stored_stats.Stored | None:
@@ -191,6 +210,14 @@ class LeRobotDataset(Dataset):
             return found
 
         return stored_stats.of_camera(key, camera, stored, first, self._config.use_imagenet_stats)
+
+
+def takes_of(table: Table, episodes: Iterable[Episode]) -> list[Take]:
+    actions, others = table.vectors[ACTION], [table.vectors.get(key) for key in (STATE, ENV_STATE)]
+    return [
+        Take(e.entry.index, e.entry.task, actions[e.rows], *(v if v is None else v[e.rows] for v in others))
+        for e in episodes
+    ]
 
 
 def _report(sources: list[Source]) -> None:

@@ -9,9 +9,10 @@ import torch
 
 from paceline.config.dataset import MixedSourceConfig
 from paceline.data.interface import Sampler, Samples
+from paceline.data.quality.anchors import Anchors, Runs
 from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
-from paceline.features import TASK, Batch, Windows, pad_key
+from paceline.features import SAMPLE_WEIGHT, TASK, Batch, Windows, pad_key
 from paceline.formatting import counted
 
 if TYPE_CHECKING:
@@ -23,8 +24,15 @@ class LeRobotSamples(Samples):
     """Numbered episode by episode."""
 
     def __init__(
-        self, table: "Table", episodes: list["Episode"], windows: Windows, frames: Mapping[str, "Frames"]
+        self,
+        table: "Table",
+        episodes: list["Episode"],
+        windows: Windows,
+        frames: Mapping[str, "Frames"],
+        runs: Runs | None = None,
+        loss_weights: np.ndarray | None = None,
     ) -> None:
+        """`runs` say how often frames are drawn. `loss_weights` are for the episodes' frames, end to end."""
         self._table, self._episodes, self._frames = table, episodes, frames
         self._offsets = {
             key: None if offsets is None else np.array(offsets, dtype=np.int64)
@@ -34,13 +42,17 @@ class LeRobotSamples(Samples):
         self._lengths = np.array([episode.length for episode in episodes])
         self._first_rows = np.array([episode.start for episode in episodes])
         self._first_slots = self._lengths.cumsum() - self._lengths
-        counts = np.maximum(self._lengths - windows.drop_last, 0)
-        self._ends = counts.cumsum()
-        self._firsts = self._ends - counts
+        self._anchors, self._loss_weights = Anchors(self._lengths, windows.drop_last, runs), loss_weights
+        counts = self._anchors.draws
 
         self._mixture: list[tuple[int, float]] = []
         for source, members in itertools.groupby(zip(episodes, counts, strict=True), lambda p: p[0].source):
             count = int(sum(anchors for _, anchors in members))
+            if not count and any(e.length > windows.drop_last for e in episodes if e.source is source):
+                raise UserError(
+                    f"No frame of {source.findings.name} is left to train or validate on: all are idle, or have "
+                    "the weight 0. Change --dataset.trim_idle, episode_weights or frame_weights."
+                )
             if not count:
                 raise UserError(
                     f"No episode of {source.findings.name} is longer than the {windows.drop_last} frames "
@@ -50,10 +62,10 @@ class LeRobotSamples(Samples):
                 self._mixture.append((count, source.config.weight))
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return len(self._anchors)
 
     def sampler(self, seed: int) -> Sampler:
-        return EpochSampler(len(self), seed, self._mixture)
+        return self._anchors.weighted(EpochSampler(int(self._anchors.draws.sum()), seed, self._mixture), seed)
 
     def prepare(self) -> None:
         """Of the processes that share the cache's folder, the first to come builds it."""
@@ -90,7 +102,7 @@ class LeRobotSamples(Samples):
         self, indices: np.ndarray, position: int | None = None, as_slots: Container[str] = ()
     ) -> Batch:
         """`index` numbers the anchor among all the rows, held-out ones included."""
-        episodes, anchors = self._locate(indices)
+        episodes, anchors = self._anchors.locate(indices)
         first_rows, last = self._first_rows[episodes], self._lengths[episodes, None] - 1
         batch: Batch = {}
         for key, offsets in self._offsets.items():
@@ -109,24 +121,18 @@ class LeRobotSamples(Samples):
         rows = first_rows + anchors
         batch[TASK] = self._tasks[self._table.task_ids[rows]].tolist()
         batch["index"] = torch.from_numpy(rows)
+        if self._loss_weights is not None:
+            batch[SAMPLE_WEIGHT] = torch.from_numpy(self._loss_weights[self._first_slots[episodes] + anchors])
         return batch
 
     def unpadded(self, key: str, indices: np.ndarray) -> int:
         offsets = self._offsets[key]
-        if offsets is None:
+        if offsets is None or self._loss_weights is not None:  # a weighted sample's entries count as one
             return len(indices)
-        episodes, anchors = self._locate(indices)
+        episodes, anchors = self._anchors.locate(indices)
         wanted = anchors[:, None] + offsets
         return int(np.count_nonzero((wanted >= 0) & (wanted < self._lengths[episodes, None])))
 
     def close(self) -> None:
         for frames in self._frames.values():
             frames.close()
-
-    def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each sample's episode, and its anchor's position in that."""
-        indices = np.asarray(indices, dtype=np.int64)
-        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
-            raise IndexError(f"Samples are numbered from 0 to {len(self) - 1}.")
-        episodes = self._ends.searchsorted(indices, "right")
-        return episodes, indices - self._firsts[episodes]
