@@ -15,7 +15,7 @@ from torch import Tensor
 
 from paceline.device.kernels import is_eager_cpu
 from paceline.device.kernels.onednn import faster_products
-from paceline.device.kernels.winograd import winograd
+from paceline.device.kernels.winograd import transform_kernel, winograd
 
 _MIN_PIXELS = 128  # with fewer, transforming the kernel costs more than it saves
 _CHUNK = 2**20  # numbers that are transformed at a time, so that they stay in the cache
@@ -64,7 +64,9 @@ def _weight_gradient(images: Tensor, grads: Tensor, size: int, stride: int) -> T
     count = max(1, _CHUNK // images[0].numel())
     for image, grad in zip(images.split(count), grads.split(count), strict=True):
         patches = F.pad(image, (0, 0, *[size // 2] * 4)).unfold(1, size, stride).unfold(2, size, stride)
-        total.addmm_(grad.flatten(0, 2).T, patches.permute(0, 1, 2, 4, 5, 3).reshape(-1, total.shape[1]))
+        rows = max(1, _CHUNK // patches[0, 0].numel())  # one large image's patches outgrow the cache
+        for band, part in zip(patches.split(rows, dim=1), grad.split(rows, dim=1), strict=True):
+            total.addmm_(part.flatten(0, 2).T, band.permute(0, 1, 2, 4, 5, 3).reshape(-1, total.shape[1]))
     return total.view(len(total), size, size, -1).permute(0, 3, 1, 2).contiguous()
 
 
@@ -80,8 +82,8 @@ def _winograd_gradients(images: Tensor, weight: Tensor, grads: Tensor) -> tuple[
     tile = min((4, 3), key=lambda side: -(-height // side) * -(-width // side) * (side + 2) ** 2)
     spread, taps, gather = _transforms(tile, images.dtype)
     rows, columns = -(-height // tile), -(-width // tile)
-    kernels = (taps @ weight.reshape(-1, 9).T).view(len(taps), -1, channels)  # (products, C', C)
-    grad_kernels = torch.empty_like(kernels)
+    kernels = transform_kernel(taps, weight)
+    grad_kernels = kernels.new_empty(kernels.shape)
     grad_images = images.new_empty(batch, rows * tile, columns * tile, channels)
 
     count = max(1, _CHUNK // images[0].numel())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paceline.device.kernels import is_eager_cpu
 from paceline.device.kernels.onednn import faster_products
-from paceline.device.kernels.winograd import MAX_PRODUCTS, winograd
+from paceline.device.kernels.winograd import MAX_PRODUCTS, transform_kernel, winograd
 
 _TILE = 4
 _MIN_ROWS = 64  # with fewer, transforming the kernel costs more than it saves
@@ -81,7 +81,7 @@ def _conv_plan(length: int, size: int, stride: int, padding: int, dtype: torch.d
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, plan: _Plan) -> Tensor:
-        inputs, kernels = _to_products(plan.spread, x, len(plan.taps)), _kernels(plan, weight)
+        inputs, kernels = _to_products(plan.spread, x, len(plan.taps)), transform_kernel(plan.taps, weight)
         ctx.plan = plan
         ctx.save_for_backward(inputs, weight, kernels if weight.numel() <= _MAX_KEPT_KERNEL else None)
         return _from_products(plan.gather, _multiply(inputs, kernels.mT), len(x)).add_(bias).mT
@@ -92,7 +92,7 @@ class _Convolution(torch.autograd.Function):
         grads = _to_products(plan.gather.T, grad, len(plan.taps))
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            kernels = _kernels(plan, weight) if kernels is None else kernels
+            kernels = transform_kernel(plan.taps, weight) if kernels is None else kernels
             grad_x = _from_products(plan.spread.T, _multiply(grads, kernels), len(grad)).mT
         if ctx.needs_input_grad[1]:
             by_tap = plan.taps.T @ _multiply(grads.mT, inputs).flatten(1)
@@ -103,11 +103,6 @@ class _Convolution(torch.autograd.Function):
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
     with faster_products():  # the transforms are too narrow to gain by it
         return torch.bmm(left, right)
-
-
-def _kernels(plan: _Plan, weight: Tensor) -> Tensor:
-    """(C', C, kernel size) -> (products, C', C)"""
-    return (plan.taps @ weight.flatten(0, 1).T).view(-1, *weight.shape[:2])
 
 
 def _to_products(matrix: Tensor, x: Tensor, products: int) -> Tensor:
