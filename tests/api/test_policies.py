@@ -243,12 +243,6 @@ def test_a_downloaded_simulator_is_imported_only_when_trusted(trained, tmp_path)
         assert parse([flag, "--env.task=some_module:A-v0"]).env.type == "gym"
 
 
-@pytest.mark.parametrize("flags", [[], ["--dataset.root=robot"], ["--dataset.root=robot", "--env.type=demo"]])
-def test_eval_tells_a_robot_without_a_simulator_what_to_do(trained, flags):
-    with pytest.raises(UserError, match=r"(?s)--env.type: pusht.*--dataset.eval_split.*paceline report"):
-        parse_eval([f"--policy.path={trained}", *flags])
-
-
 def _run(command, folder):
     done = subprocess.run(
         command,

@@ -328,8 +328,7 @@ def test_eval_takes_its_simulator_from_the_checkpoint_unless_told(run):
     saved(run[0], "paceline_config.json").unlink()
     assert parse_eval([path]).env == EnvConfig("pusht", episode_length=77)
     saved(run[0]).unlink()
-    with pytest.raises(UserError, match=r"--env\.type"):
-        parse_eval([path])
+    assert parse_eval([path]).env is None
     saved(run[0], "config.yaml").write_text(
         "env:\n  name: aloha\n  task: AlohaTransferCube-v0\n  fps: ${fps}\n"
     )

@@ -68,16 +68,20 @@ def test_each_task_plays_all_episodes_with_its_own_instruction_and_limit(score, 
     assert np.round(column(info, "max_rewards")).tolist() == [[0, 1, 2], [10, 11, 12]]
     assert {name: group["n_success"] for name, group in info["per_group"].items()} == {"toy": 3, "hard": 1}
     assert info["overall"]["pc_success"] == pytest.approx(100 * 4 / 6)
-    videos = [tmp_path / "scores/videos" / task / "eval_episode_0.mp4" for task in ("toy_0", "hard_7")]
-    assert column(info, "video_paths") == [[str(video)] for video in videos]
-    assert set(tmp_path.rglob("*.mp4")) == set(videos)
+    filmed = (("toy_0", 0), ("hard_7", 0), ("hard_7", 1))
+    *firsts, failure = (f"{tmp_path}/scores/videos/{task}/eval_episode_{n}.mp4" for task, n in filmed)
+    assert column(info, "video_paths") == [[firsts[0]], [firsts[1], failure]]
+    assert [task["failure_video"] for task in info["per_task"]] == [None, failure]
+    assert set(map(str, tmp_path.rglob("*.mp4"))) == {*firsts, failure}
 
 
 def test_two_ranks_share_the_tasks_in_worker_processes_and_score_as_one(score, tmp_path, monkeypatch):
     alone = score("one", "--eval.use_async_envs=false")
     (notes := tmp_path / "notes").mkdir()
     monkeypatch.setenv("SUITE_NOTES", str(notes))
-    assert column(score("two", "--nproc=2"), "sum_rewards") == column(alone, "sum_rewards")
+    assert column(score("two", "--nproc=2", "--eval.film_failures=false"), "sum_rewards") == column(
+        alone, "sum_rewards"
+    )
     by_rank = {}
     for note in notes.iterdir():
         by_rank.setdefault(note.name.partition("-")[0], set()).update(note.read_text().splitlines())
@@ -101,6 +105,10 @@ def test_training_scores_all_tasks_and_tells_them_that_it_chooses(tmp_path, monk
     scored = ["--env.type=toy", "--steps=1", "--env_eval_freq=1", "--eval.n_episodes=2"]
     run(flags(data, tmp_path / "run", *scored))
     assert series(tmp_path / "run", "eval/pc_success") == [75]
+    assert [series(tmp_path / "run", f"eval/pc_success/{suite}") for suite in ("toy", "hard")] == [
+        [100],
+        [50],
+    ]
     log_video.assert_called_once_with(1, tmp_path / "run/eval/step_000001/videos/hard_7/eval_episode_0.mp4")
     info = json.loads((tmp_path / "run/eval/step_000001/eval_info.json").read_text())
     assert np.round(column(info, "max_rewards")).tolist() == [[100, 101], [110, 111]]

@@ -1,4 +1,4 @@
-"""`paceline eval`: score a checkpoint in a simulator."""
+"""`paceline eval`: score checkpoints in a simulator, or on held-out episodes."""
 
 from paceline.cli.flags import parse_eval
 

@@ -24,7 +24,7 @@ from paceline.config.registry import config_class, import_config_class
 from paceline.config.serialization import decode, encode
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
-from paceline.envs.registry import check_settings, simulator_names
+from paceline.envs.registry import SUITES, check_settings
 from paceline.errors import UserError
 from paceline.launch.accelerate import launcher_settings
 from paceline.launch.placement import find_placement
@@ -54,7 +54,16 @@ def parse_train(argv: Sequence[str]) -> TrainConfig:
 
 def parse_eval(argv: Sequence[str]) -> EvalRunConfig:
     with parsing():
-        return _parse_run(EvalRunConfig, "eval", argv)
+        config = _parse_run(EvalRunConfig, "eval", argv)
+        # The --policy.* flags hold for every checkpoint, and only the first may name the simulator.
+        alike = ["--policy.pretrained_revision=null", "--env=null"]
+        logging.getLogger("paceline").setLevel(logging.WARNING)  # the notices have been given
+        others = [
+            _parse_run(EvalRunConfig, "eval", [*argv, *alike, f"--policy.path={path}"])
+            for path in config.compare
+        ]
+    config.compared = tuple(other.policy for other in others)
+    return config
 
 
 def parse(cls: type[T], argv: Sequence[str]) -> T:
@@ -113,7 +122,8 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
         file = _from_file(config_path, flags, known, trusted)
         values, written = dotted.override(file.values, values), file.values if file.handwritten else {}
     if not is_null(policy_path := values.pop("policy.path", None)):
-        values = _over_pretrained(str(policy_path), values, known, trusted, with_simulator=command == "eval")
+        plays = command == "eval" and not any(name.startswith("dataset.") for name in values)
+        values = _over_pretrained(str(policy_path), values, known, trusted, with_simulator=plays)
     if is_null(policy_type := values.get("policy.type")) or (
         command == "eval" and is_null(values.get("policy.pretrained_path"))
     ):
@@ -126,8 +136,6 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
             logger.info("--%s has no effect: %s.", name, gone.reason)
         values = dotted.without(values, name, f"{name}.")
     values = lerobot_flags.settle(values, known)
-    if command == "eval":
-        _check_simulator(values)
     names = [*known, *_SOURCES]
     _check_names({name: value for name, value in values.items() if name in flags}, names)
     _check_names(values, names, f" (in {config_path})")
@@ -188,21 +196,6 @@ def _no_policy(command: str, values: Dotted) -> str:
     return "No policy is named. Add --policy.type=act for a new one, or --policy.path=CHECKPOINT."
 
 
-def _check_simulator(values: Dotted) -> None:
-    """Most real robots have none, and their owners need to hear what else there is."""
-    if any(name.startswith("dataset.") for name in values):
-        problem = "paceline eval plays a simulator, and reads no dataset."
-    elif not any(name.partition(".")[0] == "env" and not is_null(value) for name, value in values.items()):
-        problem = "paceline eval plays a simulator, and the checkpoint names none."
-    else:
-        return
-    raise UserError(
-        f"{problem}\nName one with --env.type: {', '.join(simulator_names())}.\n"
-        "For a robot that has none, train with --dataset.eval_split=0.1. The run then\n"
-        "scores held-out episodes, and `paceline report RUN` shows each joint's error."
-    )
-
-
 def _without_twins(from_file: Dotted, flags: Dotted, known: Mapping[str, Setting]) -> Dotted:
     twins = [(name, each.instead_of) for name, each in known.items() if each.instead_of]
     displaced = [
@@ -252,6 +245,10 @@ def _over_pretrained(
         )
     saved = {f"policy.{k}": v for k, v in encode(pretrained.config).items()}
     env = saved_simulator(pretrained.folder, known) if with_simulator else {}
+    if env.get("env.type") in SUITES and values.get("env.task", env.get("env.task")) != env.get("env.task"):
+        # A suite's other tasks have the same robot and cameras.
+        env = dotted.without(env, "env.task", "env.task_ids", "env.episode_length", "env.prompt")
+        env["env.task"] = values["env.task"]
     if env and all(values.get(name, env.get(name)) == env.get(name) for name in ("env.type", "env.task")):
         if taken := [f"--{name}={value}" for name, value in env.items() if value and name not in values]:
             logger.info("From the simulator that the policy was trained with: %s", " ".join(taken))

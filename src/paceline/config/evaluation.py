@@ -3,11 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.config.fields.properties import flag
+from paceline.config.fields.properties import Needs, flag
+from paceline.config.fields.schema import hidden
 from paceline.config.fields.section import Section
 from paceline.config.parallel import PRECISIONS
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
+
+_SIMULATOR = Needs("env.type", "Name a simulator with --env.type", refuse="never")
+_NO_SIMULATOR = Needs("env.type", "Add --env=null", lambda simulator: simulator is None)
 
 
 @dataclass
@@ -59,15 +63,17 @@ class EnvConfig(Section, prefix="env."):
 
 @dataclass
 class EvalConfig(Section, prefix="eval."):
-    n_episodes: int = flag(50, min=1)
+    n_episodes: int = flag(50, _SIMULATOR, min=1)
     """Episodes of each task. Episode i starts from seed + i, and during training from 1000000000 + i."""
     batch_size: int = flag(0, min=0)
     """Episodes that each rank plays at once; 0 chooses. This changes the speed, not the scores."""
-    use_async_envs: bool | None = None
+    use_async_envs: bool | None = flag(None, _SIMULATOR)
     """Step the simulators in processes of their own. By default all do but the demo task."""
-    n_videos: int | None = flag(None, min=0)
-    """Episodes to film of each task: by default 10 in `paceline eval` and 4 during training."""
-    max_episode_steps: int | None = flag(None, min=1)
+    n_videos: int | None = flag(None, _SIMULATOR, min=0)
+    """Film this many first episodes of each task. By default the tasks share 10, and during training 4."""
+    film_failures: bool | None = flag(None, _SIMULATOR)
+    """Film each task's first failure too, by replaying its actions. By default unless n_videos is 0."""
+    max_episode_steps: int | None = flag(None, _SIMULATOR, min=1)
     """Cut each episode off after this many steps, unless the simulator's own limit is lower."""
 
 
@@ -86,9 +92,25 @@ class EvalEmaConfig(Section, prefix="ema."):
 
 
 @dataclass
+class HeldOutConfig(Section, prefix="dataset."):
+    """Where episodes are taken from if there is no simulator. By default the dataset of the training."""
+
+    repo_id: str | None = None
+    """The dataset's name on the Hub."""
+    root: str | None = None
+    """The dataset's folder."""
+    revision: str | None = None
+    """The Hub branch, tag or commit."""
+    episodes: list[int] | None = None
+    """Choose among these episodes alone."""
+    exclude_episodes: list[int] | None = None
+    """Leave these episodes out."""
+
+
+@dataclass
 class EvalRunConfig(Section, prefix=""):
     policy: PolicyConfig
-    env: EnvConfig
+    env: EnvConfig | None = None
     eval: EvalConfig = field(default_factory=EvalConfig)
     rename_map: dict[str, str] = field(default_factory=dict)
     """Names in the simulator -> names that the policy uses. They add to the checkpoint's."""
@@ -104,3 +126,15 @@ class EvalRunConfig(Section, prefix=""):
     """Let fp32 products use TF32, where the GPU has it."""
     accelerator: EvalAcceleratorConfig = field(default_factory=EvalAcceleratorConfig)
     ema: EvalEmaConfig = field(default_factory=EvalEmaConfig)
+    compare: list[str] = field(default_factory=list)
+    """More checkpoints to score on the same episodes, such as '[run_b, run_c]'. Every pair is tested."""
+    dataset: HeldOutConfig | None = None
+    require_held_out: bool = flag(True, _NO_SIMULATOR)
+    """Score only the dataset's episodes that the checkpoints say they weren't trained on."""
+    compared: tuple[PolicyConfig, ...] = hidden(())
+    """The settings of those in `compare`, if flags have changed them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.env is not None and self.dataset is not None:
+            raise UserError("--env.type and --dataset.* both say what to score the policy on. Leave one out.")

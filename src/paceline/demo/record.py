@@ -34,7 +34,7 @@ def record_demonstrations(
     pool = LocalPool(env) if simulator.in_process else ProcessPool(env, processes)
     with contextlib.closing(pool), _draft_of(root) as draft:
         (spec,) = pool.run([Call(0, "describe")])
-        keys = _recorded(spec)
+        keys = _recorded(spec, env)
 
         def attempts(task: int) -> Iterator[dict[str, Any] | None]:
             for first in itertools.count(0, processes):
@@ -50,10 +50,12 @@ def record_demonstrations(
     return root
 
 
-def _recorded(spec: SimulatorSpec) -> list[str]:
+def _recorded(spec: SimulatorSpec, env: EnvConfig) -> list[str]:
     """A policy reads all that its data has, and with the world's state at hand it wouldn't look at a camera."""
     has_camera = any(feature.type is FeatureType.VISUAL for feature in spec.features.values())
-    return [key for key in spec.features if key != ACTION and not (has_camera and key == ENV_STATE)]
+    return [
+        key for key in spec.features if key != ACTION and (env.obs_type or not has_camera or key != ENV_STATE)
+    ]
 
 
 def _successes(name: str, attempts: Iterator[dict[str, Any] | None], wanted: int) -> Iterator[dict[str, Any]]:

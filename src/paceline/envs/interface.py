@@ -27,6 +27,8 @@ class Task(NamedTuple):
     """The suite that eval_info.json counts it under. By default --env.type."""
     id: int | None = None
     """Its task_id there. By default its place among the simulator's tasks."""
+    start_states: int | None = None
+    """How many there are, if the suite fixes them. More episodes than that are refused."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class SimulatorSpec:
     """The keys of --env.kwargs that set a camera's height and width."""
     joints: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The names of each vector's numbers, for the datasets that are recorded here."""
+    video_stride: int = 1
+    """A video shows every n-th step, in real time still."""
+    version: str = ""
+    """Of the physics. A stopped evaluation goes on only with the same."""
 
 
 class EpisodeStart(NamedTuple):

@@ -27,6 +27,8 @@ class Episode:
     """None if the simulator has no notion of success."""
     fault: str | None = None
     """Why the episode was abandoned, if it was."""
+    actions: np.ndarray = field(default_factory=lambda: np.empty(0), compare=False, repr=False)
+    """(T, A), as they were carried out, so that it can be filmed afterwards."""
 
 
 class Player:
@@ -36,7 +38,8 @@ class Player:
         self._config = config
         self._simulator = open_simulator(config)
         self._spec = self._simulator.spec
-        self._videos = VideoWriter(config.fps or self._spec.video_fps or self._spec.fps or 30)
+        fps = config.fps or self._spec.video_fps or self._spec.fps or 30
+        self._videos = VideoWriter(fps / self._spec.video_stride)
 
     def describe(self) -> SimulatorSpec:
         return self._spec
@@ -63,12 +66,14 @@ class Player:
         limit = self._config.episode_length or task.episode_length
         self._length = min(limit, episode.max_steps or limit)
         self._episode, self._keys, self._depth = episode, keys, depth
+        self._chunks: list[np.ndarray] = []
         self._history = deque([self._simulator.observe(keys)] * depth, maxlen=depth)
         self._film()
         return episode.prompt, list(self._history)
 
     def advance(self, actions: np.ndarray) -> list[Observation] | Episode:
         episode = self._episode
+        self._chunks.append(actions)
         is_last = len(episode.rewards) + len(actions) >= self._length
         for remaining, action in zip(reversed(range(len(actions))), actions, strict=True):
             if not np.isfinite(action).all():
@@ -79,8 +84,10 @@ class Player:
             episode.rewards.append(reward)
             if success is not None:
                 episode.success = episode.success or success
-            self._film()
-            if done or len(episode.rewards) == self._length:
+            is_over = done or len(episode.rewards) == self._length
+            if is_over or len(episode.rewards) % self._spec.video_stride == 0:
+                self._film()
+            if is_over:
                 return self._end()
             if remaining < self._depth and not is_last:
                 self._history.append(self._simulator.observe(self._keys))
@@ -118,6 +125,7 @@ class Player:
             self._videos.add(self._episode.video, self._simulator.film())
 
     def _end(self) -> Episode:
+        self._episode.actions = np.concatenate(self._chunks)[: len(self._episode.rewards)]
         if self._episode.video is not None:
             self._videos.end_video()
         return self._episode

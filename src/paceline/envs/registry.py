@@ -26,6 +26,7 @@ _BUILT_IN_SETTINGS = {
     "demo": ("task", "kwargs"),
     "gym": ("task", "kwargs"),
 }
+SUITES = ("metaworld", "libero")
 
 
 def simulator_names() -> list[str]:

@@ -39,6 +39,8 @@ class MetricSums:
     """The same, for standing still."""
     error_count: int = 0
     examples: list[dict[str, Any]] = field(default_factory=list)
+    by_sample: list[tuple[range, np.ndarray, np.ndarray]] = field(default_factory=list)
+    """Of each batch: its positions, and each sample's share of `error_sums` and of `error_count`."""
 
     def __add__(self, other: "MetricSums") -> "MetricSums":
         return MetricSums(
@@ -48,6 +50,7 @@ class MetricSums:
             self.still_sums + other.still_sums,
             self.error_count + other.error_count,
             self.examples + other.examples,
+            self.by_sample + other.by_sample,
         )
 
     def joint_errors(self) -> list[list[float]]:
@@ -107,8 +110,10 @@ def score_batch(
     # The error counts the actions that a robot would carry out; the examples show the whole chunk.
     executed = valid & (torch.arange(valid.shape[1]) < policy.config.n_action_steps)
     predicted = predicted[:, : valid.shape[1]]
+    errors = (predicted - demonstrated).abs()
     return losses + MetricSums(
-        error_sums=(predicted - demonstrated)[executed].abs().sum(0).numpy(),
+        error_sums=errors[executed].sum(0).numpy(),
+        by_sample=[(positions, errors.where(executed[..., None], 0).sum(1).numpy(), executed.sum(1).numpy())],
         still_sums=(torch.from_numpy(still)[:, None] - demonstrated)[executed].abs().sum(0).numpy(),
         error_count=int(executed.sum()),
         examples=[

@@ -34,6 +34,32 @@ def eval_info(episodes: Sequence[Episode], tasks: Sequence[Task], seconds: float
     }
 
 
+def table_lines(info: dict[str, Any]) -> list[str]:
+    """The success in each task and in each suite, where there is more than one of them."""
+    tasks, rows = info["per_task"], []
+    for suite, summary in info["per_group"].items():
+        own = [task for task in tasks if task["task_group"] == suite]
+        rows += [
+            ("Task", task, f"{task['task_id']} {task['task']}" if own[1:] else task["task"]) for task in own
+        ]
+        rows += [("Suite", summary, suite)] * (1 < len(own) < len(tasks))
+    if len(tasks) == 1 or not info["overall"]["reports_success"]:
+        return []
+    width = len(str(info["overall"]["n_episodes"]))
+    return [
+        "{:11}{pc_success:5.1f}% ({:5.1f} to {:5.1f})  {n_success:{w}} of {n_episodes:<{w}}  {}".format(
+            kind, *scores["pc_success_ci95"], name, w=width, **scores
+        )
+        for kind, scores, name in rows
+    ]
+
+
+def success_line(overall: dict[str, Any]) -> str:
+    return "Success    {pc_success:.1f}% (95% interval {pc_success_low:.1f} to {pc_success_high:.1f})".format(
+        **overall
+    )
+
+
 def _task_info(task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
     rows = [
         {
@@ -55,7 +81,9 @@ def _task_info(task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
         "per_episode": rows,
     }
     names = {"task_group": task.group, "task_id": task.id, "task": task.name}
-    return names | {"metrics": metrics | _videos(episodes)} | _counts(episodes)
+    failures = (str(each.video) for each in episodes if each.video and each.success is False)
+    failure = {"failure_video": next(failures, None)}
+    return names | {"metrics": metrics | _videos(episodes)} | _counts(episodes) | failure
 
 
 def _summary(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from paceline.inference.interface import Predictor, Situation
 from paceline.inference.translation import Translator
 
 _MAX_PROCESSES = 16
+_REPLAYED_AT_ONCE = 25  # steps, between which a stop request is heard
 
 
 def policy_width(config: PolicyConfig, device: torch.device) -> int:
@@ -94,7 +95,7 @@ class Simulators:
         predictor: Predictor,
         episodes: Sequence[Episode],
         translator: Translator,
-        on_finish: Callable[[], None] = lambda: None,
+        on_finish: Callable[[Episode], None] = lambda episode: None,
         check: Check = lambda: None,
     ) -> list[Episode]:
         """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
@@ -124,12 +125,30 @@ class Simulators:
                     if isinstance(result, Episode):
                         del running[call.slot]
                         finished.append(result)
-                        on_finish()
+                        on_finish(result)
                     else:
                         running[call.slot].history = result
                         running[call.slot].step += len(call.arguments[0])
         self._pool.run([Call(slot, "flush") for slot in slots], check)
         return sorted(finished, key=lambda episode: episode.start)
+
+    def replay(self, episodes: Sequence[Episode], check: Check = lambda: None) -> list[Episode]:
+        """Finished episodes played again by their actions, into their videos. That needs no policy."""
+        replayed: list[Episode] = []
+        for first in range(0, len(episodes), self._processes):
+            running = dict(enumerate(episodes[first : first + self._processes]))
+            fresh = [Episode(e.start, e.video, max_steps=len(e.actions)) for e in running.values()]
+            self._pool.run([Call(slot, "start", (each, [], 1)) for slot, each in enumerate(fresh)], check)
+            steps = slice(0, _REPLAYED_AT_ONCE)
+            while running:
+                calls = [Call(slot, "advance", (each.actions[steps],)) for slot, each in running.items()]
+                for call, result in zip(calls, self._pool.run(calls, check), strict=True):
+                    if isinstance(result, Episode):
+                        del running[call.slot]
+                        replayed.append(result)
+                steps = slice(steps.stop, steps.stop + _REPLAYED_AT_ONCE)
+            self._pool.run([Call(slot, "flush") for slot in range(len(fresh))], check)
+        return replayed
 
     def close(self) -> None:
         self._pool.close()

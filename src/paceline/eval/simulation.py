@@ -10,23 +10,30 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from paceline.checkpoint.run_folder import rollouts_folder, write_json
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
+from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 from paceline.distributed.shared_work import ScoringAbandoned, Stopping, on_all_ranks
 from paceline.distributed.world import World
 from paceline.envs.interface import EpisodeStart
 from paceline.envs.opengl import render_on
 from paceline.envs.player import Episode
+from paceline.envs.pool import Check
 from paceline.errors import UserError
+from paceline.eval.journal import Journal, fingerprint
 from paceline.eval.matching import compare_frame_rates, match_features, without_unused_inputs
-from paceline.eval.results import eval_info
+from paceline.eval.results import eval_info, success_line, table_lines
 from paceline.eval.rollout import Simulators
+from paceline.formatting import counted
 from paceline.inference.interface import Predictor
+from paceline.inference.translation import Translator
 from paceline.robot import Robot
+from paceline.tracking.console import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +45,8 @@ _LOGGED = (
     "avg_sum_reward",
     "n_episodes",
 )
+_BESIDE_THE_EPISODES = ("policy", "compare", "eval", "seed", "nproc", "output_dir", "job_name")
+"""Settings that leave an episode as it is, or that are told apart in another way."""
 _VIDEOS_IN_TRAINING, _VIDEOS_IN_EVAL = 4, 10
 CHOOSING_SEED = 1_000_000_000
 """Training's first episode. It is the same for every run, and far from those that `paceline eval` reports."""
@@ -66,75 +75,173 @@ class Simulation:
             for place, task in enumerate(self.spec.tasks)
         ]
         try:
-            # A run's own map is part of its robot.
-            first_seed, typed = CHOOSING_SEED, {}
-            if isinstance(config, EvalRunConfig):
-                first_seed, typed = config.seed, config.rename_map
-                policy_config = without_unused_inputs(policy_config, self.spec.features, robot, typed)
-            self._translator = match_features(policy_config, config.env, self.spec, robot, typed)
+            self.policy_config, self._translator = self.fit(policy_config, robot)
             compare_frame_rates(robot, config.env, self.spec.fps)
-            self.policy_config = policy_config
-            self._prompt = self._fallback_prompt(policy_config, tasks)
-            self._n_videos = self._count_videos()
-            self.starts = [
-                EpisodeStart(first_seed + number, task, number, isinstance(config, TrainConfig))
-                for task in range(len(self._tasks))
-                for number in range(config.eval.n_episodes)
-            ]
-            self._simulators.rehearse(self._translator, self.starts[0], self._n_videos > 0)
+            self._prompt = self._fallback_prompt(self.policy_config, tasks)
+            self._n_videos, self._films_failures = self._choose_videos()
+            self.starts = self._plan_episodes()
+            films = self._n_videos > 0 or self._films_failures
+            self._simulators.rehearse(self._translator, self.starts[0], films)
         except BaseException:
             self.close()
             raise
 
+    @property
+    def breakdown(self) -> dict[str, str | int]:
+        """The metrics of single suites and tasks, each with its suite's name or its task's place."""
+        tasks = self._tasks if len(self._tasks) > 1 else []
+        sizes = Counter(task.group for task in tasks)
+        suites: dict[str, str | int] = {f"eval/pc_success/{suite}": str(suite) for suite in sizes}
+        return suites | {
+            f"eval/pc_success/{task.group}/{task.name}": place
+            for place, task in enumerate(tasks)
+            if sizes[task.group] > 1
+        }
+
     def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
-        overall = self.play(predictor, rollouts_folder(run_dir, step), stopping=stopping)["overall"]
-        return {f"eval/{name}": overall[name] for name in _LOGGED}
+        folder = rollouts_folder(run_dir, step)
+        journal = self.journal(predictor, folder)
+        info = self.play(predictor, folder, journal, stopping=stopping)
+        journal.discard()
+        if lines := table_lines(info):
+            logger.info("\n".join([*lines, success_line(info["overall"])]))
+        parts = dict(enumerate(info["per_task"])) | info["per_group"]
+        scores = {f"eval/{name}": info["overall"][name] for name in _LOGGED}
+        return scores | {name: parts[part]["pc_success"] for name, part in self.breakdown.items()}
+
+    def journal(self, predictor: Predictor, folder: Path, earlier: Path | None = None) -> Journal:
+        """That of this policy in this simulator. Whatever isn't known to leave an episode alone tells it apart."""
+        config = encode(self._config)
+        if isinstance(self._config, TrainConfig):
+            config = {name: config[name] for name in ("env", "tf32")}
+        settings = {name: value for name, value in config.items() if name not in _BESIDE_THE_EPISODES}
+        settings |= {"limit": self._config.eval.max_episode_steps, "prompt": self._prompt}
+        settings |= {"spec": self.spec, "reading": [self._translator.origins, self._translator.action]}
+        with self._world.patient():
+            return Journal(folder, self._world.from_main(partial(fingerprint, predictor, settings)), earlier)
 
     def play(
         self,
         predictor: Predictor,
         folder: Path,
-        on_finish: Callable[[], None] = lambda: None,
+        journal: Journal | None = None,
+        show_progress: bool = False,
         stopping: Stopping = lambda: False,
     ) -> dict[str, Any]:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
+        world, limit = self._world, self._config.eval.max_episode_steps
         predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
         started = time.monotonic()
+        # Each rank's, since machines may not share a disk.
+        episodes = {each.start: each for each in chain(*world.gather(journal.read() if journal else []))}
+        pending = [start for start in self.starts if start not in episodes]
+        if (kept := len(self.starts) - len(pending)) > 0:
+            logger.info("Resuming   %d of %d episodes are done", kept, len(self.starts))
         own = [
-            Episode(start, self._video(folder, start), self._prompt, self._config.eval.max_episode_steps)
-            for start in self.starts[self._world.rank :: self._world.size]
+            Episode(
+                start,
+                self._video(folder, start) if start.number < self._n_videos else None,
+                self._prompt,
+                limit,
+            )
+            for start in pending[world.rank :: world.size]
         ]
-        work = partial(self._simulators.play, predictor, own, self._translator, on_finish)
+        with progress_bar(0, len(own), show_progress and world.is_main, unit="episode") as advance:
+
+            def on_finish(episode: Episode) -> None:
+                if journal:
+                    journal.add(episode)
+                advance()
+
+            work = partial(self._simulators.play, predictor, own, self._translator, on_finish)
+            episodes |= {each.start: each for each in self._on_all_ranks(work, own, stopping)}
+        ordered = [episodes[start] for start in self.starts]
+        seconds = time.monotonic() - started
+        self._film_the_rest(ordered, folder, stopping)
+        for fault, count in Counter(episode.fault for episode in ordered if episode.fault).items():
+            logger.warning("%d of %d episodes count as failures because %s.", count, len(ordered), fault)
+        if all(episode.success is None for episode in ordered):
+            logger.warning("The simulator never reports is_success, so only its rewards mean anything.")
+
+        def write() -> dict[str, Any]:
+            info = eval_info(ordered, self._tasks, seconds)
+            write_json(folder / "eval_info.json", info)
+            filmed = {episode.video for episode in ordered}
+            for earlier in set(folder.glob("videos/**/eval_episode_*.mp4")) - filmed:
+                earlier.unlink()
+            return info
+
+        return world.from_main(write)
+
+    def fit(self, policy_config: PolicyConfig, robot: Robot) -> tuple[PolicyConfig, Translator]:
+        """Refuses a policy that can't play here."""
+        typed = {}  # a run's own map is part of its robot
+        if isinstance(self._config, EvalRunConfig):
+            typed = self._config.rename_map
+            policy_config = without_unused_inputs(policy_config, self.spec.features, robot, typed)
+        return policy_config, match_features(policy_config, self._env, self.spec, robot, typed)
+
+    def close(self) -> None:
+        self._simulators.close()
+
+    def _on_all_ranks(
+        self, work: Callable[[Check], list[Episode]], own: Sequence[Episode], stopping: Stopping
+    ) -> list[Episode]:
         try:
-            shares = on_all_ranks(self._world, work, stopping)
+            return [*chain(*on_all_ranks(self._world, work, stopping))]
         except ScoringAbandoned:
             self.close()  # first, since a simulator may still be filming
             for video in filter(None, (episode.video for episode in own)):
                 video.unlink(missing_ok=True)
             raise
-        episodes = sorted(chain(*shares), key=lambda episode: (episode.start.task, episode.start.number))
-        for fault, count in Counter(episode.fault for episode in episodes if episode.fault).items():
-            logger.warning("%d of %d episodes count as failures because %s.", count, len(episodes), fault)
-        if all(episode.success is None for episode in episodes):
-            logger.warning("The simulator never reports is_success, so only its rewards mean anything.")
 
-        def write() -> dict[str, Any]:
-            info = eval_info(episodes, self._tasks, time.monotonic() - started)
-            write_json(folder / "eval_info.json", info)
-            filmed = {episode.video for episode in episodes}
-            for earlier in set(folder.glob("videos/**/eval_episode_*.mp4")) - filmed:
-                earlier.unlink()
-            return info
+    def _film_the_rest(self, episodes: Sequence[Episode], folder: Path, stopping: Stopping) -> None:
+        """Each task's first failure, and what was played before a stop."""
+        failures = {each.start.task: each for each in reversed(episodes) if each.success is False}
+        wanted = {
+            each.start: each
+            for each in episodes
+            if each.video is None
+            and (
+                each.start.number < self._n_videos
+                or (self._films_failures and failures.get(each.start.task) is each)
+            )
+        }
+        if not wanted:
+            return
+        logger.info("Replaying  %s to film", counted(len(wanted), "episode"))
+        for start, episode in wanted.items():
+            episode.video = self._video(folder, start)
+        own = [*wanted.values()][self._world.rank :: self._world.size]
+        for replayed in self._on_all_ranks(partial(self._simulators.replay, own), own, stopping):
+            episode = wanted[replayed.start]
+            has_same_end = (replayed.success, len(replayed.rewards)) == (
+                episode.success,
+                len(episode.rewards),
+            )
+            if not (has_same_end and np.allclose(replayed.rewards, episode.rewards, equal_nan=True)):
+                logger.warning("%s is left out: the same actions gave another episode.", episode.video)
+                episode.video = None
 
-        return self._world.from_main(write)
-
-    def close(self) -> None:
-        self._simulators.close()
-
-    def _video(self, folder: Path, start: EpisodeStart) -> Path | None:
+    def _video(self, folder: Path, start: EpisodeStart) -> Path:
         task = self._tasks[start.task]
         videos = folder / "videos" / (f"{task.group}_{task.id}" if len(self._tasks) > 1 else "")
-        return videos / f"eval_episode_{start.number}.mp4" if start.number < self._n_videos else None
+        return videos / f"eval_episode_{start.number}.mp4"
+
+    def _plan_episodes(self) -> list[EpisodeStart]:
+        in_training, count = isinstance(self._config, TrainConfig), self._config.eval.n_episodes
+        first_seed = CHOOSING_SEED if in_training else self._config.seed
+        for task in self._tasks if self._env.init_states or not in_training else ():
+            if count > (task.start_states or count):
+                raise UserError(
+                    f"{task.name} has {task.start_states} start states, and --eval.n_episodes={count} would count "
+                    "some twice. Lower it, or place the objects by the seed: --env.init_states=false."
+                )
+        return [
+            EpisodeStart(first_seed + number, task, number, in_training)
+            for task in range(len(self._tasks))
+            for number in range(count)
+        ]
 
     def _fallback_prompt(self, policy_config: PolicyConfig, tasks: Sequence[str]) -> str:
         if len(tasks) == 1:
@@ -151,13 +258,14 @@ class Simulation:
             )
         return ""
 
-    def _count_videos(self) -> int:
-        asked = self._config.eval.n_videos
+    def _choose_videos(self) -> tuple[int, bool]:
+        """How many first episodes of each task are filmed, and whether its first failure is."""
+        asked, failures = self._config.eval.n_videos, self._config.eval.film_failures
         if self.spec.can_film:
-            default = _VIDEOS_IN_TRAINING if isinstance(self._config, TrainConfig) else _VIDEOS_IN_EVAL
-            return default if asked is None else asked
-        if asked:
-            raise UserError(
-                f"{self._env.task or self._env.type} has no render mode rgb_array. Use --eval.n_videos=0."
-            )
-        return 0
+            total = _VIDEOS_IN_TRAINING if isinstance(self._config, TrainConfig) else _VIDEOS_IN_EVAL
+            count = total // len(self._tasks) if asked is None else asked
+            return count, asked != 0 if failures is None else failures
+        if asked or failures:
+            remedy = "--eval.n_videos=0" if asked else "--eval.film_failures=false"
+            raise UserError(f"{self._env.task or self._env.type} has no render mode rgb_array. Use {remedy}.")
+        return 0, False

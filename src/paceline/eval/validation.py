@@ -31,14 +31,19 @@ _SURVEYED_ROWS, _SURVEYED_ITEMS, _SURVEY_BATCHES = 100_000, 1024, 32
 
 class Validation:
     def __init__(
-        self, config: TrainConfig, world: World, policy_config: PolicyConfig, dataset: Dataset
+        self,
+        config: TrainConfig,
+        world: World,
+        policy_config: PolicyConfig,
+        dataset: Dataset,
+        windows: Windows | None = None,
     ) -> None:
-        """Scores `dataset.held_out`."""
+        """Scores `dataset.held_out`, by default in the policy's own `windows`."""
         held_out = dataset.held_out
         assert held_out is not None
         self._config, self._world, self._held_out = config, world, held_out
         self._dataset = dataset
-        self._joints, self._windows = held_out.names(ACTION), policy_config.windows()
+        self._joints, self._windows = held_out.names(ACTION), windows or policy_config.windows()
         self._samples = held_out.samples(self._windows)
         with world.patient():
             self._samples.prepare()
@@ -54,6 +59,27 @@ class Validation:
         return {"held_out": self._held_out.fingerprint, "n_samples": len(self._indices)}
 
     def score(self, predictor: Predictor, step: int, run_dir: Path, stopping: Stopping) -> dict[str, float]:
+        metrics, record, _ = self._score(predictor, stopping)
+        if record is not None:
+            self._world.from_main(
+                partial(write_json, validation_file(run_dir, step), {"step": step} | record)
+            )
+        return metrics
+
+    def score_by_episode(self, predictor: Predictor) -> tuple[dict[str, Any], dict[int, float]]:
+        """All the scores, and the action error of each held-out episode that has samples, by its place."""
+        metrics, record, totals = self._score(predictor, lambda: False)
+        positions, errors, counts = map(np.concatenate, zip(*totals.by_sample, strict=True))
+        episodes = self._samples.episodes_of(self._indices[positions])
+        by_episode = {
+            place: self._baseline.error(errors[episodes == place].sum(0) / counts[episodes == place].sum())
+            for place in np.unique(episodes).tolist()
+        }
+        return {"metrics": metrics, **(record or {})}, by_episode
+
+    def _score(
+        self, predictor: Predictor, stopping: Stopping
+    ) -> tuple[dict[str, float], dict[str, Any] | None, MetricSums]:
         policy, processor = predictor.policy, predictor.processor
         baseline = self._baseline if policy.predicts else None
         around, windows = self._around(self._held_out) if baseline else (None, self._windows)
@@ -80,11 +106,11 @@ class Validation:
 
         with contextlib.closing(batches):
             totals = sum(on_all_ranks(self._world, work, stopping), MetricSums())
+        record = None
         if baseline is not None:
             state = self._held_out.names(STATE) if STATE in self._windows.offsets else []
             errors, still = (dict(zip(self._joints, each, strict=True)) for each in totals.joint_errors())
             record = {
-                "step": step,
                 "n_samples": len(self._indices),
                 "joints": self._joints,
                 "action_error": errors,
@@ -93,8 +119,7 @@ class Validation:
                 "scales": baseline.scales.tolist(),
                 "examples": sorted(totals.examples, key=lambda example: example["index"]),
             }
-            self._world.from_main(partial(write_json, validation_file(run_dir, step), record))
-        return totals.metrics(policy.loss_terms(), self._joints, baseline)
+        return totals.metrics(policy.loss_terms(), self._joints, baseline), record, totals
 
     def close(self) -> None:
         self._samples.close()

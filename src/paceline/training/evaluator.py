@@ -70,6 +70,7 @@ class Evaluator:
             self._simulation = Simulation(config, world, config.policy, dataset.tasks, dataset.robot)
             stack.callback(self._simulation.close)
             self._metrics += [f"eval/{name}" for name in _ROLLOUT_METRICS]
+            self._metrics += self._simulation.breakdown
         if dataset.held_out is not None:
             self._validation = Validation(config, world, config.policy, dataset)
             stack.callback(self._validation.close)

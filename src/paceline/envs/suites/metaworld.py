@@ -23,6 +23,7 @@ _OBS_TYPES = {
     "pixels_agent_pos": (IMAGE, STATE),
     "environment_state_agent_pos": (ENV_STATE, STATE),
     "pixels": (IMAGE,),
+    "pixels_task": (IMAGE, STATE, ENV_STATE),
 }
 _STEPS, _SIZE, _RAW = 500, 480, 39
 # Over all fifty, so that a policy can be scored on any part of the tasks that it learnt.
@@ -35,6 +36,7 @@ _JOINTS = {
 
 class MetaWorld(Simulator):
     def __init__(self, config: EnvConfig) -> None:
+        import mujoco
         from gymnasium.envs.mujoco.mujoco_rendering import OffScreenViewer
         from metaworld import env_dict
 
@@ -46,15 +48,23 @@ class MetaWorld(Simulator):
         self._classes = env_dict.ALL_V3_ENVIRONMENTS
         self._fast_render = options(config, fast_render=False)["fast_render"]
         self._size = config.observation_height or _SIZE, config.observation_width or _SIZE
+        self._shown = 0 if config.obs_type == "pixels_task" else _RAW
         features = {
             IMAGE: camera(*self._size),
             STATE: Feature(FeatureType.STATE, (4,)),
-            ENV_STATE: Feature(FeatureType.ENV, (_RAW + len(_ONE_HOT),)),
+            ENV_STATE: Feature(FeatureType.ENV, (self._shown + len(_ONE_HOT),)),
             ACTION: Feature(FeatureType.ACTION, (4,)),
         }
         groups = BY_DIFFICULTY | {"MT10": env_dict.MT10_V3, "MT50": env_dict.MT50_V3}
         tasks = _tasks(config, {name: list(members) for name, members in groups.items()})
-        self.spec = SimulatorSpec(tasks, offered(features, config, _OBS_TYPES), fps=80, joints=_JOINTS)
+        self.spec = SimulatorSpec(
+            tasks,
+            offered(features, config, _OBS_TYPES),
+            fps=80,
+            joints=_JOINTS,
+            video_stride=4,
+            version=mujoco.__version__,
+        )
         self.env: Any = None
         self._name = ""
         self._frame: np.ndarray | None = None
@@ -74,7 +84,7 @@ class MetaWorld(Simulator):
 
     def observe(self, keys: Collection[str]) -> Observation:
         which = np.arange(len(_ONE_HOT)) == _ONE_HOT.index(self._name)
-        vectors = {STATE: self._raw[:4], ENV_STATE: np.concatenate([self._raw, which])}
+        vectors = {STATE: self._raw[:4], ENV_STATE: np.concatenate([self._raw[: self._shown], which])}
         return {key: self.film() if key == IMAGE else vectors[key].astype(np.float32) for key in keys}
 
     def film(self) -> np.ndarray:
