@@ -51,7 +51,7 @@ CASES = {
 }
 
 
-def write_checkpoint(name: str, folder: str) -> None:
+def write_checkpoint(case: Case, folder: str | Path) -> None:
     import numpy as np
     import torch
 
@@ -60,7 +60,6 @@ def write_checkpoint(name: str, folder: str) -> None:
     from paceline.features import ACTION, STATE, Feature, FeatureType
     from paceline.policies.features import bind_features
 
-    case = CASES[name]
     features = {
         STATE: Feature(FeatureType.STATE, (case.joints,)),
         case.camera: Feature(FeatureType.VISUAL, case.image),
@@ -132,8 +131,7 @@ def main() -> None:
     print_hardware()
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as checkpoint:
-            script = "import sys; from benchmarks.evaluation import write_checkpoint as w; w(*sys.argv[1:])"
-            run("paceline", "-c", script, name, checkpoint)
+            write_checkpoint(CASES[name], checkpoint)
             for videos in [arguments.videos] if arguments.videos else ["off", "default"]:
                 compare(name, checkpoint, videos == "default", arguments.rounds, arguments.steps)
 

@@ -70,13 +70,13 @@ class Processor:
 
     def actions(self, chunk: Tensor, raw_batch: Batch) -> Tensor:
         """The actions that a policy predicted for `raw_batch`, in the robot's units."""
-        config, scaling = self.config, self._scalings[ACTION]
+        config = self.config
         if chunk.shape[2:] != (config.action_dim,) or chunk.shape[1] < config.n_action_steps:
             raise UserError(
                 f"predict returns the shape {tuple(chunk.shape)}. Return (batch, T, {config.action_dim}), "
                 f"with T at least n_action_steps={config.n_action_steps}."
             )
-        actions = chunk if scaling is None else (chunk - scaling.offset) * scaling.unit + scaling.origin
+        actions = self.unnormalize(ACTION, chunk)
         return actions if self._relative is None else actions + self._origin(raw_batch)
 
     def _origin(self, raw_batch: Batch) -> Tensor:
@@ -94,6 +94,10 @@ class Processor:
             return value
         value.sub_(scaling.origin).div_(scaling.unit)
         return value.add_(scaling.offset) if scaling.offset else value
+
+    def unnormalize(self, key: str, value: Tensor) -> Tensor:
+        scaling = self._scalings[key]
+        return value if scaling is None else (value - scaling.offset) * scaling.unit + scaling.origin
 
 
 def _scaling(key: str, feature: Feature, mode: str | None, stats: dict[str, np.ndarray]) -> _Scaling | None:
