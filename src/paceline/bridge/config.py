@@ -66,9 +66,10 @@ class BridgedConfig(PolicyConfig):
     def theirs(self) -> Any:
         """The same settings, as LeRobot's config."""
         import draccus
-        import torch
 
-        values = encode(self) | {"device": self.device or ("cuda" if torch.cuda.is_available() else "cpu")}
+        from paceline.device.selection import default_device  # which imports torch
+
+        values = encode(self) | {"device": self.device or default_device()}
         values["trust_remote_code"] = self.trusted
         given = {each.name for each in dataclasses.fields(self.lerobot_class) if each.init}
         given -= {name for name in ("input_features", "output_features") if not values[name]}

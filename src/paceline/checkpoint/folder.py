@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paceline.checkpoint.checksums import CHECKSUMS, checksum
 from paceline.checkpoint.paths import LINKS, copied_step, step_folders
+from paceline.disk import flush
 
 _UNFINISHED = ".unfinished-"
 
@@ -112,6 +113,6 @@ def set_aside(path: Path, reason: str) -> Path:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        flush(descriptor)
     finally:
         os.close(descriptor)

@@ -97,10 +97,10 @@ def save_pretrained(
 
 
 def write_all_but_weights(folder: Path, config: PolicyConfig, stats: Stats, **more_fields: Any) -> None:
-    import torch
+    from paceline.device.selection import default_device  # which imports torch
 
     folder.mkdir(parents=True, exist_ok=True)
-    config = replace(config, device=config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    config = replace(config, device=config.device or default_device())
     fields = write_policy_fields(config) | more_fields
     if "pretrained_backbone_weights" in fields:
         fields["pretrained_backbone_weights"] = None  # or LeRobot would download them, only to overwrite them

@@ -8,6 +8,7 @@ from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 
 _DTYPES = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LACK_FLOAT64 = ("mps",)
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,17 @@ class Precision:
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.name]
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self, keep_casts: bool = True) -> torch.autocast:
+        """With `keep_casts`, each weight's rounded copy stays in memory until the end."""
         mixed = self.name != "no"
-        return torch.autocast(self.device_type, dtype=self.dtype if mixed else None, enabled=mixed)
+        return torch.autocast(self.device_type, self.dtype if mixed else None, mixed, keep_casts)
 
     def __str__(self) -> str:
         return f"{'fp32' if self.name == 'no' else self.name} ({self.origin})"
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in _LACK_FLOAT64 else torch.float64
 
 
 def resolve_precision(

@@ -12,13 +12,32 @@ from paceline.formatting import counted
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def take_device(requested: str | None, local_rank: int = 0, local_size: int = 1) -> torch.device:
-    kind, _, index = (requested or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
-    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
-        raise UserError(f"--policy.device={requested} is not supported. Use cuda, cuda:N or cpu.")
+def default_device(ranks: int = 1) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if ranks == 1 and torch.backends.mps.is_available() else "cpu"
+
+
+def take_device(
+    requested: str | None, local_rank: int = 0, local_size: int = 1, ranks: int = 1
+) -> torch.device:
+    kind, _, index = (requested or default_device(ranks)).partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (index and not index.isdigit()):
+        raise UserError(f"--policy.device={requested} is not supported. Use mps, cuda, cuda:N or cpu.")
     if kind == "cpu":
         _keep_heap()
         return torch.device("cpu")
+    if kind == "mps":
+        if int(index or 0) or not torch.backends.mps.is_available():
+            raise UserError(
+                f"--policy.device={requested}, but PyTorch sees no such Apple GPU. Leave the flag out."
+            )
+        if ranks > 1:
+            raise UserError(
+                f"--policy.device={requested} takes one process, not {ranks}: PyTorch can't exchange its "
+                "tensors. Leave out --nproc, or use --policy.device=cpu."
+            )
+        return torch.device("mps", 0)
     count = torch.cuda.device_count()
     if int(index or 0) >= count:
         raise UserError(
@@ -34,6 +53,13 @@ def take_device(requested: str | None, local_rank: int = 0, local_size: int = 1)
     device = torch.device("cuda", int(index) if index else local_rank % count)
     torch.cuda.set_device(device)
     return device
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """The host's generator, and the device's own."""
+    torch.default_generator.manual_seed(seed)
+    if device.type in ("cuda", "mps"):
+        torch.get_device_module(device).manual_seed(seed)
 
 
 def tune_kernels(deterministic: bool, tf32: bool = True) -> None:

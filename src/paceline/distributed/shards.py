@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paceline.device.transfer import pinned_like
 from paceline.distributed.world import World
 
 # DTensors are told by their attributes, since importing the class takes a second.
@@ -58,11 +59,12 @@ def fill(world: World, tensors: Mapping[str, Tensor], source: Mapping[str, Tenso
 def copy_to_main(world: World, tensors: Mapping[str, Tensor], pinned: bool) -> dict[str, Tensor]:
     """Whole copies in rank 0's host memory; nothing elsewhere. Pinned copies arrive in the device's time."""
     copies = {}
+    places = pinned_like(tensors) if pinned and world.is_main else None
     for name, tensor in tensors.items():
         world.mark("a save")
         value = whole(tensor)
-        if world.is_main:
-            copies[name] = value.to(
-                "cpu", non_blocking=pinned, copy=True, memory_format=torch.contiguous_format
-            )
+        if places is not None:
+            copies[name] = places[name].copy_(value, non_blocking=True)
+        elif world.is_main:
+            copies[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
     return copies

@@ -117,7 +117,7 @@ def join_world(device: str | None = None, timeout_s: float = 600.0) -> Iterator[
 
 def _take_device_and_cores(placement: Placement, requested: str | None) -> torch.device:
     requested = requested or ("cpu" if flag_is_on("ACCELERATE_USE_CPU") else None)
-    device = take_device(requested, placement.local_rank, placement.local_size)
+    device = take_device(requested, placement.local_rank, placement.local_size, placement.size)
     share_cores(placement, device, pin=flag_is_on("ACCELERATE_CPU_AFFINITY"))
     return device
 

@@ -5,10 +5,10 @@ import logging
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from paceline.checkpoint.run_folder import refuse_foreign
 from paceline.config.train import TrainConfig
+from paceline.device.selection import default_device
 from paceline.distributed.world import join_world
 from paceline.features import Batch
 from paceline.formatting import counted
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 def dry_run(config: TrainConfig, inputs: UserInputs, folder: Path) -> None:
     """--nproc starts no ranks here. It is the number to plan for, on any number of machines."""
     # A cluster's login node, where the downloads happen, has no GPU.
-    device = config.policy.device if torch.cuda.is_available() else "cpu"
+    device = config.policy.device if default_device(config.nproc) != "cpu" else "cpu"
     with join_world(device, config.parallelism.timeout_s) as world, contextlib.ExitStack() as stack:
         context = RunContext(config, inputs, folder, world, stack, ranks=max(config.nproc, world.size))
         with world.patient():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.config.parallel import ProfilerConfig
+from paceline.device.precision import widest_float
 from paceline.distributed.world import World
 
 Totals = dict[str, list[float]]
@@ -31,8 +32,9 @@ class Meter:
     def add(self, values: Mapping[str, Tensor]) -> None:
         """Non-finite values are left out: their steps count as skipped."""
         # A user's module may make a metric on the host.
-        moved = [value.detach().to(self._world.device, non_blocking=True) for value in values.values()]
-        row = torch.stack([value.double().reshape(()) for value in moved])
+        device = self._world.device
+        moved = [value.detach().to(device, non_blocking=self._on_gpu) for value in values.values()]
+        row = torch.stack([value.to(widest_float(device)).reshape(()) for value in moved])
         entry = torch.stack([row.nan_to_num(0, 0, 0), row.isfinite()])
         names = tuple(values)
         self._sums[names] = self._sums[names] + entry if names in self._sums else entry

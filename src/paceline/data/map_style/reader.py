@@ -8,8 +8,11 @@ import contextlib
 import multiprocessing
 import os
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pickle import PicklingError
 from typing import Any
 
 import numpy as np
@@ -28,11 +31,18 @@ class ItemReader:
         self._datasets = datasets
         self._pool = None
         if workers:
-            # Forked, so nothing need pickle and no script is run again.
-            fork = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(workers, fork, _start_worker, (datasets, os.getpid()))
-            # Now, before the run's lock is taken, which the workers would inherit.
-            self._pool.submit(int).result()
+            # Forked, so nothing need pickle and no script is run again. But macOS's libraries crash in a fork.
+            start = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "fork")
+            self._pool = ProcessPoolExecutor(workers, start, _start_worker, (datasets, os.getpid()))
+            try:
+                # Now, before the run's lock is taken, which the workers would inherit.
+                self._pool.submit(int).result()
+            except (BrokenProcessPool, PicklingError, TypeError, AttributeError) as error:
+                raise UserError(
+                    f"The processes that read {type(datasets[0]).__name__} can't start ({error}). On a Mac the "
+                    'dataset must pickle, and the script must train under `if __name__ == "__main__":`. '
+                    "Or set num_workers=0."
+                ) from error
 
     def read(self, dataset: int, indices: Sequence[int], seeds: Sequence[int]) -> Any:
         """These items of the dataset with that number, stacked into a batch."""

@@ -48,6 +48,8 @@ def describe_policy(context: RunContext, policy: Policy) -> str:
 def _device(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if device.type == "mps":
+        return "Apple GPU (mps, untested)"
     return f"CPU with {counted(torch.get_num_threads(), 'thread')}"
 
 
