@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from paceline.config.train import TrainConfig
 from paceline.device.cuda_graphs import Graphed
 from paceline.device.precision import Precision
+from paceline.device.selection import seed_device
 from paceline.distributed.buffers import RunningStats, broadcast_buffers
 from paceline.distributed.layout import Layout
 from paceline.distributed.packed_gradients import Packed, set_mean_gradients, take_gradients
@@ -21,6 +22,7 @@ from paceline.errors import PacelineError
 from paceline.features import TASK
 from paceline.optim.clipping import GradientGuard
 from paceline.optim.ema import Ema
+from paceline.optim.master_weights import MasterWeights
 from paceline.optim.optimizer import Optimizer
 from paceline.optim.schedules import rate_factor
 from paceline.policies.interface import Policy
@@ -63,6 +65,11 @@ class TrainStep:
         self.running_stats = RunningStats(policy, world)
         self.meter = Meter(world, config.profiler)
         self._terms = policy.loss_terms()
+        # FSDP swaps the weights itself, and recomputation is there so that no rounded copy is kept.
+        casts = (
+            precision.name != "no" and config.policy.builtin and not (layout.uses_fsdp or layout.recompute)
+        )
+        self._rounded = MasterWeights(policy, precision.dtype).rounded if casts else contextlib.nullcontext
         self._graphed = Graphed(self._without_collectives, world.device) if layout.graphs else None
 
     def run(self, loader: BatchLoader) -> None:
@@ -125,7 +132,7 @@ class TrainStep:
 
     def _forward(self, loader: BatchLoader, micro: MicroBatch) -> Metrics:
         batch = loader.inputs(micro)
-        with self.precision.autocast():
+        with self._rounded(), self.precision.autocast(keep_casts=not self.layout.recompute):
             outputs = self.model(batch, micro.draws)
         means = {name: outputs[name] * micro.scales[name] for name in self._terms}
         loss = torch.stack([term.weight * means[name] for name, term in self._terms.items()]).sum()
@@ -184,9 +191,7 @@ class TrainStep:
     def _seed_dropout(self) -> None:
         # A hash, since the CPU's generator ignores all but 32 bits of its seed.
         seed = zlib.crc32(f"{self.config.seed}/{self.progress.step}/{self.world.rank}".encode())
-        torch.default_generator.manual_seed(seed)
+        seed_device(self.world.device, seed)
         # A user's own module may draw from these.
         random.seed(seed)
         np.random.seed(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
