@@ -50,6 +50,8 @@ class OptimizerConfig(Section, prefix="optimizer."):
     """Adam's decay rates."""
     eps: float | None = flag(None, min=0)
     """Adam's epsilon."""
+    moment_dtype: str | None = flag(None, choices=("float32", "bfloat16"))
+    """For adam and adamw: how the moments are stored. bfloat16 saves 4 bytes a weight, and needs betas up to 0.98."""
     momentum: float | None = flag(None, min=0)
     """For sgd and muon."""
     dampening: float | None = flag(

@@ -7,6 +7,7 @@ layout. Unscaling, clipping and the skipping of a step all happen inside the fus
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,15 @@ from torch.optim.sgd import sgd
 from paceline.config.optimizer import OptimizerConfig
 from paceline.distributed.shards import local, sum_over_shards
 from paceline.errors import UserError
+from paceline.optim.master_weights import cast_all, in_buckets
 from paceline.optim.muon import muon_update
 from paceline.optim.name_patterns import matching
 from paceline.policies.interface import Policy
 
 _SLOTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum",), "muon": ("momentum",)}
+_WIDENED_AT_ONCE = 2**26
+_IGNORE_DIVISOR_AND_SKIP = ("mps",)
+"""Devices whose fused kernels take these and do nothing with them, before pytorch#186360."""
 
 
 def _rates_by_name(policy: nn.Module, patterns: dict[str, float]) -> dict[str, float]:
@@ -50,6 +55,7 @@ class Optimizer:
         embeddings = {id(module.weight) for module in policy.modules() if isinstance(module, nn.Embedding)}
 
         self.state: dict[str, Tensor] = {}
+        zeros = partial(torch.zeros_like, dtype=getattr(torch, config.moment_dtype or "", None))
         grouped = policy.group_settings(config) if isinstance(policy, Policy) else {}
         groups: dict[tuple[str, float, float | None], list[str]] = defaultdict(list)
         for name, parameter in self.parameters.items():
@@ -61,7 +67,7 @@ class Optimizer:
             rate, decay = grouped.get(name, (config.lr or 0.0, config.weight_decay))
             groups[rule, rates.get(name, rate), decay].append(name)
             if rule != "sgd" or config.momentum:
-                self.state |= {f"{name}/{slot}": torch.zeros_like(parameter) for slot in _SLOTS[rule]}
+                self.state |= {f"{name}/{slot}": zeros(parameter) for slot in _SLOTS[rule]}
             if rule == "adam":
                 self.state[f"{name}/step"] = torch.zeros((), device=self.device)
         self._groups = [
@@ -84,12 +90,20 @@ class Optimizer:
     def step(self, rate_factor: float | Tensor, divisor: Tensor, skip: Tensor, is_first: bool) -> None:
         """Update with the gradients divided by `divisor`, unless `skip` is 1. Then drop the gradients."""
         common = {"fused": True, "grad_scale": divisor, "found_inf": skip, "maximize": False}
-        for rule, config, group in self._groups:
+        groups = self._groups
+        if self.device.type in _IGNORE_DIVISOR_AND_SKIP:
+            torch._foreach_div_(
+                [each.grad for each in self.parameters.values() if each.grad is not None], divisor
+            )
+            common |= {"grad_scale": None, "found_inf": None}
+            groups, divisor = [] if skip else groups, torch.ones_like(divisor)
+        for rule, config, group in groups:
             names = [name for name in group if self.parameters[name].grad is not None]
             rate = (config.lr or 0.0) * rate_factor
             fused = common | {"lr": rate, "weight_decay": config.weight_decay or 0.0}
             if rule == "adam":
-                self._adam(config, names, fused)
+                update = _adam_with_narrow_moments if config.moment_dtype else _adam
+                update(config, fused, *self._lists(names, "exp_avg", "exp_avg_sq", "step"))
             elif rule == "sgd":
                 self._sgd(config, names, fused, is_first)
             else:
@@ -98,24 +112,6 @@ class Optimizer:
                     muon_update(self.parameters[name], momentum, config, rate, divisor, skip)
         for parameter in self.parameters.values():
             parameter.grad = None
-
-    def _adam(self, config: OptimizerConfig, names: list[str], fused: dict[str, Any]) -> None:
-        assert config.betas is not None and config.eps is not None
-        weights, gradients, means, squares, steps = self._lists(names, "exp_avg", "exp_avg_sq", "step")
-        adam(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            decoupled_weight_decay=config.type != "adam",
-            amsgrad=False,
-            beta1=config.betas[0],
-            beta2=config.betas[1],
-            eps=config.eps,
-            **fused,
-        )
 
     def _sgd(self, config: OptimizerConfig, names: list[str], fused: dict[str, Any], is_first: bool) -> None:
         weights, gradients, *momenta = self._lists(names, *(["momentum"] if config.momentum else []))
@@ -136,3 +132,37 @@ class Optimizer:
         yield [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
         for slot in slots:
             yield [local(self.state[f"{name}/{slot}"]) for name in names]
+
+
+def _adam(config: OptimizerConfig, fused: dict[str, Any], *lists: list[Tensor]) -> None:
+    assert config.betas is not None and config.eps is not None
+    weights, gradients, means, squares, steps = lists
+    adam(
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        decoupled_weight_decay=config.type != "adam",
+        amsgrad=False,
+        beta1=config.betas[0],
+        beta2=config.betas[1],
+        eps=config.eps,
+        **fused,
+    )
+
+
+def _adam_with_narrow_moments(config: OptimizerConfig, fused: dict[str, Any], *lists: list[Tensor]) -> None:
+    """The same update in fp32, on a few moments at a time. They are rounded only to be stored."""
+    pieces = []
+    for *tensors, step in zip(*lists, strict=True):
+        count = -(-tensors[0].numel() // _WIDENED_AT_ONCE)
+        parts = list(zip(*(each.chunk(count) for each in tensors), strict=True)) if count > 1 else [tensors]
+        # Each piece counts the step, so only the first gets the real counter.
+        pieces += [((*part, step.clone() if n else step), part[0].numel()) for n, part in enumerate(parts)]
+    for bucket in in_buckets(pieces, _WIDENED_AT_ONCE):
+        weights, gradients, means, squares, steps = map(list, zip(*bucket, strict=True))
+        wide = cast_all(means + squares, torch.float32)
+        _adam(config, fused, weights, gradients, wide[: len(means)], wide[len(means) :], steps)
+        torch._foreach_copy_(means + squares, wide)

@@ -12,8 +12,8 @@ _ADAM = _ANY_OPTIMIZER | {"betas": (0.9, 0.999), "eps": 1e-8}
 
 # The fields that each type has, with their defaults. None has no default.
 _OPTIMIZERS: dict[str, dict[str, Any]] = {
-    "adam": _ADAM,
-    "adamw": _ADAM | {"weight_decay": 1e-2},
+    "adam": _ADAM | {"moment_dtype": None},
+    "adamw": _ADAM | {"weight_decay": 1e-2, "moment_dtype": None},
     "sgd": _ANY_OPTIMIZER | {"momentum": 0.0, "dampening": 0.0, "nesterov": False},
     "muon": _ADAM | {"weight_decay": 1e-2, "momentum": 0.95, "nesterov": True, "include_convolutions": None},
 }
@@ -29,7 +29,9 @@ _SCHEDULERS: dict[str, dict[str, Any]] = {
     "frozen_warmup_constant": {"num_warmup_steps": 2000, "freeze_steps": 1000}
     | {"decay_steps": 0, "cooldown_steps": 0},
 }
-_OPTIONAL = ("num_stable_steps", "include_convolutions")
+_OPTIONAL = ("num_stable_steps", "include_convolutions", "moment_dtype")
+# bfloat16 rounds away a change of under 0.4%, so a moment that decays as slowly would never shrink.
+_LARGEST_BF16_BETA = 0.98
 
 
 def resolve_optimization(
@@ -75,7 +77,19 @@ def resolve_optimization(
         and (not optimizer["momentum"] or optimizer["dampening"])
     ):
         raise UserError("--optimizer.nesterov needs --optimizer.momentum above 0, and no dampening.")
-    return OptimizerConfig(**optimizer), SchedulerConfig(**scheduler)
+    resolved = OptimizerConfig(**optimizer)
+    if resolved.moment_dtype == "float32":
+        resolved.moment_dtype = None  # the same run as without the flag
+    if resolved.moment_dtype and not suits_bf16_moments(resolved):
+        raise UserError(
+            f"--optimizer.moment_dtype=bfloat16 would round away the decay of betas {list(optimizer['betas'])}. "
+            f"Leave it out, or set both --optimizer.betas to {_LARGEST_BF16_BETA} or less."
+        )
+    return resolved, SchedulerConfig(**scheduler)
+
+
+def suits_bf16_moments(optimizer: OptimizerConfig) -> bool:
+    return optimizer.type in ("adam", "adamw") and max(optimizer.betas or [1]) <= _LARGEST_BF16_BETA
 
 
 def _given(section: OptimizerConfig | SchedulerConfig) -> dict[str, Any]:

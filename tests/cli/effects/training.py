@@ -150,6 +150,10 @@ OPTIMIZATION = [
     ),
     *table(f"{ACT} --steps=2", ("--optimizer.betas=[0.1,0.2]", distance)),
     *table(
+        f"{ACT} --steps=2 --optimizer.betas=[0.9,0.95]",
+        ("--optimizer.moment_dtype=bfloat16", lambda run: run.update().tolist()),
+    ),
+    *table(
         f"{ACT} --optimizer.lr=1 --optimizer.weight_decay=0 --optimizer.grad_clip_norm=0",
         ("--optimizer.type=sgd", gradients, near(1)),
         ("--optimizer.eps=1e4", gradients, near(1e-4)),

@@ -183,6 +183,7 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
         "--policy.use_relative_actions": is_relative(config.policy)
         and "use_relative_actions" in adapter_for(config.policy.type).step_fields,
         "--optimizer.freeze": optimizer.freeze,
+        "--optimizer.moment_dtype": optimizer.moment_dtype,
         "rates by parameter beside these optimizer settings": (_rates(optimizer) or has_groups)
         and not has_preset,
     }

@@ -6,12 +6,15 @@ import sys
 import torch
 
 from paceline.errors import UserError
+from paceline.optim.presets import suits_bf16_moments
 from paceline.training.context import RunContext
 
 
 def peak_memory_gb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() / 1e9  # it keeps what it once needed
     return (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     )
@@ -36,9 +39,14 @@ def out_of_memory(context: RunContext) -> UserError:
     smaller = next((size for size in range(batching.size // 2, 0, -1) if batching.size % size == 0), 0)
     accumulation = batching.accumulation * batching.size // max(1, smaller)
     split = f"--batch_size={smaller} --accelerator.gradient_accumulation.steps={accumulation}"
+    optimizer, recompute = context.config.optimizer, "--accelerator.activation_checkpointing.mode=full"
+    halve_moments = f"--optimizer.moment_dtype=bfloat16{'' if layout.recompute else f' {recompute}'}"
     remedies = {
+        f"{halve_moments}  (fits all of pi0 or pi0.5 in 48 GB)": context.config.policy.large
+        and suits_bf16_moments(optimizer)
+        and not optimizer.moment_dtype,
         f"{split}  (keeps the global batch of {batching.total})": smaller,
-        "--accelerator.activation_checkpointing.mode=full  (recomputes activations)": not layout.recompute,
+        f"{recompute}  (recomputes activations)": not layout.recompute,
         "--parallelism.dp_shard=-1  (splits weights and optimizer over all ranks)": layout.replicas > 1,
         "--accelerator.fsdp.reshard_after_forward=true  (frees weights sooner)": not layout.reshard_after_forward,
         "--accelerator.mixed_precision=bf16  (halves the activations)": context.precision.name == "no",
