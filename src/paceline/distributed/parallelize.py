@@ -1,6 +1,7 @@
 """A single-device policy becomes a parallel one, from outside and in a fixed order."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -15,11 +16,15 @@ from paceline.device.precision import Precision
 from paceline.distributed.layout import Layout
 from paceline.distributed.world import NEVER, World
 from paceline.errors import UserError
+from paceline.policies.flow.blocks import flash_agrees
+from paceline.policies.flow.two_streams import TwoStreams
 from paceline.policies.interface import Policy
 from paceline.policies.resnet.model import ConvNorm
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+logger = logging.getLogger(__name__)
 
 
 def parallelize(policy: Policy, layout: Layout, precision: Precision, world: World) -> nn.Module:
@@ -37,6 +42,8 @@ def parallelize(policy: Policy, layout: Layout, precision: Precision, world: Wor
         module.to(world.device)  # FSDP offloads only what it shards
     if world.device.type == "cuda" and policy.config.capabilities.channels_last and not layout.uses_fsdp:
         store_channels_last(policy)
+    if world.device.type == "cuda" and precision.name != "no":
+        use_flash_attention(policy, world.device, precision.dtype)
     if layout.uses_fsdp or layout.graphs or world.size == 1:
         return policy
     # Newer torch deprecates broadcast_buffers, for an argument that 2.11 lacks.
@@ -79,6 +86,14 @@ def store_channels_last(policy: Policy) -> None:
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
 
+def use_flash_attention(policy: Policy, device: torch.device, dtype: torch.dtype) -> None:
+    for module in policy.modules():
+        if isinstance(module, TwoStreams):
+            module.flash = flash_agrees(module.shape, device, dtype)
+            if not module.flash:
+                logger.info("FlashAttention is missing or wrong on this GPU, so attention uses a mask.")
+
+
 def recomputed(forward: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
@@ -118,6 +133,8 @@ def sharded_units(policy: Policy) -> list[nn.Module]:
 def _shard(policy: Policy, layout: Layout, precision: Precision, world: World) -> None:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+    if world.device.type == "mps":
+        raise UserError("A Mac's GPU shares the host's memory. Leave out --accelerator.fsdp.cpu_offload.")
     on_gpu = world.device.type == "cuda"
     shard = partial(
         fully_shard,

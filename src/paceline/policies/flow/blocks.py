@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from paceline.policies.flow.flash import Packing, attend_packed, pack
+
 ROPE_BASE = 10_000  # also for SmolVLA, which ignores the base in its backbone's config
 
 
@@ -31,15 +33,19 @@ class Span(NamedTuple):
     sin: Tensor
     visible: Tensor  # (B, 1, 1 or T × heads / kv_heads, S)
     needed: Tensor | None = None  # (B, T): the tokens whose output matters, if not all
+    packing: Packing | None = None  # `visible` once more, for FlashAttention
 
 
-def make_span(shape: BlockShape, positions: Tensor, visible: Tensor) -> Span:
+def make_span(shape: BlockShape, positions: Tensor, visible: Tensor, flash: bool = False) -> Span:
     """From positions (B, T), and a boolean mask (B, T, S), or (B, 1, S) where all tokens see the same."""
     exponents = torch.arange(0, shape.head_dim, 2, device=positions.device) / shape.head_dim
     angles = positions[:, :, None, None] / ROPE_BASE**exponents
+    # For one query, the kernel has a shortcut that takes no empty sequence.
+    packs = flash and visible.shape[1] == 1 < positions.shape[1]
+    packing = pack(visible[:, 0], positions.shape[1]) if packs else None
     if visible.shape[1] > 1:
         visible = visible.repeat_interleave(shape.heads // shape.kv_heads, dim=1)
-    return Span(angles.cos(), angles.sin(), visible[:, None])
+    return Span(angles.cos(), angles.sin(), visible[:, None], packing=packing)
 
 
 def rotate(x: Tensor, span: Span) -> Tensor:
@@ -52,9 +58,11 @@ def rotate(x: Tensor, span: Span) -> Tensor:
 def attend(queries: Tensor, keys: Tensor, values: Tensor, span: Span) -> Tensor:
     """Queries (B, T, heads, D) over keys and values (B, S, kv_heads, D) -> (B, T, heads × D).
 
-    The heads that share a key are laid along the token axis. So every fused kernel takes the
-    masked, grouped attention, and no key is copied.
+    Under a mask, the heads that share a key are laid along the token axis. So the memory-efficient kernel
+    takes the grouped attention, and no key is copied.
     """
+    if span.packing is not None and queries.dtype != torch.float32:
+        return attend_packed(queries, keys, values, span.packing)
     batch, tokens, _, dim = queries.shape
     kv_heads = keys.shape[2]
     grouped = queries.unflatten(2, (kv_heads, -1)).transpose(1, 2).reshape(batch, kv_heads, -1, dim)
@@ -62,6 +70,27 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, span: Span) -> Tensor:
         grouped, keys.transpose(1, 2), values.transpose(1, 2), span.visible
     )
     return attended.unflatten(2, (tokens, -1)).transpose(1, 2).flatten(2)
+
+
+def flash_agrees(shape: BlockShape, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this GPU has FlashAttention for these heads, and gets the masked form's values and gradients."""
+    generator, length = torch.Generator().manual_seed(0), 160
+    heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+    numbers = torch.randn(2, length, sum(heads), shape.head_dim, generator=generator, device="cpu")
+    visible = (torch.rand(2, 1, length, generator=generator, device="cpu") < 0.7).to(device)
+    visible[0] = True  # one sample has no padding
+
+    def outcome(flash: bool) -> list[Tensor]:
+        inputs = [each.to(device, dtype).contiguous().requires_grad_() for each in numbers.split(heads, 2)]
+        attended = attend(*inputs, make_span(shape, visible[:, 0].long(), visible, flash))  # type: ignore[call-arg]
+        gradients = torch.autograd.grad(attended, inputs, attended.detach())
+        return [each.detach().cpu().float() for each in (attended, *gradients)]
+
+    try:
+        pairs = zip(outcome(True), outcome(False), strict=True)
+        return all((ours - masked).norm() <= 0.03 * masked.norm() for ours, masked in pairs)
+    except RuntimeError:  # GPUs before Ampere, and builds of torch without the kernel
+        return False
 
 
 class Projection(nn.Linear):

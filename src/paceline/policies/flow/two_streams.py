@@ -85,6 +85,8 @@ class TwoStreams(nn.ModuleList):
         )
         self.shape = vlm
         self.crosses = tuple(crosses)
+        self.flash = False
+        """Whether a run whose tokens all see the same keys goes through FlashAttention."""
 
     @property
     def vlm_blocks(self) -> list[Block]:
@@ -103,7 +105,7 @@ class TwoStreams(nn.ModuleList):
         """Each layer's memory of the whole context, and the suffix after the last layer.
 
         `valid` (B, S) is false for padding, among the remembered tokens and then those of `context`.
-        `suffix_sees` (T, T) says which tokens of the suffix each of them attends to.
+        `suffix_sees` (T, T) says which tokens of the suffix each of them attends to; (1, T), all of them.
         Those that aren't `needed` (B, T) may come out wrong, so no other may see them.
         """
         context_spans = self._context_spans(valid, context)
@@ -123,16 +125,17 @@ class TwoStreams(nn.ModuleList):
         spans = []
         for x in context:
             start, end = end, end + x.shape[1]
-            spans.append(make_span(self.shape, positions[:, start:end], valid[:, None, :end]))
+            spans.append(make_span(self.shape, positions[:, start:end], valid[:, None, :end], self.flash))
         return spans
 
     def _suffix_spans(self, valid: Tensor, sees: Tensor, needed: Tensor | None) -> dict[bool, Span]:
         """By whether the layer crosses. There, the suffix's positions start again from zero."""
-        batch, length = len(valid), len(sees)
+        batch, (rows, length) = len(valid), sees.shape
         offsets = torch.arange(length, device=valid.device)[None]
-        visible = torch.cat([valid[:, None].expand(-1, length, -1), sees.expand(batch, -1, -1)], dim=2)
-        spans = {
-            False: make_span(self.shape, valid.sum(dim=1, keepdim=True) + offsets, visible),
-            True: make_span(self.shape, offsets, valid[:, None]),
+        visible = torch.cat([valid[:, None].expand(-1, rows, -1), sees.expand(batch, -1, -1)], dim=2)
+        places = {False: (valid.sum(dim=1, keepdim=True) + offsets, visible), True: (offsets, valid[:, None])}
+        return {
+            crosses: make_span(self.shape, *place, self.flash)._replace(needed=needed)
+            for crosses, place in places.items()
+            if crosses in self.crosses
         }
-        return {crosses: span._replace(needed=needed) for crosses, span in spans.items()}

@@ -112,8 +112,7 @@ class Pi05(PaliGemmaFlow):
         self.time_mlp_out = nn.Linear(width, width)
 
     def embed_suffix(self, batch: Batch, actions: Tensor, time: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        length = self.config.chunk_size
-        everything = torch.ones(length, length, dtype=torch.bool, device=actions.device)
+        everything = torch.ones(1, self.config.chunk_size, dtype=torch.bool, device=actions.device)
         return actions, everything, F.silu(self.time_mlp_out(F.silu(self.time_mlp_in(time))))
 
     def prefix_length(self, prompt_length: int) -> None:
