@@ -61,6 +61,7 @@ class Evaluator:
         self._config, self._folder, self._autocast, self._world = config, folder, autocast, world
         self._simulation: Simulation | None = None
         self._validation: Validation | None = None
+        self._graphed: Predictor | None = None
         self._metrics: list[str] = []
         simulates = config.env is not None and config.env_eval_freq > 0
         predicts = (simulates or dataset.held_out is not None) and _predicts(config.policy)
@@ -101,7 +102,8 @@ class Evaluator:
         scores: dict[str, float] = {}
         if scorers := self.due(train_step.plan, train_step.progress):
             weights = train_step.weights(averaged=self._config.ema.use_for_eval)
-            predictor = self._predictor(merged(weights, self._config.peft), processor)
+            predict_with = self._recorded_once if train_step.layout.graphs else self._predictor
+            predictor = predict_with(merged(weights, self._config.peft), processor)
             for scorer in scorers:
                 scores |= scorer.score(predictor, train_step.progress.step, self._folder, stopping)
         return scores
@@ -156,6 +158,16 @@ class Evaluator:
     def _predictor(self, weights: Mapping[str, Tensor], processor: Processor) -> Predictor:
         policy = whole_copy(self._config.policy, weights, self._world)
         return make_predictor(policy, processor, self._world.device, self._autocast)
+
+    @torch.no_grad()
+    def _recorded_once(self, weights: Mapping[str, Tensor], processor: Processor) -> Predictor:
+        """One predictor for the whole run. It shares the run's weights, but for those with adapters merged in."""
+        if self._graphed is None:
+            self._graphed = self._predictor(weights, processor).with_graphs(True)
+        for name, held in self._graphed.policy.state_dict().items():
+            if held.data_ptr() != weights[name].data_ptr():
+                held.copy_(weights[name])
+        return self._graphed
 
     def _record(self) -> None:
         self._world.from_main(partial(write_json, self._folder / SCOREBOARD, asdict(self.board)))
