@@ -17,7 +17,7 @@ BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lock test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
-	test-old-libraries test-install test-gpu benchmark benchmark-gpu $(BENCHMARKS)
+	test-old-libraries test-install test-gpu test-null-gpu benchmark benchmark-gpu $(BENCHMARKS)
 
 demo: .venv/installed
 	@$(BIN)/paceline demo
@@ -53,6 +53,9 @@ test-old-libraries: .venv-oldest/installed
 
 test-gpu:
 	PYTHONPATH=src $(GPU_PYTHON) -m pytest -q -rs -m gpu tests/gpu $(ARGS)
+
+test-null-gpu: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu.null_gpu -m pytest -q -rs -m null_gpu tests/null_gpu $(ARGS)
 
 benchmark-gpu:
 	PYTHONPATH=src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

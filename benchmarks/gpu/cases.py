@@ -18,7 +18,7 @@ _TINY_PI0 = _TINY_VLA | {
     "image_resolution": (28, 28),
     "num_inference_steps": 2,
 }
-_TINY_FIELDS: dict[str, dict[str, Any]] = {
+TINY_FIELDS: dict[str, dict[str, Any]] = {
     "act": {
         "chunk_size": 6,
         "n_action_steps": 4,
@@ -67,7 +67,7 @@ class Case:
 
     def policy(self, dataset: SyntheticDataset, scratch: Path) -> PolicyConfig:
         """With random weights, so that nothing is downloaded."""
-        fields = dict(_TINY_FIELDS[self.kind]) if self.tiny else {}
+        fields = dict(TINY_FIELDS[self.kind]) if self.tiny else {}
         if self.kind in ("act", "diffusion"):
             fields["pretrained_backbone_weights"] = None
         else:
