@@ -10,7 +10,7 @@ import torch
 from paceline.bridge.config import BridgedConfig, refusals
 from paceline.config.optimizer import OptimizerConfig
 from paceline.errors import UserError
-from paceline.features import Batch
+from paceline.features import SAMPLE_WEIGHT, Batch
 from paceline.policies.module import ModulePolicy
 
 _TOWERS = re.compile("vision|visual|vlm|language|text_|llm|backbone|vae")
@@ -89,10 +89,20 @@ class BridgedPolicy(ModulePolicy):
     def _call(self, batch: Batch) -> Any:
         # LeRobot's loop calls train() before every step, which undoes an eval() inside forward.
         modes = [(module, module.training) for module in self.modules()]
-        result = self.module(dict(batch))
+        result = self._weighted(dict(batch)) if SAMPLE_WEIGHT in batch else self.module(dict(batch))
         for module, training in modes:
             module.training = training
         return result
+
+    def _weighted(self, batch: Batch) -> Any:
+        if "reduction" not in self._signature.parameters:
+            raise UserError(
+                f"LeRobot's {self.config.type} gives no loss for each sample, which --sample_weighting needs. "
+                "Use --dataset.frame_weights."
+            )
+        weights = batch.pop(SAMPLE_WEIGHT)
+        losses, metrics = self.module(batch, reduction="none")
+        return (losses * weights).mean(), metrics
 
     def _count_vqbet_passes(self, passes: float) -> None:
         if self.config.type == "vqbet":

@@ -13,7 +13,7 @@ from paceline.bridge.config import REWARD, REWARD_AS_OBSERVED, refusals
 from paceline.compat.files import weight_files
 from paceline.compat.pretrained import Pretrained
 from paceline.compat.robot import POSTPROCESSOR, PREPROCESSOR, policy_steps
-from paceline.features import Batch, Stats, pad_key
+from paceline.features import SAMPLE_WEIGHT, Batch, Stats, pad_key
 from paceline.policies.flow.pretrained import read_folder, write_folder
 from paceline.policies.processor import Processor
 
@@ -79,7 +79,7 @@ class BridgedProcessor(Processor):
         if REWARD_AS_OBSERVED in batch:
             batch[REWARD] = batch.pop(REWARD_AS_OBSERVED).flatten(1)
             batch[pad_key(REWARD)] = batch.pop(pad_key(REWARD_AS_OBSERVED))
-        return self.before(batch) | {key: batch[key] for key in batch.keys() & {"index"}}
+        return self.before(batch) | {key: batch[key] for key in batch.keys() & {"index", SAMPLE_WEIGHT}}
 
 
 def _as_floats(images: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ _NO_JOBS = (
     "Paceline doesn't submit to Hugging Face Jobs. Run it on the machine itself, or see `paceline slurm`."
 )
 _NO_RECORDING = "Rollouts are not recorded as datasets. Use lerobot-eval on the same checkpoint for that."
-_NO_WEIGHTING = "Samples are not weighted by reward. --dataset.sources weights whole datasets."
+_NO_WEIGHTING = "RA-BC reads a score of the dataset. Use --sample_weighting.score_name and signal_name."
 _FIXED_UNITS = "Each policy names its own units for sharding. Leave the flag out."
 _NOT_IN_PI05 = "Paceline's pi0.5 lacks this. Train it with LeRobot."
 _BY_NAME = "Use --optimizer.lr_by_name for rates that differ between parameters."
@@ -78,7 +78,8 @@ _DATA_PARALLEL = "Only data parallelism is implemented. Use --parallelism.dp_sha
 
 UNSUPPORTED = {
     "reward_model*": Unsupported("Paceline trains policies only. Train reward models with LeRobot."),
-    "sample_weighting*": Unsupported(_NO_WEIGHTING),
+    "sample_weighting.progress_path": Unsupported(_NO_WEIGHTING),
+    "sample_weighting.head_mode": Unsupported(_NO_WEIGHTING, ("sparse",)),
     "use_rabc": Unsupported(_NO_WEIGHTING, ("false",)),
     "rabc_*": Unsupported(_NO_WEIGHTING, ("0.01", "1e-06", "sparse")),
     "online.steps": Unsupported("Paceline trains on recorded data only. Leave the flag out.", ("0",)),

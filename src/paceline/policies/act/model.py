@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from paceline.features import ACTION, ENV_STATE, STATE, Batch, pad_key
 from paceline.policies.act import transformer
 from paceline.policies.act.config import ACTConfig
-from paceline.policies.interface import Draws, LossTerm, Policy
+from paceline.policies.interface import Draws, LossTerm, Policy, loss_sum
 from paceline.policies.precision import Head
 from paceline.policies.resnet.config import feature_map_size
 from paceline.policies.resnet.imagenet import load_imagenet
@@ -88,12 +88,12 @@ class ACT(Policy):
         sums = {}
         if self.config.use_vae and self.training:
             mean, log_variance = self.style(batch)
-            sums["kl"] = (mean.square() + log_variance.exp() - log_variance - 1).sum() / 2
+            sums["kl"] = loss_sum(mean.square() + log_variance.exp() - log_variance - 1, batch) / 2
             actions = self._decode(batch, mean + (log_variance / 2).exp() * draws["latent"])
         else:
             actions = self.predict(batch, draws)
         errors = (actions - batch[ACTION]).abs()
-        return {"l1": errors.masked_fill(batch[pad_key(ACTION)][..., None], 0).sum(), **sums}
+        return {"l1": loss_sum(errors, batch, batch[pad_key(ACTION)]), **sums}
 
     def predict(self, batch: Batch, draws: Draws) -> Tensor:
         observed = batch[(self.config.vectors or self.config.cameras)[0]]

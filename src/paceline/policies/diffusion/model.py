@@ -8,7 +8,7 @@ from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.diffusion.noise import NoiseSchedule
 from paceline.policies.diffusion.unet import UNet
 from paceline.policies.diffusion.vision import ImageEncoder, resize_and_crop
-from paceline.policies.interface import Draws, LossTerm, Policy
+from paceline.policies.interface import Draws, LossTerm, Policy, loss_sum
 from paceline.policies.resnet.imagenet import load_imagenet
 from paceline.policies.resnet.model import ResNet
 from paceline.rng import Draw
@@ -45,9 +45,8 @@ class DiffusionPolicy(Policy):
         observed = self._observe(batch, draws.get("crop") if self.training else None)
         prediction = self.unet(self.schedule.add_noise(actions, noise, levels), levels, observed)
         errors = (prediction - (noise if self.config.prediction_type == "epsilon" else actions)).square()
-        if self.config.do_mask_loss_for_padding:
-            errors = errors.masked_fill(batch[pad_key(ACTION)][..., None], 0)
-        return {"mse": errors.sum()}
+        padding = batch[pad_key(ACTION)] if self.config.do_mask_loss_for_padding else None
+        return {"mse": loss_sum(errors, batch, padding)}
 
     def predict_draws(self) -> dict[str, Draw]:
         return self.schedule.sample_draws((self.config.horizon, self.config.action_dim))
