@@ -4,17 +4,32 @@ A `Dataset` describes the data. Told which frames a policy reads, it gives `Samp
 supply the `Sampler` that orders them. An implementation subclasses these to inherit the defaults.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from paceline.features import Batch, Feature, Stats, Windows
 from paceline.robot import Robot
 
+T = TypeVar("T")
 EpisodeId = tuple[int, int, str]
 """An episode's dataset by its place in the mixture, its index, and a digest by which it is known if renumbered."""
+
+
+class Ranks(Protocol):
+    """What a dataset that downloads during training needs of the job."""
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """Rank 0's result, on all ranks."""
+
+    def patient(self) -> AbstractContextManager[None]:
+        """Within it the other ranks wait for this one, however long."""
+
+    def stop_signal(self) -> int:
+        """The number of a signal that has asked any rank to stop, or 0."""
 
 
 class Sampler(Protocol):
@@ -62,6 +77,17 @@ class Samples(Protocol):
         """Open any cache. `gather` gives the same without."""
         return
 
+    def read_ahead(self, seed: int, positions: range, count: int) -> Callable[[], None] | None:
+        """From now on this rank gathers `count` samples at each of these positions, once, and nothing else.
+
+        Samples that have to be downloaded begin with that at the first `gather`, and return what ends it.
+        """
+        return None
+
+    def example(self, indices: np.ndarray, position: int, as_slots: Container[str] = ()) -> Batch:
+        """Like `gather`, at any time, but pictures that would have to be downloaded are made up."""
+        return self.gather(indices, position, as_slots)
+
     def cached_frames(self) -> Mapping[str, CachedFrames]:
         """The cameras that are cached whole, and so can be kept on the device."""
         return {}
@@ -82,6 +108,8 @@ class Dataset(Protocol):
     held_out_episodes: Sequence[EpisodeId] = ()
     split_has_moved: bool = False
     """The run holds out other episodes than its settings would choose today."""
+    stream: Mapping[str, Any] = {}
+    """What a streamed run has settled on, for its resume. It is complete once `samples` has been called."""
 
     @property
     def tasks(self) -> list[str]: ...
@@ -122,6 +150,7 @@ class Inherited:
     held_out: Sequence[EpisodeId] = ()
     may_resize: bool = False
     """The user has said that a vector may have another size, and so other joints."""
+    stream: Mapping[str, Any] = field(default_factory=dict)
 
     def robot_for(self, source: int, sources: int) -> Robot | None:
         if not self.sets_features:

@@ -19,6 +19,8 @@ from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
+from paceline.launch.signals import StopRequest
+
 logger = logging.getLogger(__name__)
 
 # After another rank's failure: time to finish the checkpoint that is being written.
@@ -31,6 +33,7 @@ class Pulse(NamedTuple):
     activity: str = "start-up"
     patient: bool = False
     host: str = "?"
+    stop_signal: int = 0
 
 
 class Watchdog:
@@ -44,6 +47,7 @@ class Watchdog:
         self._moved_at = time.monotonic()
         self._failure: tuple[int, float] | None = None
         self._closed = threading.Event()
+        self.stop = StopRequest()
         # Two threads, since a call to the store never returns while its host is frozen.
         self._threads = [threading.Thread(target=run, daemon=True) for run in (self._exchange, self._watch)]
         for thread in self._threads:
@@ -61,6 +65,10 @@ class Watchdog:
             yield
         finally:
             self._patience -= 1
+
+    def heard_stop(self) -> int:
+        """The signal that any rank has got. Unlike a collective, this reaches a rank that is waiting."""
+        return max(pulse.stop_signal for pulse in self._pulses)
 
     def claim_failure(self, exit_code: int) -> int | None:
         """None for the one rank that is to report the failure; for the others, its exit code."""
@@ -88,7 +96,9 @@ class Watchdog:
                 self._store.compare_set(key, "", json.dumps(Pulse()))
             while not self._closed.is_set():
                 beat += 1
-                own = Pulse(beat, self._position, self._activity, self._patience > 0, host)
+                own = Pulse(
+                    beat, self._position, self._activity, self._patience > 0, host, self.stop.signal_number
+                )
                 self._store.set(keys[self._rank], json.dumps(own))
                 self._hear([Pulse(*json.loads(bytes(text))) for text in self._store.multi_get(keys)])
                 if self._failure is None and self._store.check(["failure"]):

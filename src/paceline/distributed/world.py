@@ -23,7 +23,7 @@ from paceline.formatting import counted
 from paceline.launch.accelerate import flag_is_on
 from paceline.launch.placement import Placement, find_placement, lone_process_warning
 from paceline.launch.resources import core_count, usable_cores
-from paceline.launch.signals import die_with_launcher
+from paceline.launch.signals import StopRequest, die_with_launcher
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -41,6 +41,7 @@ class World:
         self.is_main = placement.rank == 0
         self.cores = core_count()
         """How many cores are this rank's to keep busy."""
+        self._stop = StopRequest()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -91,6 +92,17 @@ class World:
     def patient(self) -> contextlib.AbstractContextManager[None]:
         """Work that may take any time, such as a download: while this rank lives, the others wait."""
         return contextlib.nullcontext() if self._watchdog is None else self._watchdog.patient()
+
+    def new_stop_request(self) -> StopRequest:
+        """The signal handler that `stop_signal` reports on from now on."""
+        self._stop = StopRequest()
+        if self._watchdog is not None:
+            self._watchdog.stop = self._stop
+        return self._stop
+
+    def stop_signal(self) -> int:
+        """The number of a signal that has asked any rank to stop, or 0. The ranks don't learn of it at once."""
+        return self._stop.signal_number or (self._watchdog.heard_stop() if self._watchdog else 0)
 
 
 _joined: list[World] = []

@@ -192,7 +192,7 @@ def test_a_damaged_image(png, cell):
         ("episodes.jsonl", '{"length": 3}', "lacks the field 'episode_index'"),
         ("episodes.jsonl", '{"episode_index": 0}\n{"episode_index": 0, "length": 1}', "episode 0 twice"),
         ("episodes.jsonl", "\n", "has no episodes"),
-        ("episodes.jsonl", '{"episode_index": 0, "length": 1e9}', "the limit is 100,000,000"),
+        ("episodes.jsonl", '{"episode_index": 0, "length": 1e10}', "the limit is 1,000,000,000"),
         ("tasks.jsonl", '{"task_index": 0', "isn't valid JSON"),
     ],
 )

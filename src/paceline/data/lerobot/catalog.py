@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,9 @@ def read_catalog(root: Path, names: set[str], info: Info, findings: Findings) ->
     for listing in listings:
         for name in files[listing.layout]:
             _read_records(root / name, listing.add, listing.errors)
-    listing = max(listings, key=lambda each: (bool(each.entries), _share_present(each.entries, names)))
+    if len(listings) > 1:
+        listings.sort(key=lambda each: (not each.entries, -_share_present(each.entries, names)))
+    listing = listings[0]
     layout, errors = listing.layout, listing.errors
 
     if len(layouts) > 1:
@@ -100,7 +103,7 @@ def read_catalog(root: Path, names: set[str], info: Info, findings: Findings) ->
         findings.report()
         raise UserError(f"{root} has no episodes. Record some, or choose another dataset.")
     if len(tasks) == 1:
-        entries = [replace(entry, task=entry.task or next(iter(tasks.values()))) for entry in entries]
+        entries = [each if each.task else replace(each, task=next(iter(tasks.values()))) for each in entries]
     return Catalog(layout, entries, tasks, names, listing.is_numbered)
 
 
@@ -122,6 +125,8 @@ class _Paths:
         self._declared = info.data_path, info.video_path
         self._standard = STANDARD_PATHS[layout]
         self._by_stem = defaultdict(list)
+        if layout == 3:  # many episodes name the same file
+            self.find = cache(self.find)  # type: ignore[method-assign]
         for name in names if layout == 2 else ():  # v3 names repeat from chunk to chunk
             self._by_stem[name.rpartition("/")[2].partition(".")[0]].append(name)
 

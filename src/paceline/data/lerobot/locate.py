@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from paceline.data.findings import Findings, Unreadable, name_episodes
+from paceline.data.findings import Findings, name_episodes
 from paceline.data.lerobot.catalog import Catalog, Entry, Span, files_of
 from paceline.data.lerobot.info import Column, Info
-from paceline.data.lerobot.rows import count_rows
+from paceline.data.lerobot.rows import DataFiles
 from paceline.data.prefetch import on_all_cores
 from paceline.data.storage.files import Folder
+from paceline.errors import UserError
 from paceline.formatting import abridge
 
 Counts = dict[str, dict[int, int] | None]
@@ -23,36 +24,30 @@ _NUMBERED = r"(.+/)?(?!episode_)[\w-]*\d\.\w+"
 
 
 def locate(
-    folder: Folder, catalog: Catalog, info: Info, cameras: list[Column], findings: Findings
+    files: DataFiles, catalog: Catalog, info: Info, cameras: list[Column], findings: Findings
 ) -> Catalog:
-    """The catalog, with the places of `findings.chosen` put right. Their tables are on disk afterwards."""
-    entries = catalog.entries
-    folder.fetch({entry.table for entry in entries if entry.index in findings.chosen} - {""})
+    """The catalog, with the places of `findings.chosen` put right. Their tables are fetched."""
+    entries, folder = catalog.entries, files.folder
+    files.fetch({entry.table for entry in entries if entry.index in findings.chosen} - {""})
     if catalog.layout == 3:
         has_pictures = any(camera.kind == "image" for camera in cameras)
-        entries = _locate_rows(folder, catalog, has_pictures, findings)
+        entries = _locate_rows(files, catalog, has_pictures, findings)
         for camera in (camera.name for camera in cameras if camera.kind == "video"):
             entries = _locate_videos(folder, entries, camera, catalog.names, info.fps, findings)
     _note_leftovers(entries, catalog.names, info, findings)
     return replace(catalog, entries=entries)
 
 
-def _count(folder: Folder, names: Iterable[str]) -> Counts:
-    def count(name: str) -> dict[int, int] | None:
-        try:
-            return count_rows(folder.root / name)
-        except Unreadable:
-            return None
-
-    folder.fetch(names := sorted(names))
-    return dict(zip(names, on_all_cores(count, names), strict=True))
+def _count(files: DataFiles, names: Iterable[str]) -> Counts:
+    files.fetch(names := sorted(names))
+    return dict(zip(names, on_all_cores(files.count, names), strict=True))
 
 
-def _locate_rows(folder: Folder, catalog: Catalog, has_pictures: bool, findings: Findings) -> list[Entry]:
+def _locate_rows(files: DataFiles, catalog: Catalog, has_pictures: bool, findings: Findings) -> list[Entry]:
     """By the rows' own episode_index. Other files than the listed ones are read only if those disagree."""
     entries = catalog.entries
     wanted = {entry.table for entry in entries if entry.index in findings.chosen}
-    counts = _count(folder, wanted & catalog.names)
+    counts = _count(files, wanted & catalog.names)
 
     def is_as_listed(entry: Entry) -> bool:
         own = counts.get(entry.table, {}) if entry.table in wanted else None
@@ -60,10 +55,8 @@ def _locate_rows(folder: Folder, catalog: Catalog, has_pictures: bool, findings:
 
     if not all(map(is_as_listed, entries)):
         tables = {n for n in catalog.names if re.fullmatch(f"data/{_NUMBERED}", n) and n.endswith(".parquet")}
-        counts |= _count(
-            folder, (tables | ({entry.table for entry in entries} & catalog.names)) - set(counts)
-        )
-        entries = _follow_rows(folder, catalog, counts, has_pictures, findings)
+        counts |= _count(files, (tables | ({entry.table for entry in entries} & catalog.names)) - set(counts))
+        entries = _follow_rows(files.folder, catalog, counts, has_pictures, findings)
     if unlisted := sorted({i for own in counts.values() for i in own or ()} - {e.index for e in entries}):
         findings.notice(
             "unlisted_rows", f"The rows of {name_episodes(unlisted)} aren't listed, and are ignored."
@@ -164,6 +157,11 @@ def _by_frame_counts(folder: Folder, files: list[str], entries: list[Entry]) -> 
     """Episodes fill the files in order, if each file ends where an episode does."""
     import av
 
+    if folder.is_streamed and files:
+        raise UserError(
+            f"meta/episodes doesn't say which episodes {files[0]} holds, and finding out takes all of that "
+            "camera's videos at once. Leave out --dataset.streaming, or drop the camera with --dataset.drop_features."
+        )
     folder.fetch(files)
     bounds, last = [], 0
     try:

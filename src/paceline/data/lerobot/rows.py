@@ -3,20 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from paceline.data.findings import Findings, Unreadable
 from paceline.data.lerobot.catalog import Catalog, Entry
 from paceline.data.lerobot.info import Column
-from paceline.data.storage.files import opened_table
+from paceline.data.prefetch import prefetch
+from paceline.data.storage.files import Folder
+from paceline.launch.resources import core_count
 
-MAX_FRAMES = 100_000_000
-
+_MOST_ROWS_IN_A_FILE = 100_000_000
 _COUNTERS = ("episode_index", "frame_index", "timestamp", "task_index")
+_MOST_FILES_AT_ONCE = 4
+_KEPT_BYTES = 2**27
 
 
 @dataclass(slots=True)
@@ -32,23 +38,59 @@ class Rows:
     values: dict[str, np.ndarray]
 
 
-def count_rows(path: Path) -> dict[int, int] | None:
-    """How many rows each episode has in a file, by rising number. None if they don't say whose they are."""
-    with opened_table(path) as file:
-        if file.metadata.num_rows > MAX_FRAMES or "episode_index" not in file.schema_arrow.names:
+class _Read(NamedTuple):
+    table: pa.Table
+    names: list[str]
+    """Of all the file's columns."""
+
+
+class DataFiles:
+    """Some columns of a dataset's tables. Rows are counted before they are read, and small data is read once."""
+
+    def __init__(self, folder: Folder, columns: Iterable[Column]) -> None:
+        self.folder, self.columns = folder, list(dict.fromkeys(columns))
+        self._wanted = list(dict.fromkeys([*_COUNTERS, *(column.name for column in self.columns)]))
+        self._kept: dict[str, _Read] = {}
+        self._kept_bytes = 0
+
+    def fetch(self, names: Iterable[str]) -> None:
+        self.folder.fetch_tables(names, [*self._wanted, "index"])
+
+    def count(self, name: str) -> dict[int, int] | None:
+        """How many rows each episode has in a file, by rising number. None if they don't say whose they are."""
+        table = None
+        if self._kept_bytes < _KEPT_BYTES:
+            with suppress(Unreadable):
+                self._kept[name] = self.read(name)
+                table = self._kept[name].table
+                self._kept_bytes += table.get_total_buffer_size()
+        try:
+            table = self._read(name, ["episode_index"]).table if table is None else table
+        except Unreadable:
             return None
-        owners = _counter(file.read(["episode_index"], use_threads=False)[0])
-    if owners is None:
-        return None
-    indices, counts = np.unique(owners[np.isfinite(owners)], return_counts=True)
-    return dict(zip(map(int, indices), counts.tolist(), strict=True))
+        if "episode_index" not in table.column_names or (owners := _counter(table["episode_index"])) is None:
+            return None
+        indices, counts = np.unique(owners[np.isfinite(owners)], return_counts=True)
+        return dict(zip(map(int, indices), counts.tolist(), strict=True))
+
+    def read(self, name: str) -> _Read:
+        return self._kept.pop(name, None) or self._read(name, self._wanted)
+
+    def forget(self) -> None:
+        self._kept.clear()
+        self.folder.forget_tables()
+        pa.default_memory_pool().release_unused()
+
+    def _read(self, name: str, wanted: list[str]) -> _Read:
+        with self.folder.table(name) as file:
+            check_row_count(file)
+            names = file.schema_arrow.names
+            return _Read(file.read([each for each in wanted if each in names], use_threads=False), names)
 
 
-def _read_table(path: Path, wanted: Iterable[str]) -> pa.Table:
-    with opened_table(path) as file:
-        if (count := file.metadata.num_rows) > MAX_FRAMES:
-            raise Unreadable("too_large", f"has {count:,} rows, and the limit is {MAX_FRAMES:,}")
-        return file.read([name for name in wanted if name in file.schema_arrow.names], use_threads=False)
+def check_row_count(file: pq.ParquetFile) -> None:
+    if (count := file.metadata.num_rows) > _MOST_ROWS_IN_A_FILE:
+        raise Unreadable("too_large", f"has {count:,} rows, and the limit is {_MOST_ROWS_IN_A_FILE:,}")
 
 
 def _absent(entry: Entry) -> Rows:
@@ -56,25 +98,40 @@ def _absent(entry: Entry) -> Rows:
 
 
 class RowReader:
-    def __init__(self, catalog: Catalog, columns: list[Column], findings: Findings) -> None:
-        self.catalog, self.columns, self.findings = catalog, columns, findings
+    def __init__(self, catalog: Catalog, files: DataFiles, findings: Findings) -> None:
+        self.catalog, self.files, self.findings = catalog, files, findings
         self._readable = 0
         self._odd: dict[tuple[Column, str], list[tuple[Path, int, str]]] = defaultdict(list)
 
-    def read(self, root: Path, entries: list[Entry]) -> Iterator[Rows]:
+    def read(self, entries: list[Entry]) -> Iterator[Rows]:
         """The rows of each entry, file by file."""
         by_files = defaultdict(list)
         for entry in entries:
             by_files[entry.table, *entry.more_tables].append(entry)
-        for names, members in sorted(by_files.items()):
-            paths = [root / name for name in names]
+        groups, workers = sorted(by_files), min(core_count(), _MOST_FILES_AT_ONCE)
+        loaded = prefetch(self._load, groups, workers=workers, depth=workers)
+        for names, read in zip(groups, loaded, strict=True):
+            members, path = by_files[names], self.files.folder.root / names[0]
             try:
-                # `locate` has said why an episode has no file.
-                yield from self._read_files(paths, members) if names[0] else map(_absent, members)
+                if isinstance(read, Unreadable):
+                    raise read
+                yield from self._split(path, read, members) if read else map(_absent, members)
             except Unreadable as error:
-                self.findings.unreadable(error, paths[0], [entry.index for entry in members])
+                self.findings.unreadable(error, path, [entry.index for entry in members])
                 yield from map(_absent, members)
         self._report_columns()
+
+    def _load(self, names: tuple[str, ...]) -> _Read | Unreadable | None:
+        if not names[0]:
+            return None  # `locate` has said why an episode has no file
+        try:
+            parts = [self.files.read(name) for name in names]
+        except Unreadable as error:
+            return error
+        if names[1:] and len({part.table.schema.remove_metadata() for part in parts}) > 1:
+            last = self.files.folder.root / names[-1]
+            return Unreadable("wrong_rows", f"has other columns than {last}, where its rows go on")
+        return _Read(pa.concat_tables(part.table for part in parts), parts[0].names)
 
     def _report_columns(self) -> None:
         """What all episodes contradict is the declaration's fault; what only some do is theirs."""
@@ -86,17 +143,14 @@ class RowReader:
                 episodes = [] if everywhere else [index]
                 self.findings.feature_fault(kind, message, remedy, column.name, path, episodes)
 
-    def _read_files(self, paths: list[Path], entries: list[Entry]) -> list[Rows]:
-        wanted = dict.fromkeys([*_COUNTERS, "index", *(column.name for column in self.columns)])
-        path, tables = paths[0], [_read_table(each, wanted) for each in paths]
-        if len({table.schema.remove_metadata() for table in tables}) > 1:
-            raise Unreadable("wrong_rows", f"has other columns than {paths[-1]}, where its rows go on")
-        table = pa.concat_tables(tables)
-        present = table.column_names
+    def _split(self, path: Path, read: _Read, entries: list[Entry]) -> list[Rows]:
+        table, present = read
         for name in ("index", "task_index", "timestamp"):
             if name not in present:
                 self.findings.notice("missing_counter", f"The rows have no {name}; it is inferred.", name)
         counters = {name: _counter(table[name]) for name in _COUNTERS if name in present}
+        if (stamps := counters.get("timestamp")) is not None:
+            counters["timestamp"] = stamps.copy()  # they last, and Arrow's memory needn't
         places = self._locate(entries, counters.get("episode_index"), table.num_rows)
 
         episodes = []
@@ -107,7 +161,7 @@ class RowReader:
                 self.findings.notice("abandoned_rows", message)
                 entry = replace(entry, is_retake=bool(place[0] > places[entry.index][0]))
             positions, length = _in_time_order(place, counters.get("frame_index")), len(place)
-            own = {name: whole[positions].copy() for name, whole in counters.items() if whole is not None}
+            own = {name: whole[positions] for name, whole in counters.items() if whole is not None}
             if problem := _misfit(entry, length, own):
                 self.findings.fault(
                     "wrong_rows", f"{path} {problem}.", "Restore it", file=path, episodes=[entry.index]
@@ -121,7 +175,7 @@ class RowReader:
             episodes.append(Rows(entry, length, positions, own.get("timestamp"), own.get("task_index"), {}))
         readable = [rows for rows in episodes if rows.positions is not None]
         self._readable += len(readable)
-        for column in self.columns:
+        for column in self.files.columns:
             self._read_column(path, table, column, readable)
         return episodes
 
@@ -137,8 +191,8 @@ class RowReader:
                     "wrong_rows", f"has {count} rows and no episode_index; {len(owners)} are listed"
                 )
         order = np.argsort(owners, kind="stable")
-        indices = np.array([entry.index for entry in entries])
-        starts, ends = (np.searchsorted(owners[order], indices, side) for side in ("left", "right"))
+        indices, owners = np.array([entry.index for entry in entries]), owners[order]
+        starts, ends = (np.searchsorted(owners, indices, side) for side in ("left", "right"))
         return {entry.index: order[a:b] for entry, a, b in zip(entries, starts, ends, strict=True)}
 
     def _read_column(self, path: Path, table: pa.Table, column: Column, episodes: list[Rows]) -> None:

@@ -10,7 +10,7 @@ from paceline.data.findings import Findings
 from paceline.data.lerobot.catalog import Catalog, Entry, read_catalog
 from paceline.data.lerobot.info import Info, read_info
 from paceline.data.lerobot.locate import locate
-from paceline.data.lerobot.rows import MAX_FRAMES
+from paceline.data.lerobot.rows import DataFiles
 from paceline.data.lerobot.selection import FeatureSpec, select_features
 from paceline.data.storage.files import INFO, Folder
 from paceline.errors import UserError
@@ -18,7 +18,9 @@ from paceline.formatting import abridge
 from paceline.launch.resources import usable_memory
 from paceline.robot import Robot
 
-_BYTES_PER_ROW = 32  # times, tasks and the order of an epoch
+MAX_FRAMES = 1_000_000_000
+
+_BYTES_PER_ROW = 32  # times, tasks, and room to compute statistics
 _BYTES_PER_VIDEO_FRAME = 20
 
 
@@ -32,6 +34,7 @@ class Source:
     specs: dict[str, FeatureSpec]
     known_names: set[str]
     findings: Findings
+    files: DataFiles
 
     @property
     def root(self) -> Path:
@@ -40,10 +43,10 @@ class Source:
     def fetch(self) -> None:
         """Find the chosen episodes' files, and download them if the dataset is on the Hub."""
         cameras = [spec.columns[0] for spec in self.specs.values() if spec.is_camera]
-        self.catalog = locate(self.folder, self.catalog, self.info, cameras, self.findings)
+        self.catalog = locate(self.files, self.catalog, self.info, cameras, self.findings)
         self.entries = [entry for entry in self.catalog.entries if entry.index in self.findings.chosen]
         check_limits([self])  # again, for the lengths that weren't listed
-        videos = [camera.name for camera in cameras if camera.kind == "video"]
+        videos = [camera.name for camera in cameras if camera.kind == "video" and not self.folder.is_streamed]
         self.folder.fetch({entry.videos[name].file for entry in self.entries for name in videos} - {""})
 
 
@@ -54,10 +57,11 @@ def open_source(
     robot: Robot | None = None,
     *,
     findings: Findings | None = None,
+    folder: Folder | None = None,
 ) -> Source:
     """Reads metadata alone. `shared` holds what applies to each of several datasets."""
     findings = findings or Findings(config, shared)
-    folder = _locate(config)
+    folder = folder or find_folder(config)
     names = folder.names()
     folder.fetch(name for name in names if name.startswith("meta/"))
     info = read_info(folder.root, names, findings)
@@ -70,7 +74,10 @@ def open_source(
     entries = _choose(catalog.entries, config, findings)
     findings.chosen = {entry.index for entry in entries}
     findings.keys = {column.name: key for key, r in specs.items() for column in r.columns}
-    return Source(config, folder, info, catalog, entries, specs, known_names, findings)
+    files = DataFiles(
+        folder, (each for spec in specs.values() if not spec.is_camera for each in spec.columns)
+    )
+    return Source(config, folder, info, catalog, entries, specs, known_names, findings, files)
 
 
 def check_limits(sources: list[Source]) -> None:
@@ -78,9 +85,9 @@ def check_limits(sources: list[Source]) -> None:
     frames = needed = 0
     for source in sources:
         rows = sum(entry.length for entry in source.entries)
+        indexed = 0 if source.folder.is_streamed else _BYTES_PER_VIDEO_FRAME
         widths = (
-            _BYTES_PER_VIDEO_FRAME if spec.is_camera else 4 * math.prod(spec.feature.shape)
-            for spec in source.specs.values()
+            indexed if spec.is_camera else 4 * math.prod(spec.feature.shape) for spec in source.specs.values()
         )
         frames, needed = frames + rows, needed + rows * (_BYTES_PER_ROW + sum(widths))
     remedy = "Choose fewer with --dataset.episodes"
@@ -93,7 +100,7 @@ def check_limits(sources: list[Source]) -> None:
         )
 
 
-def _locate(config: SourceConfig) -> Folder:
+def find_folder(config: SourceConfig) -> Folder:
     if config.repo_id is not None:
         from paceline.data.storage.hub import locate_repo
 

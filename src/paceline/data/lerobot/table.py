@@ -70,9 +70,7 @@ def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None
     episodes: list[Episode] = []
     end = 0
     for source in sources:
-        columns = (column for key in shapes for column in source.specs[key].columns)
-        reader = RowReader(source.catalog, list(dict.fromkeys(columns)), source.findings)
-        for rows in reader.read(source.root, source.entries):
+        for rows in RowReader(source.catalog, source.files, source.findings).read(source.entries):
             texts, numbers = _tasks(source, rows)
             entry = rows.entry if rows.entry.task else replace(rows.entry, task=texts[np.ravel(numbers)[0]])
             episode = Episode(source, entry, end, rows.length, rows.positions, rows.timestamps)
@@ -89,6 +87,7 @@ def load_table(sources: list[Source], advance: Callable[[], None] = lambda: None
                     joined = source.specs[key].ordered(np.hstack(flat) if flat[1:] else flat[0])
                     array[episode.rows] = joined.reshape(-1, *array.shape[1:])
             advance()
+        source.files.forget()
     table = Table(episodes, {key: array[:end] for key, array in vectors.items()}, task_ids[:end], list(tasks))
     return _in_episode_order(table, sources)
 
@@ -98,7 +97,9 @@ def _tasks(source: Source, rows: Rows) -> tuple[list[str], np.ndarray | int]:
     own, findings = rows.entry.task, source.findings
     if rows.task_indices is None:
         return [own], 0
-    indices, inverse = np.unique(rows.task_indices, return_inverse=True)
+    indices, inverse = rows.task_indices[:1], 0
+    if (rows.task_indices != indices).any():
+        indices, inverse = np.unique(rows.task_indices, return_inverse=True)
     texts = [source.catalog.tasks.get(index) for index in indices.tolist()]
     if not all(texts):
         used = "its own task is used" if own else "its prompt is empty"

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ _SAMPLE_BYTES = 4096
 class Folder:
     """A dataset on disk. Nothing is ever written into it."""
 
+    is_streamed = False
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -42,6 +44,20 @@ class Folder:
 
     def fetch(self, names: Iterable[str]) -> None:
         """Make sure that these files are on disk, where there is somewhere to get them from."""
+
+    def fetch_tables(self, names: Iterable[str], columns: Iterable[str]) -> None:
+        """Make sure that `table` can give these columns of these files."""
+        self.fetch(names)
+
+    def table(self, name: str) -> AbstractContextManager[pq.ParquetFile]:
+        return opened_table(self.root / name)
+
+    def forget_tables(self) -> None:
+        """They have been read."""
+
+    def mark(self, name: str) -> bytes:
+        """Tells a media file from any other."""
+        return content_mark(self.root / name)
 
 
 @contextmanager
@@ -69,12 +85,17 @@ def opened(path: Path) -> Iterator[int]:
 @contextmanager
 def opened_table(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     """A footer that was read before saves parsing it again, which takes long with many row groups."""
-    with opened(path):
-        try:
-            with pq.ParquetFile(path, metadata=footer, buffer_size=2**20, pre_buffer=False) as table:
-                yield table
-        except (pa.ArrowException, OSError):
-            raise Unreadable("damaged_file", "is truncated, or isn't a Parquet file") from None
+    with opened(path), parsed_table(path, metadata=footer, buffer_size=2**20, pre_buffer=False) as table:
+        yield table
+
+
+@contextmanager
+def parsed_table(source: Any, **options: Any) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(source, **options) as table:
+            yield table
+    except (pa.ArrowException, OSError):
+        raise Unreadable("damaged_file", "is truncated, or isn't a Parquet file") from None
 
 
 def read_json(path: Path) -> Any:

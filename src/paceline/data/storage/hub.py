@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,7 @@ def locate_repo(repo_id: str, config: SourceConfig) -> Folder:
                 "--dataset.revision=null, or download that revision to another --dataset.root."
             )
         return Folder(root)
-    if not re.fullmatch(REPO_ID, repo_id):
-        raise UserError(
-            f"--dataset.repo_id={repo_id} isn't a name like USER/NAME. A folder is --dataset.root."
-        )
+    check_name(repo_id)
     try:
         return (
             _in_root(repo_id, config.revision, root)
@@ -65,6 +62,13 @@ def locate_repo(repo_id: str, config: SourceConfig) -> Folder:
         raise UserError(
             f"{error.filename} can't be written ({error.strerror}). Give another --dataset.root."
         ) from None
+
+
+def check_name(repo_id: str) -> None:
+    if not re.fullmatch(REPO_ID, repo_id):
+        raise UserError(
+            f"--dataset.repo_id={repo_id} isn't a name like USER/NAME. A folder is --dataset.root."
+        )
 
 
 def _in_cache(repo_id: str, revision: str | None, local: Path) -> Folder:
@@ -82,7 +86,7 @@ def _in_cache(repo_id: str, revision: str | None, local: Path) -> Folder:
         if revision is None and (local / INFO).exists():
             log.info("%s can't be looked up on the Hub; the copy in %s is used.", repo_id, local)
             return _Stranded(local, repo_id, error)
-        raise _explain(error, repo_id, local / INFO, revision) from None
+        raise explain(error, repo_id, local / INFO, revision) from None
     locks = cache / ".locks"
     locks.mkdir(parents=True, exist_ok=True)
     lock = FileLock(locks / f"paceline--{repo_id.replace('/', '--')}.lock")
@@ -101,7 +105,7 @@ def _in_root(repo_id: str, revision: str | None, root: Path) -> Folder:
         try:
             listing = _list_repo(repo_id, revision)
         except Exception as error:
-            raise _explain(error, repo_id, root / INFO, revision) from None
+            raise explain(error, repo_id, root / INFO, revision) from None
         state.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             if not state.exists():
@@ -153,10 +157,20 @@ class _Stranded(Folder):
 
     def fetch(self, names: Iterable[str]) -> None:
         if missing := sorted(name for name in names if not (self.root / name).exists()):
-            raise _explain(self._error, self._repo_id, self.root / missing[0], self.root.name)
+            raise explain(self._error, self._repo_id, self.root / missing[0], self.root.name)
 
 
 def _list_repo(repo_id: str, revision: str | None) -> _Listing:
+    from huggingface_hub import HfApi
+
+    revision, commit = find_commit(repo_id, revision)
+    files = HfApi().list_repo_files(repo_id, repo_type="dataset", revision=commit)
+    require_info(repo_id, revision, files)
+    return _Listing(repo_id, revision, commit, files)
+
+
+def find_commit(repo_id: str, revision: str | None) -> tuple[str, str]:
+    """The revision's name, and the commit that it stands for now."""
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -164,13 +178,14 @@ def _list_repo(repo_id: str, revision: str | None) -> _Listing:
         refs = api.list_repo_refs(repo_id, repo_type="dataset")
         names = {ref.name for ref in (*refs.tags, *refs.branches)}
         revision = next((name for name in _VERSIONS if name in names), "main")
-    commit = str(api.dataset_info(repo_id, revision=revision).sha)
-    files = api.list_repo_files(repo_id, repo_type="dataset", revision=commit)
+    return revision, str(api.dataset_info(repo_id, revision=revision).sha)
+
+
+def require_info(repo_id: str, revision: str, files: Container[str]) -> None:
     if INFO not in files:
         raise UserError(
             f"{repo_id} has no {INFO} at revision {revision}. Choose a LeRobot dataset of v2.0 or later."
         )
-    return _Listing(repo_id, revision, commit, files)
 
 
 def _download(repo_id: str, name: str, revision: str, root: Path, **destination: Any) -> Path:
@@ -179,10 +194,10 @@ def _download(repo_id: str, name: str, revision: str, root: Path, **destination:
     try:
         return Path(hf_hub_download(repo_id, name, repo_type="dataset", revision=revision, **destination))
     except Exception as error:
-        raise _explain(error, repo_id, root / name, revision) from None
+        raise explain(error, repo_id, root / name, revision) from None
 
 
-def _explain(error: Exception, repo_id: str, path: Path, revision: str | None) -> UserError:
+def explain(error: Exception, repo_id: str, path: Path, revision: str | None) -> UserError:
     from huggingface_hub import constants, errors
 
     if isinstance(error, UserError):
