@@ -21,16 +21,22 @@ _MARKERS = {
 class _Frames:
     """A camera whose frames are all cached."""
 
-    is_cached = True
+    is_cached = is_filled = True
+    planes = None
 
     def __init__(self, pixels: np.ndarray) -> None:
         self.pixels, self.shape, self.size = pixels, pixels.shape, pixels.nbytes
 
-    def prepare(self) -> None:
-        pass
+    def fill(self, part: int, parts: int) -> tuple[()]:
+        return ()
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         return self.pixels[slots]
+
+
+class _Samples(LeRobotSamples):
+    def describe(self) -> str:
+        return "in memory"
 
 
 class SyntheticDataset:
@@ -77,7 +83,7 @@ class SyntheticDataset:
 
     def samples(self, windows: Windows) -> LeRobotSamples:
         frames = {key: each for key, each in self._frames.items() if key in windows.offsets}
-        return LeRobotSamples(self._table, self._episodes, windows, frames)
+        return _Samples(self._table, self._episodes, windows, frames)
 
     def frames_identity(self, key: str) -> str:
         return f"{key} {self._frames[key].pixels.shape}"

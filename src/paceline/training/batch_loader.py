@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from paceline.config.train import TrainConfig
-from paceline.data.cache.resident_frames import ResidentFrames, spare_bytes
+from paceline.data.cache.background import Background
+from paceline.data.cache.colours import DeviceColours, device_planes
+from paceline.data.cache.resident_frames import ResidentFrames, is_ready, spare_bytes
 from paceline.data.interface import Samples
 from paceline.data.prefetch import prefetch
 from paceline.data.transforms.augment import Augmenter
@@ -27,6 +30,9 @@ from paceline.training.plan import Plan, Progress
 _SETTLING_STEPS = WARM_UP_CALLS + 3
 """By then the steps have taken all the memory that they will, a CUDA graph's too."""
 _STEPS_AHEAD = 2
+_STEPS_BETWEEN_CHECKS = 100
+_MOST_FILLERS = 8
+"""More threads would hold the training's own up, since each needs the GIL between frames."""
 
 
 class MicroBatch(NamedTuple):
@@ -70,6 +76,10 @@ class BatchLoader:
         pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
         wanted = pays if self._resident_gb is None else self._resident_gb > 0
         self._may_reside = wanted and frozen is None and config.policy.capabilities.resident_frames
+        planes = device_planes(config, samples, world.device.type) if frozen is None else {}
+        self._colours = DeviceColours(planes, world.device)
+        self._samples = samples.with_planes(self._colours.cameras) if planes else samples
+        self._filling = _fill_ahead(samples, config.num_workers, world) if pays else Background()
 
         depth = config.num_workers * config.prefetch_factor
         self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)
@@ -86,12 +96,12 @@ class BatchLoader:
 
     def take(self) -> MicroBatch:
         """The next micro-batch, on the device, with its images still bytes."""
-        if self._may_reside and self._taken == _SETTLING_STEPS * self._batching.accumulation:
+        if self._may_reside and self._is_upload_due():
             self._upload_frames()
         self._taken += 1
         if (micro := next(self._arriving, None)) is None:
             raise self._error or StopIteration
-        return micro._replace(batch=self._resident.fill(micro.batch))
+        return self._with_images(micro)
 
     def inputs(self, micro: MicroBatch) -> Batch:
         """Augmented and normalized."""
@@ -101,10 +111,14 @@ class BatchLoader:
         """Shaped as most micro-batches are: with frozen outputs in place of images, if those get cached."""
         micro = self._load((self._start.step + 1, 0), as_example=True)
         micro = tree_map_only(Tensor, lambda tensor: tensor.to(self._world.device), micro)
-        return micro._replace(batch=self._resident.fill(micro.batch))
+        return self._with_images(micro)
 
     def close(self) -> None:
+        self._filling.close()
         self._loaded.close()
+
+    def _with_images(self, micro: MicroBatch) -> MicroBatch:
+        return micro._replace(batch=self._colours(self._resident.fill(micro.batch)))
 
     def _a_step_ahead(self) -> Iterator[MicroBatch]:
         """Holds one step's batches back on the host, which is how an error is known before its step begins."""
@@ -119,11 +133,21 @@ class BatchLoader:
             self._error = error
         yield from waiting
 
+    def _is_upload_due(self) -> bool:
+        """Once the cache is filled, or an epoch has left little to decode. No step is to wait for that."""
+        step, part = divmod(self._taken, self._batching.accumulation)
+        if part or step < _SETTLING_STEPS:
+            return False
+        if self._taken * self._batching.size * self._world.placement.local_size >= len(self._samples):
+            return True
+        is_checked = step == _SETTLING_STEPS or step % _STEPS_BETWEEN_CHECKS == 0
+        return is_checked and all(map(is_ready, self._samples.cached_frames().values()))
+
     def _upload_frames(self) -> None:
-        asked = self._resident_gb
+        asked, self._may_reside = self._resident_gb, False
         budget = asked * 1e9 if asked else spare_bytes(self._world.device, self._weights)
         with self._world.patient():
-            self._resident.upload(self._samples.cached_frames(), budget)
+            self._resident.upload(self._samples.cached_frames(), budget, self._colours.cameras)
 
     def _jobs(self, plan: Plan) -> Iterator[tuple[int, int]]:
         for step in range(self._start.step + 1, plan.steps + 1):
@@ -153,3 +177,12 @@ class BatchLoader:
     def _count(self, term: LossTerm, indices: np.ndarray) -> int:
         entries = len(indices) if term.unpadded is None else self._samples.unpadded(term.unpadded, indices)
         return max(1, term.elements * entries)
+
+
+def _fill_ahead(samples: Samples, workers: int, world: World) -> Background:
+    """On the cores that neither the steps nor the loader need. The ranks of a machine share the episodes out."""
+    busy = workers + (torch.get_num_threads() if world.device.type == "cpu" else 1)
+    busy = busy if hasattr(samples, "fill") else world.cores
+    count, ranks = min(world.cores - busy, _MOST_FILLERS), world.placement.local_size
+    first = world.placement.local_rank
+    return Background(samples.fill(first + ranks * thread, ranks * count) for thread in range(count))

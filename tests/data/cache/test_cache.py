@@ -17,9 +17,8 @@ from PIL import Image
 
 from paceline.data.cache.folder import Cache, NotCached
 from paceline.data.cache.resident_frames import ResidentFrames
-from paceline.data.lerobot.cameras.frames import Frames
 from paceline.data.media import pictures
-from paceline.features import Windows
+from tests.data.cache.support import opened, prepared
 from tests.data.support import (
     EPISODES,
     FPS,
@@ -37,38 +36,16 @@ from tests.data.synthetic import CAMERA, write_dataset, write_video
 FRAME_GB = 32 * 32 * 3 / 1e9
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def builds(monkeypatch):
-    """The first clip of each build."""
-    seen, write_clip = [], Frames._write_clip
-
-    def counting(self, write, number):
-        seen.extend([self.camera.key] * (number == 0))
-        write_clip(self, write, number)
-
-    monkeypatch.setattr(Frames, "_write_clip", counting)
-    return seen
-
-
-def prepared(root, folder, cache_gb=1, **flags):
-    samples = load(root, cache_dir=str(folder), cache_gb=cache_gb, **flags).samples(Windows({CAMERA: None}))
-    samples.prepare()
-    return samples
-
-
 def frames_in(folder):
     return sorted(round(path.stat().st_size / 1e9 / FRAME_GB) for path in folder.glob("*.frames*"))
 
 
-def test_runs_that_start_together_build_once(v3, folder, builds, clean):
+def test_runs_that_start_together_share_one_entry(v3, folder, clean):
     with ThreadPoolExecutor(4) as pool:
-        runs = list(pool.map(lambda _: prepared(v3, folder), range(4)))
-    assert builds == [CAMERA]
+        runs = list(pool.map(lambda _: opened(v3, folder), range(4)))
+    for number, samples in enumerate(runs):
+        list(samples.fill(number, 4))
+    assert frames_in(folder) == [36]
     shutil.rmtree(v3 / "videos")
     for samples in runs:
         assert samples.describe() == "1 camera cached (0.1 MB)"
@@ -105,9 +82,9 @@ def test_changed_spans_are_decoded_again(tmp_path, folder):
     assert prepared(root, folder).gather(np.arange(10))[CAMERA].equal(before.roll(5, 0))
 
 
-def test_over_the_budget_frames_are_decoded(v3, folder, clean, notices):
-    assert_twins(load(v3, cache_dir=str(folder), cache_gb=35 * FRAME_GB), clean)
-    assert len(notices("is over --dataset.cache_gb")) == 1 and not frames_in(folder)
+def test_if_no_episode_fits_frames_are_decoded(v3, folder, clean, notices):
+    assert_twins(load(v3, cache_dir=str(folder), cache_gb=8 * FRAME_GB), clean)
+    assert len(notices("no more fits in --dataset.cache_gb")) == 1 and not frames_in(folder)
     assert "decoded as needed, because" in prepared(v3, folder, 0).describe()
 
 
@@ -120,7 +97,7 @@ def test_the_budget_bounds_the_folder_and_spares_what_is_in_use(v3, folder):
         time.sleep(0.02)  # files' times advance in ticks of up to 10 ms
     live = prepared(v3, folder, budget, episodes=[2])
     assert frames_in(folder) == [12, 15]  # episode 1, with 9 frames, was used longest ago
-    assert "frames in use fill" in prepared(v3, folder, budget, episodes=[0, 1]).describe()
+    assert "frames in use fill" in prepared(v3, folder, 20 * FRAME_GB, episodes=[0, 1]).describe()
     assert frames_in(folder) == [12, 15]
     live.close()
     prepared(v3, folder, 16 * FRAME_GB, episodes=[0]).close()
@@ -153,11 +130,12 @@ def test_a_footer_is_parsed_once_however_many_row_groups_it_lists(tmp_path, fold
     assert len(footers) > 9 and sum(footer is None for footer in footers) == 1
 
 
-def test_a_shortened_entry_is_rebuilt(v3, folder, builds):
+def test_a_shortened_entry_is_rebuilt(v3, folder):
     prepared(v3, folder).close()
     os.truncate(next(folder.glob("*.frames")), 100)
-    prepared(v3, folder).close()
-    assert len(builds) == 2 and frames_in(folder) == [36]
+    samples = prepared(v3, folder)
+    shutil.rmtree(v3 / "videos")
+    assert frames_in(folder) == [36] and samples.gather(EVERY)[CAMERA].equal(PIXELS)
 
 
 def test_a_disk_that_fills_up_falls_back_to_decoding(v3, folder, clean, notices, monkeypatch):
@@ -171,7 +149,7 @@ def test_a_disk_that_fills_up_falls_back_to_decoding(v3, folder, clean, notices,
 
 def test_room_is_left_for_checkpoints(folder):
     size = shutil.disk_usage(folder.parent).free * 3 // 4
-    with pytest.raises(NotCached, match="over half"):
+    with pytest.raises(NotCached, match="half of the free disk"):
         Cache(str(folder), size).open("0" * 32 + ".frames", size, pytest.fail)
 
 
@@ -289,10 +267,26 @@ def test_frames_are_checked_on_their_way_to_the_device(v3, folder):
     assert resident.fill(samples.gather(EVERY, as_slots=[CAMERA]))[CAMERA].equal(PIXELS)
 
 
-@pytest.mark.parametrize("harm", ["a bit", "the first bit", "zeroed", "halved", "emptied"])
+def only_packed(root, folder):
+    size = opened(root, folder, 0)._frames[CAMERA].packing.size
+    return prepared(root, folder, (size + 1) / 1e9)
+
+
+@pytest.mark.parametrize("harm", ["a bit", "the first bit", "halved", "emptied"])
 def test_damaged_packed_images_are_read_from_the_dataset(png, folder, harm, monkeypatch, notices):
     monkeypatch.setattr(pictures, "ROW_GROUP_BYTES", 1000)
-    samples = prepared(png, folder, 35 * FRAME_GB)
+    samples = only_packed(png, folder)
     HARM[harm](next(folder.glob("*.images")))
     assert samples.gather(EVERY)[CAMERA].equal(PIXELS)
     assert len(notices("is damaged")) == 1 and not list(folder.glob("*.images"))
+
+
+def test_images_that_are_not_packed_yet_are_read_from_the_dataset(png, folder, monkeypatch, notices):
+    monkeypatch.setattr(pictures, "ROW_GROUP_BYTES", 1000)
+    samples = only_packed(png, folder)
+    HARM["zeroed"](next(folder.glob("*.images")))
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS) and not notices("is damaged")
+    samples.close()
+    samples = only_packed(png, folder)
+    shutil.rmtree(png / "data")
+    assert samples.gather(EVERY)[CAMERA].equal(PIXELS)

@@ -167,11 +167,10 @@ def test_a_declared_column_that_is_absent_or_text(v2, clean, values, problem):
     assert_twins(load(v2, **pasted(message)), clean)
 
 
-def test_a_damaged_frame_stops_the_cache_build_by_name(v2, tmp_path):
+def test_a_damaged_frame_stops_a_cached_run_by_name(v2, tmp_path):
     scribble(video_file(v2, 1))
     with pytest.raises(UserError, match=r"episode_000001.mp4 \(episode 1\) is damaged.*exclude_episodes"):
         all_samples(load(v2, cache_gb=1, cache_dir=str(tmp_path / "cache")))
-    assert not list((tmp_path / "cache").glob("*.frames*"))
 
 
 @pytest.mark.parametrize("cell", [{"bytes": b"\x89PNG", "path": None}, None])

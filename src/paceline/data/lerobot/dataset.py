@@ -169,7 +169,9 @@ class LeRobotDataset(Dataset):
         self._table.check_finite(vectors, self._episodes)
         cameras = [self._camera(key) for key in windows.offsets if key not in vectors]
         _report(self._sources)
-        cache = Cache(self._config.cache_dir, self._config.cache_gb)
+        # Held-out episodes are opened first, and must leave the others their part of the room.
+        share = self.num_frames / (self.num_frames + (self._training.num_frames if self._training else 0))
+        cache = Cache(self._config.cache_dir, self._config.cache_gb, share)
         frames = {camera.key: Frames(camera, cache) for camera in cameras}
         weights = self._weights.runs, self._weights.of_losses(windows)
         return LeRobotSamples(self._table, self._episodes, windows, frames, *weights)

@@ -1,5 +1,6 @@
 """Training samples: windows of rows and frames around each anchor frame, gathered a batch at a time."""
 
+import copy
 import itertools
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING
@@ -8,20 +9,23 @@ import numpy as np
 import torch
 
 from paceline.config.dataset import MixedSourceConfig
+from paceline.data.cache.background import Work
 from paceline.data.interface import Sampler, Samples
 from paceline.data.quality.anchors import Anchors, Runs
 from paceline.data.sampler import EpochSampler
 from paceline.errors import UserError
 from paceline.features import SAMPLE_WEIGHT, TASK, Batch, Windows, pad_key
-from paceline.formatting import counted
 
 if TYPE_CHECKING:
     from paceline.data.lerobot.cameras.frames import Frames
     from paceline.data.lerobot.table import Episode, Table
+    from paceline.data.media.planes import Planes
 
 
 class LeRobotSamples(Samples):
     """Numbered episode by episode."""
+
+    _as_planes: Container[str] = ()
 
     def __init__(
         self,
@@ -68,21 +72,21 @@ class LeRobotSamples(Samples):
         return self._anchors.weighted(EpochSampler(int(self._anchors.draws.sum()), seed, self._mixture), seed)
 
     def prepare(self) -> None:
-        """Of the processes that share the cache's folder, the first to come builds it."""
+        if unprepared := [frames for frames in self._frames.values() if not frames.is_cached]:
+            from paceline.data.lerobot.cameras.allotment import open_entries
+
+            open_entries(unprepared, self._as_planes)
+
+    def fill(self, part: int, parts: int) -> Work:
         for frames in self._frames.values():
-            frames.prepare()
+            yield from frames.fill(part, parts)
 
     def describe(self) -> str:
         if not self._frames:
             return "no cameras; all rows in memory"
-        parts = [
-            f"{key} decoded as needed, because {frames.why_uncached}"
-            for key, frames in self._frames.items()
-            if not frames.is_cached
-        ]
-        if sizes := [frames.size for frames in self._frames.values() if frames.is_cached]:
-            parts.insert(0, f"{counted(len(sizes), 'camera')} cached ({sum(sizes) / 1e6:,.1f} MB)")
-        return "; ".join(parts)
+        from paceline.data.lerobot.cameras.allotment import describe
+
+        return describe(list(self._frames.values()))
 
     def corrections(self) -> list[str]:
         sources = dict.fromkeys(episode.source for episode in self._episodes)
@@ -98,6 +102,14 @@ class LeRobotSamples(Samples):
     def cached_frames(self) -> dict[str, "Frames"]:
         return {key: frames for key, frames in self._frames.items() if frames.is_cached}
 
+    def planes(self) -> dict[str, "Planes"]:
+        return {key: frames.planes for key, frames in self._frames.items() if frames.planes}
+
+    def with_planes(self, keys: Container[str]) -> Samples:
+        view = copy.copy(self)
+        view._as_planes = keys
+        return view
+
     def gather(
         self, indices: np.ndarray, position: int | None = None, as_slots: Container[str] = ()
     ) -> Batch:
@@ -111,8 +123,9 @@ class LeRobotSamples(Samples):
             if key in as_slots:
                 values = self._first_slots[episodes, None] + steps
             elif key in self._frames:
-                pixels = self._frames[key].read((self._first_slots[episodes, None] + steps).ravel())
-                values = np.moveaxis(pixels.reshape(*steps.shape, *pixels.shape[1:]), -1, 2)
+                read = self._frames[key].read_planes if key in self._as_planes else self._frames[key].read
+                frames = read((self._first_slots[episodes, None] + steps).ravel())
+                values = np.moveaxis(frames.reshape(*steps.shape, *frames.shape[1:]), -1, 2)
             else:
                 values = self._table.vectors[key].take(first_rows[:, None] + steps, axis=0)
             batch[key] = torch.from_numpy(values[:, 0] if offsets is None else values)

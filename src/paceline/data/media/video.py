@@ -22,6 +22,7 @@ from av.video.reformatter import VideoReformatter
 
 from paceline.data.findings import Unreadable
 from paceline.data.media.mp4 import Packets, read_packets
+from paceline.data.media.planes import Planes, convert
 from paceline.data.storage.files import opened
 
 DECODERS_PER_THREAD = 4
@@ -29,10 +30,8 @@ _MOST_FRAMING_BYTES = 64
 _MOST_PROBED_PACKETS = 1000
 _MOST_KEYS_BACK = 16
 _ENCODE_AGAIN = "Replace it with the result of `ffmpeg -i OLD -fps_mode passthrough -g 2 -crf 18 NEW.mp4`"
-# By default newer PyAV converts colours on a pool of threads, and older takes all video for BT.601.
-_CONVERSION: dict[str, Any] = (
-    {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {"dst_colorspace": "ITU601"}
-)
+_PIXELS_PER_BYTE = 100
+"""Reconstructing this many pixels takes about as long as parsing one byte of a packet."""
 
 _formats: dict[bytes, "Format"] = {}
 _thread = threading.local()
@@ -48,6 +47,8 @@ class Format:
     color_range: int
     orientation: tuple[bool, bool, bool]
     """Whether stored frames are transposed to be shown, then flipped upside down, and then left to right."""
+    planes: Planes | None
+    """Those of the first frame, if it is shown as it is stored."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -74,8 +75,36 @@ class Video:
     def __len__(self) -> int:
         return len(self.sizes) if self.frame_of_packet is None else int(self.frame_of_packet.max()) + 1
 
-    def decode(self, frames: list[int]) -> Iterator[np.ndarray]:
-        """uint8 pixels (H, W, 3) for each of these distinct, ascending frames."""
+    def decode(self, frames: list[int], planes: Planes | None = None) -> Iterator[np.ndarray]:
+        """uint8 pixels (H, W, 3) for each of these distinct, ascending frames, or a row if it has these `planes`."""
+        for decoder, picture in self._pictures(frames):
+            yield planes.copy(picture) if planes and Planes.of(picture) == planes else decoder.to_rgb(picture)
+
+    def exact_planes(self) -> Planes | None:
+        """Its planes, if its frames can be kept as those and give the same pixels later."""
+        if planes := self.format.planes:
+            with suppress(Unreadable):
+                ((_, picture),) = self._pictures([0])
+                return planes if planes.is_exact(picture) else None
+        return None
+
+    def groups_of(self, frames: np.ndarray) -> np.ndarray:
+        """The group of pictures of each frame. Decoding one frame is much of the work for its whole group."""
+        return self.key_frames.searchsorted(frames, "right")
+
+    def cost(self, frames: np.ndarray) -> float:
+        """About what it takes to reach one of these frames at random, in bytes of packets parsed."""
+        first, last = (max(bisect.bisect_right(self.key_frames.data, frames.item(n)) - 1, 0) for n in (0, -1))
+        keys = self.key_packets[first : max(first, last) + 2].tolist()
+        if last + 1 == len(self.key_packets) or len(keys) == 1:
+            keys.append(len(self.sizes))
+        groups, count = len(keys) - 1, keys[-1] - keys[0]
+        size, of_keys = int(self.sizes[keys[0] : keys[-1]].sum()), int(self.sizes[keys[:-1]].sum())
+        # Always the key frame, and on average half of the others.
+        per_frame = self.format.height * self.format.width / _PIXELS_PER_BYTE
+        return (size + of_keys + (count + groups) * per_frame) / (2 * groups)
+
+    def _pictures(self, frames: list[int]) -> Iterator[tuple["_Decoder", av.VideoFrame]]:
         decoder = _idle_decoders().pop(self.format, None) or _Decoder(self.format)
         with opened(self.path) as descriptor:
             stream: Iterator[av.VideoFrame] = iter(())
@@ -94,7 +123,7 @@ class Video:
                     picture, back = _reach(stream, frame), back + 1
                 if picture is None:
                     raise Unreadable("damaged_video", f"is damaged: its frame {frame} can't be decoded")
-                yield decoder.to_rgb(picture)
+                yield decoder, picture
         _return_decoder(self.format, decoder)
 
     def _stream(
@@ -215,7 +244,8 @@ def _probe(path: Path) -> Format:
         for packet in itertools.islice(container.demux(stream), _MOST_PROBED_PACKETS):
             with suppress(av.FFmpegError):  # one damaged frame mustn't condemn the whole file
                 for picture in packet.decode():
-                    return Format(*stored, _orientation(picture))
+                    turns = _orientation(picture)
+                    return Format(*stored, turns, None if any(turns) else Planes.of(picture))
     raise Unreadable("damaged_video", "is damaged: its first frames can't be decoded")
 
 
@@ -242,9 +272,7 @@ class _Decoder:
         self._reformatter, self._orientation = VideoReformatter(), stream_format.orientation
 
     def to_rgb(self, picture: av.VideoFrame) -> np.ndarray:
-        pixels = self._reformatter.reformat(
-            picture, format="rgb24", src_color_range=picture.color_range, **_CONVERSION
-        ).to_ndarray()
+        pixels = convert(self._reformatter, picture)
         if not any(self._orientation):
             return pixels
         transposed, *flipped = self._orientation

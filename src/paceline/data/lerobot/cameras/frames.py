@@ -1,104 +1,228 @@
-"""Where a camera's frames come from during training: the cache if they fit, and otherwise the decoder."""
+"""Where a camera's frames come from during training: the cache if they are there, and otherwise the decoder.
 
+What is decoded goes into the cache if that has room for its episode, and so does the rest of its group of
+pictures. So the cache fills with no work that training wouldn't do anyway.
+"""
+
+import hashlib
 import logging
 import math
-from collections.abc import Callable
+import platform
+import threading
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from paceline.data.cache.background import Work
 from paceline.data.cache.buffers import Buffers
-from paceline.data.cache.entries import FeatureCache, Write, entry_size
-from paceline.data.cache.folder import Cache, NotCached
+from paceline.data.cache.entries import FeatureCache
+from paceline.data.cache.folder import Cache, is_full
 from paceline.data.lerobot.cameras.camera import Camera
+from paceline.data.lerobot.cameras.clips import Clip
 from paceline.data.lerobot.cameras.packing import Packing
-from paceline.data.media import pictures
-from paceline.data.prefetch import on_all_cores
+from paceline.data.media.pictures import Pictures
+from paceline.errors import UserError
+
+if TYPE_CHECKING:
+    from paceline.data.media.planes import Planes
 
 log = logging.getLogger(__name__)
 
-_WORTH_A_NOTICE_BYTES = 500e6
+_PICTURE_PIXELS_PER_BYTE = 10
+"""Decoding this many pixels of an image takes about as long as parsing one byte of video."""
 
 
 class Frames:
+    """The entry holds episodes end to end, the costliest first. So a smaller one is the start of a larger."""
+
     def __init__(self, camera: Camera, cache: Cache) -> None:
-        self.camera, self._cache = camera, cache
+        self.camera, self.cache = camera, cache
         self.shape = (len(camera), *camera.shape)
-        self.size = math.prod(self.shape)
         self.why_uncached = "the cache hasn't been prepared"
-        self._buffers = Buffers()
-        self._packing = Packing(camera)
-        self._cached: FeatureCache | None = None
-        self._was_damaged = False
+        self.packing = Packing(camera)
+        self.entry: FeatureCache | None = None
+        self.keeps_planes = True
+        """Whether the entry holds planes if the camera has any, and not RGB."""
+        self._buffers, self._scratch = Buffers(), Buffers()
+        self._told_damage, self._told_trouble = threading.Lock(), threading.Lock()
+
+    @property
+    def planes(self) -> "Planes | None":
+        return self.camera.planes if self.keeps_planes else None
+
+    @property
+    def row_bytes(self) -> int:
+        return self.planes.size if self.planes else math.prod(self.camera.shape)
 
     @property
     def is_cached(self) -> bool:
-        return self._cached is not None
+        """Whether the cache has room for every frame."""
+        return self.entry is not None and self.entry.rows == len(self.camera)
 
-    def prepare(self) -> None:
-        if self.is_cached or self._packing.is_attached:
-            return
-        rows = len(self.camera), math.prod(self.camera.shape)
-        try:
-            name = self._name("frames", entry_size(*rows))
-            self._cached = FeatureCache(self._cache, name, *rows, self._fill)
-        except NotCached as reason:
-            self.why_uncached = str(reason)
-            if self._cache.budget:
-                log.warning("%s is decoded as it is needed, because %s.", self.camera.key, reason)
-            if self._packing.size > pictures.ROW_GROUP_BYTES:
-                self._pack()
+    @property
+    def is_filled(self) -> bool:
+        return self.entry is not None and not len(self.entry.unwritten(0, self.entry.rows))
+
+    @cached_property
+    def costs(self) -> np.ndarray:
+        """Of decoding one frame of each clip."""
+        return np.array([_cost(clip, self.camera.key) for clip in self.camera.clips])
+
+    @cached_property
+    def order(self) -> np.ndarray:
+        """The clips' numbers, as the entry holds them."""
+        return np.argsort(-self.costs, kind="stable")
+
+    @property
+    def name(self) -> str:
+        """Of the entry."""
+        digest = hashlib.sha256(self._identity + repr(self.planes or _converters()).encode())
+        return f"{digest.hexdigest()[:32]}.frames"
 
     def read(self, slots: np.ndarray) -> np.ndarray:
         """uint8 (len(slots), H, W, 3)."""
-        cached, out = self._cached, self._buffers.take((len(slots), *self.camera.shape))
-        if cached is None:
+        entry, out = self.entry, self._buffers.take((len(slots), *self.camera.shape))
+        if entry is None:
             return self.camera.read(slots, out)
-        if damaged := cached.read_into(slots.tolist(), out):
-            if not self._was_damaged:
-                self._was_damaged = True
-                log.warning("%s is damaged; the frames affected are decoded again.", cached.path)
-            out[damaged] = decoded = self.camera.read(slots[damaged])
-            with suppress(OSError):  # they are then decoded each time
-                cached.write(slots[damaged].tolist(), decoded)
+        rows, planes = self._rows_of(slots), self.planes
+        missing = self._read_converted(entry, planes, rows, out) if planes else entry.read_into(rows, out)
+        for place, frame in self._decode(slots, missing, None):
+            if planes and frame.ndim == 1:
+                planes.to_rgb(frame[None], out[place : place + 1])
+            else:
+                out[place] = frame
         return out
 
+    def read_planes(self, slots: np.ndarray) -> np.ndarray:
+        """uint8 (len(slots), planes.size); or what `read` gives, if any of these frames has other planes."""
+        entry, out = self.entry, self._buffers.take((len(slots), self.row_bytes))
+        missing = entry.read_into(self._rows_of(slots), out) if entry else list(range(len(slots)))
+        for place, frame in self._decode(slots, missing, self.planes):
+            if frame.ndim > 1:
+                return self.read(slots)
+            out[place] = frame
+        return out
+
+    def fill(self, part: int, parts: int) -> Work:
+        """Decode what the entry lacks of every `parts`-th episode."""
+        for number in self.order[part::parts].tolist() if self.entry else ():
+            if (entry := self._entry_for(number)) is None:
+                return
+            clip, first = self.camera.clips[number], self._firsts.item(number)
+            rows = (entry.unwritten(first, first + len(clip.frames)) - first).tolist()
+            with suppress(UserError):  # it is refused when a batch needs it
+                for row, frame in self.camera.decode(clip, zip(rows, rows, strict=True), self.planes):
+                    self._keep(entry, first + row, frame)
+                    yield
+
     def close(self) -> None:
-        if self._cached is not None:
-            self._cached.close()
-        self._cached, self._buffers = None, Buffers()
-        self._packing.attach(None)
+        if self.entry is not None:
+            self.entry.close()
+        self.entry, self._buffers, self._scratch = None, Buffers(), Buffers()
+        self.packing.attach(None)
         self.camera.row_groups.clear()
 
-    def _name(self, kind: str, size: int) -> str:
-        self._cache.check_fits(size)  # first, because an identity takes a look at every file
-        return f"{self.camera.identity()}.{kind}"
+    @cached_property
+    def _identity(self) -> bytes:
+        return hashlib.sha256(self.camera.identity().encode() + self.order.tobytes()).digest()
 
-    def _pack(self) -> None:
-        packing = self._packing
+    @cached_property
+    def _firsts(self) -> np.ndarray:
+        """The row of the entry at which each clip starts."""
+        lengths = np.diff(self.camera.starts)[self.order]
+        return (lengths.cumsum() - lengths)[self.order.argsort()]
 
-        def build(descriptor: int) -> None:
-            self._build(packing.size, partial(packing.write, descriptor), len(packing.files))
+    def _rows_of(self, slots: np.ndarray) -> list[int]:
+        owners = self.camera.starts.searchsorted(slots, "right") - 1
+        return (slots - self.camera.starts[owners] + self._firsts[owners]).tolist()
 
+    def _read_converted(
+        self, entry: FeatureCache, planes: "Planes", rows: list[int], out: np.ndarray
+    ) -> list[int]:
+        """A few at a time, so that they stay in the processor's cache from the file to the batch."""
+        count, missing = planes.at_once, []
+        scratch = self._scratch.take((count, planes.size))
+        for first in range(0, len(rows), count):
+            part = rows[first : first + count]
+            lacking = entry.read_into(part, scratch[: len(part)])
+            if len(lacking) < len(part):
+                planes.to_rgb(scratch[: len(part)], out[first : first + len(part)])
+            missing += [first + place for place in lacking]
+        return missing
+
+    def _decode(
+        self, slots: np.ndarray, places: list[int], planes: "Planes | None"
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """The frames at these places in `slots`. Those that go into the cache come in its form."""
+        if not places:
+            return
+        entry = self.entry
+        if (
+            entry
+            and entry.is_damaged
+            and not entry.is_discarded
+            and self._told_damage.acquire(blocking=False)
+        ):
+            log.warning("%s is damaged; the frames affected are decoded again.", entry.path)
+        for number, wanted in self.camera.by_clip(slots[places]).items():
+            clip, rows = self.camera.clips[number], [(places[place], row) for place, row in wanted]
+            if entry := self._entry_for(number):
+                # A fault may lie in a frame that nobody has asked for. If not, it is met again below.
+                with suppress(UserError):
+                    yield from self._decode_groups(entry, number, rows)
+                    continue
+            yield from self.camera.decode(clip, rows, planes)
+
+    def _decode_groups(
+        self, entry: FeatureCache, number: int, wanted: list[tuple[int, int]]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        clip, first = self.camera.clips[number], self._firsts.item(number)
+        places: dict[int, list[int]] = {}
+        for place, row in wanted:
+            places.setdefault(row, []).append(place)
+        if not isinstance(clip.media, Pictures):
+            lacking = entry.unwritten(first, first + len(clip.frames)) - first
+            groups = set(clip.media.groups_of(clip.frames[list(places)]).tolist())
+            is_near = np.isin(clip.media.groups_of(clip.frames[lacking]), list(groups))
+            places = {row: [] for row in lacking[is_near].tolist()} | places
+        for row, frame in self.camera.decode(clip, zip(places, places, strict=True), self.planes):
+            self._keep(entry, first + row, frame)
+            for place in places[row]:
+                yield place, frame
+
+    def _entry_for(self, number: int) -> FeatureCache | None:
+        """If this clip can be written to it."""
+        entry = self.entry
+        is_held = entry and entry.is_writable and self._firsts.item(number) < entry.rows
+        return entry if entry and is_held and not entry.is_discarded else None
+
+    def _keep(self, entry: FeatureCache, row: int, frame: np.ndarray) -> None:
+        if frame.size != self.row_bytes or row >= entry.rows or not entry.is_writable:
+            return
         try:
-            packing.attach(self._cache.open(self._name("images", packing.size), packing.size, build))
-        except NotCached as reason:
-            log.warning(
-                "%s is read straight from Parquet, which is slow, because %s.", self.camera.key, reason
-            )
+            entry.write([row], frame[None])
+        except OSError as error:
+            entry.is_writable = False
+            if is_full(error):
+                entry.discard()  # checkpoints may need the room
+            if self._told_trouble.acquire(blocking=False):
+                log.warning(
+                    "%s is decoded as it is needed, because %s.", self.camera.key, self.cache.trouble(error)
+                )
 
-    def _fill(self, write: Write) -> None:
-        self._build(self.size, partial(self._write_clip, write), len(self.camera.clips))
 
-    def _build(self, size: int, write_part: Callable[[int], None], parts: int) -> None:
-        if size > _WORTH_A_NOTICE_BYTES:
-            log.info("Caching %s in %s, once: %.1f GB.", self.camera.key, self._cache.folder, size / 1e9)
-        list(on_all_cores(write_part, range(parts)))
-        self.camera.row_groups.clear()
+@cache
+def _converters() -> list[str]:
+    """Every decoder gives the same planes, but RGB is rounded by these."""
+    from importlib.metadata import version
 
-    def _write_clip(self, write: Write, number: int) -> None:
-        first, end = self.camera.starts[number : number + 2].tolist()
-        rows = ((slot, slot - first) for slot in range(first, end))
-        for slot, pixels in self.camera.decode(self.camera.clips[number], rows):
-            write([slot], pixels[None])
+    return [platform.machine(), *map(version, ("av", "pillow", "torch"))]
+
+
+def _cost(clip: Clip, key: str) -> float:
+    if isinstance(clip.media, Pictures):
+        return math.prod(clip.episode.source.specs[key].columns[0].shape[1:]) / _PICTURE_PIXELS_PER_BYTE
+    return clip.media.cost(clip.frames) if len(clip.frames) else 0
