@@ -13,7 +13,7 @@ from paceline.cli import report
 from paceline.errors import UserError
 from paceline.tracking.report.charts import MAX_POINTS, Chart, Curve, short
 from paceline.tracking.report.page import write_report
-from tests.tracking.runs import add_rollouts, add_validation, make_run
+from tests.tracking.runs import add_rollouts, add_validation, make_run, write_rollouts
 
 MARKUP = """<img src=x onerror="alert(1)"> & 'é' {{ 7*7 }}"""
 TIMES = {
@@ -35,6 +35,9 @@ PROBE = """<iframe src="report.html" width="1000" height="800"></iframe><pre id=
     foreign: all("img, script, link, iframe").length,
     summary: all("#summary tbody tr").map((row) => [...row.cells].map((cell) => cell.innerText)),
     differences: all("#differences tbody tr").map((row) => [...row.cells].map((cell) => cell.innerText)),
+    scores: all("#ablation tbody tr").map((row) => [...row.cells].map((cell) => cell.innerText)),
+    tasks: all("#tasks tbody tr").map((row) => [...row.cells].map((cell) => cell.innerText.trim())),
+    failures: all("#failures figcaption").map((caption) => caption.innerText),
     charts: all(".chart").map((it) => [it.querySelector("b").innerText, it.querySelectorAll("polyline").length]),
     loss_heights: all("#curves .chart:first-child polyline").map((line) => line.getBBox().height),
     bar: all(".bar span").slice(0, 5).map((part) => part.offsetWidth / part.parentNode.offsetWidth),
@@ -68,12 +71,14 @@ def test_the_page_in_a_browser(tmp_path):
     add_rollouts(first, 500, "superseded")
     add_rollouts(first, 1000, f"prompt {MARKUP}")
     add_validation(first, 1000, f"task {MARKUP}", [f"joint {MARKUP}", "wrist"])
-    write_report([first, second], tmp_path / "report.html")
+    outcomes = {("a", f"task {MARKUP}"): [1, 0], ("a", "lift"): [1, 1], ("b", "push"): [0, 0]}
+    scored = write_rollouts(tmp_path / "scored", outcomes).rename(tmp_path / "runs" / "moved")
+    write_report([first, second, scored], tmp_path / "report.html")
     shutil.rmtree(tmp_path / "runs")
 
     page = in_chromium(tmp_path)
     assert page["foreign"] == 0
-    assert page["title"] == f"{MARKUP}, plain · Paceline"
+    assert page["title"] == f"{MARKUP}, plain, moved · Paceline"
     assert f"seed 7: prompt {MARKUP}" in page["text"]
     assert f"task {MARKUP}" in page["text"]
     assert page["summary"] == [
@@ -85,7 +90,17 @@ def test_the_page_in_a_browser(tmp_path):
     assert page["charts"] == [*curves, [f"joint {MARKUP}", 2], ["wrist", 2]]
     assert page["loss_heights"] == pytest.approx([170, 85], abs=0.1)  # two decades, and one
     assert page["bar"] == pytest.approx([0.1, 0.2, 0.4, 0.25, 0.05], abs=0.01)
-    assert page["videos"] == [[64, 0.5]] * 2
+    assert page["videos"] == [[64, 0.5]] * 8
+    assert page["scores"][0][:6] == [f"{MARKUP}\nplain", "train", "1, 2", "100–1,000", *["40.0 (n=1)"] * 2]
+    assert [[row[0], row[2]] for row in page["tasks"]] == [
+        ["reach", "–"],
+        ["a", "75% (30–95) of 4"],
+        [f"task {MARKUP}", "50% (9–91) of 2"],
+        ["lift", "100% (34–100) of 2"],
+        ["push", "0% (0–66) of 2"],
+        ["Overall", "50% (19–81) of 6"],
+    ]
+    assert page["failures"][1:] == [f"Failure in task {MARKUP} seed 8", "Failure in push seed 7"]
     assert not page["overflows"]
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from paceline.checkpoint.run_folder import write_json
+from paceline.checkpoint.state import read_state
+from paceline.compat.files import LEROBOT_NAME, OUR_NAME, read_json
 from paceline.compat.pretrained import Pretrained
 from paceline.config.evaluation import EvalRunConfig
 from paceline.config.policy import PolicyConfig
@@ -138,12 +140,23 @@ class Session:
 
     def _describe(self, place: int, policy: PolicyConfig) -> None:
         """What was scored, and how, for whoever reads the folder later."""
-        settings = {"checkpoint": str(self._checkpoints[place][1].folder.resolve())} | encode(self._config)
+        weights = self._checkpoints[place][1].folder.resolve()
+        settings = {"checkpoint": str(weights), "training": _trained_with(weights)} | encode(self._config)
         write_json(self._folder_of(place) / "eval_config.json", settings | {"policy": encode(policy)})
 
     def _folder_of(self, place: int) -> Path:
         name = re.sub(r"[^\w.-]+", "_", self._names[place]).strip("_.")[-60:]
         return self._folder / f"{place}_{name}" if self._checkpoints[1:] else self._folder
+
+
+def _trained_with(weights: Path) -> dict[str, Any] | None:
+    """The settings of the training, with its presets filled in where the whole checkpoint is at hand."""
+    with contextlib.suppress(OSError, UserError, KeyError):
+        return read_state(weights.parent).config
+    for name in (OUR_NAME, LEROBOT_NAME):
+        with contextlib.suppress(UserError):  # an evaluation needs neither
+            return read_json(weights / name)
+    return None
 
 
 def _make_folder(folder: Path) -> Path:

@@ -1,32 +1,50 @@
 """What the report shows of each run."""
 
-import base64
-import json
-import logging
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from paceline.config.dotted import flatten
 from paceline.errors import UserError
 from paceline.metrics import STANDING_STILL, is_number
+from paceline.tracking.report import tables
+from paceline.tracking.report.ablation import Ablation, make_ablation, spell
 from paceline.tracking.report.charts import Chart, Curve, short
-from paceline.tracking.report.runs import Run, read_json, read_runs
-
-logger = logging.getLogger(__name__)
+from paceline.tracking.report.evaluations import read_json, reading
+from paceline.tracking.report.runs import COMPARISON, Run, read_runs
 
 PHASES = ("data", "forward", "backward", "optimizer", "graph")
 SUCCESS = ("eval/pc_success", "eval/pc_success_low", "eval/pc_success_high")
-VIDEOS_PER_RUN = 4
-VIDEO_BYTES_PER_RUN = 20_000_000
 
 
-def write_report(runs: Sequence[Path], output: Path) -> None:
-    """Write one page about the run folders `runs`. It needs no network, and no other file."""
+def write_report(
+    folders: Sequence[Path], output: Path, *, csv: Path | None = None, latex: Path | None = None
+) -> None:
+    """Write one page about runs and evaluations. It needs no network, and no other file."""
+    files = [file.resolve() for file in (output, csv, latex) if file]
+    if len(set(files)) < len(files):
+        raise UserError("Two of --output, --csv and --latex name the same file. Give each its own.")
+    everything = read_runs(folders)
+    ablation = make_ablation(everything)
+    _write(output, "--output", _page(everything, ablation, _comparisons(folders)))
+    if csv:
+        _write(csv, "--csv", tables.as_csv(ablation))
+    if latex:
+        _write(latex, "--latex", tables.as_latex(ablation))
+
+
+def _write(file: Path, flag: str, text: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8", errors="replace", newline="")
+    except OSError as error:
+        raise UserError(f"Can't write {file}: {error.strerror}. Choose another {flag}.") from None
+
+
+def _page(everything: Sequence[Run], ablation: Ablation, comparisons: list[dict[str, Any]]) -> str:
     import jinja2
 
-    loaded = read_runs(runs)
+    loaded = [run for run in everything if not run.is_evaluation]
     step_times = [(run, parts) for run in loaded if (parts := _step_time(run))]
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -35,23 +53,22 @@ def write_report(runs: Sequence[Path], output: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["short"] = short
-    page = templates.get_template("page.html").render(
+    templates.filters.update(short=short, spell=spell)
+    return templates.get_template("page.html").render(
+        everything=everything,
         runs=loaded,
+        ablation=ablation if len(everything) > 1 or not loaded else None,
+        tables=tables,
+        comparisons=comparisons,
+        by_task=_by_task(everything),
         SUCCESS=SUCCESS,
         charts=_charts(loaded),
         actions=[(run, shown) for run in loaded if (shown := _actions(run))],
-        rollouts=[(run, shown) for run in loaded if (shown := _rollouts(run))],
         step_times=step_times,
         longest_step=max((sum(parts.values()) for _, parts in step_times), default=0),
         phases=[phase for phase in (*PHASES, "other") if any(phase in parts for _, parts in step_times)],
-        settings=_settings(loaded),
+        settings=_settings(loaded or everything),
     )
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UserError(f"Can't write {output}: {error.strerror}. Choose another --output.") from None
 
 
 def _charts(runs: Sequence[Run]) -> list[Chart]:
@@ -111,27 +128,37 @@ def _actions(run: Run) -> dict[str, Any] | None:
     return {"step": newest[0], "charts": charts, "tasks": list(tasks)}
 
 
-def _rollouts(run: Run) -> dict[str, Any] | None:
-    if (newest := run.newest("eval/step_*/eval_info.json")) is None:
-        return None
-    step, file = newest
-    tasks = read_json(file)["per_task"]
-    videos: list[dict[str, Any]] = []
-    room = VIDEO_BYTES_PER_RUN
-    # Each task's first video comes before any task's second.
-    for index, task in product(range(len(tasks[0]["metrics"]["successes"])), tasks):
-        episodes = task["metrics"]
-        folder = f"{task['task_group']}_{task['task_id']}" if len(tasks) > 1 else ""
-        path = file.parent / "videos" / folder / f"eval_episode_{index}.mp4"
-        if len(videos) == VIDEOS_PER_RUN or not path.is_file():
+def _by_task(everything: Sequence[Run]) -> dict[str, Any] | None:
+    """The runs that have scores, and the rows: each suite above its tasks, and then the whole."""
+    scored = {
+        run.name: run.rollouts.successes for run in everything if run.rollouts and run.rollouts.successes
+    }
+    keys = dict.fromkeys(key for successes in scored.values() for key in successes if key)
+    suites, tasks = ([key for key in keys if len(key) == depth] for depth in (1, 2))
+    runs = [run for run in everything if run.name in scored]
+    if len(tasks) < 2:
+        # The summary has a run's one score already.
+        return {"runs": runs, "rows": [()]} if any(run.is_evaluation for run in runs) else None
+    rows: list[tuple[str, ...]] = []
+    for suite in suites:
+        own = [task for task in tasks if task[:1] == suite]
+        rows += [suite] * (1 < len(own) < len(tasks)) + own
+    return {"runs": runs, "rows": [*rows, ()]}
+
+
+def _comparisons(folders: Sequence[Path]) -> list[dict[str, Any]]:
+    pairs = []
+    for file in dict.fromkeys(folder / COMPARISON for folder in folders):
+        if not file.is_file():
             continue
-        if (room := room - path.stat().st_size) < 0:
-            logger.warning("%s and the videos after it are left out, to keep the page small.", path)
-            break
-        details = {name: episodes[f"{name}s"][index] for name in ("seed", "prompt")}
-        success = episodes["successes"][index]
-        videos.append({"data": base64.b64encode(path.read_bytes()).decode(), "success": success, **details})
-    return {"step": step, "videos": videos} if videos else None
+        with reading(file) as comparison:
+            for pair in comparison["pairs"]:
+                names = {name: str(pair[name]) for name in ("first", "second")}
+                numbers = {name: float(pair[name]) for name in ("difference", "p_adjusted")}
+                winner = pair["better"] if pair["significant"] else None
+                shared = {"metric": comparison["metric"], "episodes": int(comparison["n_episodes"])}
+                pairs.append(names | numbers | shared | {"winner": winner})
+    return pairs
 
 
 def _settings(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
@@ -139,15 +166,9 @@ def _settings(runs: Sequence[Run]) -> dict[str, dict[str, list[str]]]:
     configs = [flatten(run.config, known=("rename_map",)) for run in runs]
     table: dict[str, dict[str, list[str]]] = {"different": {}, "shared": {}}
     for name in dict.fromkeys(name for config in configs for name in config):
-        values = [_spell(config.get(name)) for config in configs]
+        values = [spell(config.get(name)) for config in configs]
         if len(set(values)) > 1:
             table["different"][name] = values
-        elif values[0] != _spell(None):
+        elif values[0] != spell(None):
             table["shared"][name] = values[:1]
     return table
-
-
-def _spell(value: Any) -> str:
-    if value is None:
-        return "–"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
