@@ -173,6 +173,10 @@ class PolicyConfig(Section, prefix="policy."):
     def check_features(self) -> None:
         """Refuse input and output features that this policy can't work with."""
 
+    def real_time_chunking(self) -> Any:
+        """Its `RTCConfig`, if `predict` can steer a chunk towards what is left of the last."""
+        return None
+
     def optimizer_preset(self) -> OptimizerConfig:
         return OptimizerConfig(type="adamw", lr=1e-4)
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paceline.features import Batch, Observation
+from paceline.inference.chunks import LeftOver
 from paceline.policies.interface import Draws, Policy
 from paceline.policies.processor import Processor
 
@@ -25,6 +26,8 @@ class Situation:
     prompt: str
     seed: int
     step: int
+    left_over: LeftOver | None = None
+    """For real-time chunking, in the policy's order of joints."""
 
 
 class Predictor(Protocol):

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from paceline.device.cuda_graphs import Graphed, require_static
-from paceline.features import TASK, Batch
+from paceline.features import ACTION, TASK, Batch
 from paceline.inference.interface import Autocast, Predictor, Situation
 from paceline.inference.translation import observed_keys
+from paceline.policies.flow.rtc import LEFT_OVER_WEIGHTS
 from paceline.policies.interface import Draws, Policy
 from paceline.policies.processor import Processor
 from paceline.rng import draw
@@ -92,7 +93,21 @@ class PolicyPredictor(Predictor):
             values = torch.from_numpy(np.array(frames))
             values = values.movedim(-1, -3) if key in config.cameras else values.float()
             batch[key] = values if offsets else values[:, 0]
-        return batch
+        return batch | self._left_overs(situations)
+
+    def _left_overs(self, situations: Sequence[Situation]) -> Batch:
+        """As raw actions, so that the processor normalizes them, and anchors relative ones at the new state."""
+        config, left_overs = self.policy.config, [each.left_over for each in situations]
+        if not any(left_overs) or (rtc := config.real_time_chunking()) is None:
+            return {}
+        size = len(config.windows().offsets[ACTION] or ())
+        actions = np.zeros((len(situations), size, config.action_dim), np.float32)
+        weights = np.zeros(actions.shape[:2], np.float32)
+        for row, each in enumerate(left_overs):
+            if each is not None:
+                actions[row] = each.actions[np.minimum(range(size), len(each.actions) - 1)]
+                weights[row] = rtc.weights(each.delay, len(each.actions), size)
+        return {ACTION: torch.from_numpy(actions), LEFT_OVER_WEIGHTS: torch.from_numpy(weights)}
 
     def _draws(self, situations: Sequence[Situation]) -> Draws:
         specs = self.policy.predict_draws()

@@ -217,7 +217,7 @@ def flow(base, peak, clip_norm):
         *table(
             base,
             ("--policy.n_obs_steps=2", code, 2),
-            ("--policy.rtc_config='{enabled: true}'", code, 2),
+            ("--policy.rtc_config='{execution_horizon: 0}'", code, 2),
             ("--policy.chunk_size=5", loss),
             ("--policy.max_state_dim=3", said("at most --policy.max_state_dim=3 values"), True),
             ("--policy.max_action_dim=6", shape("action_out_proj.bias"), (6,)),

@@ -261,7 +261,7 @@ def test_the_published_vlm_loads_whole_or_not_at_all(sharded, vlm, tmp_path, cap
         ("smolvla", {"resize_imgs_with_padding": (40, 40)}, "multiple of 16"),
         ("smolvla", {"expert_width_multiplier": 0.3}, "width 9"),
         ("smolvla", {"vlm_model_name": "/no/such/folder"}, "Can't read the settings of /no/such/folder"),
-        ("smolvla", {"rtc_config": {"enabled": True}}, "rtc_config=null"),
+        ("smolvla", {"rtc_config": {"mode": "trained"}}, "mode=.trained. is not valid"),
         ("smolvla", {"n_action_steps": 7}, "more than a chunk holds"),
         ("smolvla", features(state=9), "max_state_dim=8"),
         ("smolvla", features(cameras={}), "needs a camera"),

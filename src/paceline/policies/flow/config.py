@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 from paceline.config.fields.properties import Needs, flag
 from paceline.config.fields.schema import hidden
 from paceline.config.optimizer import SchedulerConfig
+from paceline.config.serialization import decode
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Windows
 from paceline.policies.builtin import BuiltinConfig
+from paceline.policies.flow.rtc import RTCConfig
 
 WITHOUT_PEFT = Needs("peft.r", "Use --peft.full_training_modules", operator.not_, "never")
 _WHOLE_VLM = Needs("policy.train_expert_only", "Add --policy.train_expert_only=false", operator.not_)
@@ -53,7 +55,8 @@ class FlowConfig(BuiltinConfig, prefix="policy."):
     train_expert_only: bool = flag(False, WITHOUT_PEFT, training_only=True)
     """Don't train any of the vision-language model."""
     rtc_config: dict[str, Any] | None = None
-    """LeRobot's real-time chunking, which can't be enabled here."""
+    """Real-time chunking, when a chunk is computed while the last one runs: enabled, execution_horizon,
+    max_guidance_weight and prefix_attention_schedule. By default it is on. Training only saves it."""
     compile_model: bool = False
     """The same as --accelerator.compile.enable."""
     compile_mode: str = "max-autotune"
@@ -84,11 +87,12 @@ class FlowConfig(BuiltinConfig, prefix="policy."):
                 f"{self.type} scales images as its vision tower needs. "
                 "Map VISUAL to IDENTITY in --policy.normalization_mapping."
             )
-        if self.rtc_config is not None and self.rtc_config.get("enabled", True):
-            raise UserError(
-                "Real-time chunking is not implemented. Pass --policy.rtc_config=null: "
-                "it plays no part in training, and LeRobot can turn it on for the result."
-            )
+        self.real_time_chunking()
+
+    def real_time_chunking(self) -> RTCConfig | None:
+        given = self.rtc_config or {}
+        rtc = decode(RTCConfig, given, "policy.rtc_config") if given.get("enabled", True) else None
+        return rtc if rtc and rtc.enabled else None
 
     @property
     def tokenizer(self) -> str:

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from paceline.features import ACTION, STATE, Batch, pad_key
 from paceline.policies.flow.blocks import BlockShape, RMSNorm
 from paceline.policies.flow.config import FlowConfig
+from paceline.policies.flow.rtc import LEFT_OVER_WEIGHTS
 from paceline.policies.flow.siglip import Tower, letterbox
 from paceline.policies.flow.two_streams import Memory, TwoStreams
 from paceline.policies.interface import WANTED, Draws, FrozenStage, LossTerm, Policy
 from paceline.policies.precision import without_autocast
+from paceline.policies.scan import scan
 from paceline.rng import Draw
 
 PROMPT = "prompt"
@@ -53,6 +55,7 @@ class FlowPolicy(Policy):
     ) -> None:
         super().__init__()
         self.config = config
+        self.scan = scan
         self.tower = tower
         self.projector = projector
         self.embed_tokens = nn.Embedding(vocabulary, vlm.width, _weight=torch.empty(vocabulary, vlm.width))
@@ -120,10 +123,21 @@ class FlowPolicy(Policy):
     def predict(self, batch: Batch, draws: Draws) -> Tensor:
         valid, memories, context = self._context(dict(batch))
         memories, _ = self.layers.run(valid, memories, context)
-        chunk, step = draws["noise"], 1 / self.euler_steps
-        for index in range(self.euler_steps):
-            time = chunk.new_full(chunk.shape[:1], 1 - index * step)
-            chunk = chunk - step * self._velocity(batch, chunk, time, valid, memories, [])[1]
+        step = 1 / self.euler_steps
+        times = [1 - index * step for index in range(self.euler_steps)]
+
+        def velocity(chunk: Tensor, time: float) -> Tensor:
+            return self._velocity(batch, chunk, chunk.new_ones(chunk.shape[0]) * time, valid, memories, [])[1]
+
+        def guided(chunk: Tensor, time: float) -> Tensor:
+            """As in LeRobot, the estimate's Jacobian is taken for the identity, so no gradient is needed."""
+            plain, rtc = velocity(chunk, time), self.config.real_time_chunking()
+            assert rtc is not None
+            miss = _pad(batch[ACTION], self.config.max_action_dim) - (chunk - time * plain)
+            return plain - rtc.gain(time) * batch[LEFT_OVER_WEIGHTS][..., None] * miss
+
+        field = guided if LEFT_OVER_WEIGHTS in batch else velocity
+        chunk = self.scan(lambda chunk, time: chunk - step * field(chunk, time), draws["noise"], times)
         return chunk[..., : self.config.action_dim]
 
     def _context(self, batch: Batch) -> tuple[Tensor, list[Memory] | None, list[Tensor]]:
