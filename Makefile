@@ -8,6 +8,8 @@ BIN := .venv/bin
 ORACLE := .venv-oracle/bin
 OLDEST := .venv-oldest/bin
 LOCK := requirements-dev.txt
+# The server's tests use this client. It pins numpy<2 for no need, so it can't be in the lock.
+OPENPI := --no-deps openpi-client==0.1.2
 # The GPU targets install nothing, so that they also run on a borrowed machine with no network.
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 PYTEST := -m pytest -q -n 2 --dist loadfile
@@ -74,6 +76,7 @@ $(BIN)/python:
 
 .venv/installed-dev: pyproject.toml $(LOCK) | $(BIN)/python
 	$(BIN)/python -m pip install -q -c $(LOCK) -e '.[dev]'
+	$(BIN)/python -m pip install -q $(OPENPI)
 	touch $@ .venv/installed
 
 # Paceline sits beside LeRobot here, on the newest libraries that both admit.
@@ -91,4 +94,5 @@ $(BIN)/python:
 		--only-binary :all: --extra vla --extra peft --extra gym -o .venv-oldest/pins.txt
 	$(BIN)/uv pip install -q --python $(OLDEST)/python -c .venv-oldest/pins.txt -e '.[vla,peft,pusht,aloha]' \
 		hypothesis pytest pytest-timeout pytest-xdist
+	$(BIN)/uv pip install -q --python $(OLDEST)/python $(OPENPI)
 	touch $@

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from paceline.config.optimizer import SchedulerConfig as SchedulerConfig
     from paceline.config.policy import PolicyConfig as PolicyConfig
     from paceline.config.train import TrainConfig as TrainConfig
+    from paceline.deploy.serve.config import ServeConfig as ServeConfig
+    from paceline.deploy.serve.server import serve as serve
     from paceline.envs.interface import EpisodeStart as EpisodeStart
     from paceline.envs.interface import Outcome as Outcome
     from paceline.envs.interface import Simulator as Simulator
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from paceline.features import FeatureType as FeatureType
     from paceline.features import Windows as Windows
     from paceline.inference.agent import Agent as Agent
+    from paceline.inference.async_agent import AsyncAgent as AsyncAgent
     from paceline.inference.loading import load_policy as load_policy
     from paceline.policies.act.config import ACTConfig as ACTConfig
     from paceline.policies.diffusion.config import DiffusionConfig as DiffusionConfig
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "ACTConfig": "policies.act.config",
     "Agent": "inference.agent",
+    "AsyncAgent": "inference.async_agent",
     "Callback": "training.callbacks",
     "Capabilities": "config.capabilities",
     "DatasetConfig": "config.dataset",
@@ -66,6 +70,7 @@ _HOMES = {
     "PolicyConfig": "config.policy",
     "RunState": "training.callbacks",
     "SchedulerConfig": "config.optimizer",
+    "ServeConfig": "deploy.serve.config",
     "Simulator": "envs.interface",
     "SimulatorSpec": "envs.interface",
     "SmolVLAConfig": "policies.smolvla.config",
@@ -76,6 +81,7 @@ _HOMES = {
     "evaluate": "eval.run",
     "load_config": "compat.pretrained",
     "load_policy": "inference.loading",
+    "serve": "deploy.serve.server",
     "train": "training.run",
 }
 __all__ = list(_HOMES)

@@ -14,6 +14,7 @@ COMMANDS = {
     "record": "Record a simulator's scripted expert as a dataset.",
     "check": "Read a whole dataset and report each fault.",
     "report": "Compare runs on one HTML page.",
+    "serve": "Answer robots with a policy, in openpi's or LeRobot's protocol.",
     "slurm": "Write or submit a batch script that trains and requeues itself.",
     "demo": "Record demonstrations, train and evaluate, with no download.",
 }

@@ -9,6 +9,7 @@ import numpy as np
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 from paceline.features import ACTION, TASK, Feature, Observation
+from paceline.inference.chunks import LeftOver
 from paceline.inference.interface import Predictor, Situation
 from paceline.inference.translation import Translator, observed_keys
 from paceline.robot import Robot
@@ -20,8 +21,17 @@ def history_depth(config: PolicyConfig) -> int:
     return 1 - min(min(offsets[key] or (0,)) for key in observed_keys(config))
 
 
+def acts_frame_by_frame(config: PolicyConfig) -> bool:
+    """Whether each action depends on the predictions before it."""
+    ensembles = getattr(config, "temporal_ensemble_coeff", None) is not None
+    return ensembles or config.capabilities.keeps_episode_state
+
+
 class Executor:
     """Turns the chunks of one episode into the actions to carry out before the next prediction."""
+
+    left_over: LeftOver | None = None
+    """What the next chunk is to continue."""
 
     def __init__(self, config: PolicyConfig) -> None:
         self._n_action_steps = config.n_action_steps
@@ -68,6 +78,11 @@ class Agent:
                 ]
         self.reset()
 
+    @property
+    def parts(self) -> tuple[Predictor, Robot]:
+        """For the server and the asynchronous agent, which keep the state of their episodes themselves."""
+        return self._predictor, self._robot
+
     def reset(self, seed: int = 0) -> None:
         """Forget the last episode. `seed` decides the policy's noise in the next."""
         self._seed, self._step = seed, 0
@@ -83,7 +98,9 @@ class Agent:
                 f"act takes a dict with {', '.join(self.features)}, not {type(observation).__name__}."
             )
         translator = self._translator or Translator(self.config, self._robot, observation)
-        frame = self._frame(observation, translator)
+        translator.check(observation, self.features)
+        # Copies, because cameras and robots reuse their buffers.
+        frame = {name: np.asarray(observation[name]).copy() for name in translator.names}
         self._translator = translator
         self._history.extend([frame] * (1 if self._history else history_depth(self.config)))
         if not self._queue:
@@ -95,29 +112,3 @@ class Agent:
             self._queue.extend(translator.actions(self._executor.take(chunk)))
         self._step += 1
         return self._queue.popleft()
-
-    def _frame(self, observation: Mapping[str, Any], translator: Translator) -> Observation:
-        needed = [
-            *(self.features if translator.missing else translator.names),
-            *[TASK] * self.config.reads_task,
-        ]
-        if missing := [name for name in needed if name not in observation] or translator.missing:
-            raise UserError(f"The observation lacks {', '.join(missing)}. It has {', '.join(observation)}.")
-        # Copies, because cameras and robots reuse their buffers.
-        frame = {name: np.asarray(observation[name]).copy() for name in translator.names}
-        for key, origin in translator.origins.items():
-            if key in self.config.cameras:
-                (name,) = origin.columns
-                values, shape = frame[name], self.config.input_features[key].shape
-                misfit = translator.misfit(key, {name: values.shape[2:] + values.shape[:2]})
-                if misfit or values.dtype != np.uint8:
-                    channels, *size = misfit[1] if misfit else (shape[0], *values.shape[:2])
-                    raise UserError(
-                        f"{name} is {values.dtype} {values.shape}. Pass uint8 {(*size, channels)}."
-                    )
-            elif misfit := translator.misfit(key, {name: frame[name].shape for name in origin.columns}):
-                name, shape = misfit
-                raise UserError(f"{name} has the shape {frame[name].shape}. The policy reads {shape}.")
-            elif broken := [name for name in origin.columns if not np.isfinite(frame[name]).all()]:
-                raise UserError(f"{broken[0]} is {frame[broken[0]]}, which isn't finite. Check the sensor.")
-        return frame

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from paceline.config.policy import PolicyConfig
-from paceline.features import ACTION, Observation
+from paceline.errors import UserError
+from paceline.features import ACTION, TASK, Observation
 from paceline.images import resize
 from paceline.robot import Origin, Recording, Robot
 
@@ -61,6 +62,28 @@ class Translator:
         size = sum(math.prod(shapes[name]) for name in columns)
         is_known = len(columns) > 1 or columns[first] is not None
         return None if is_known and size == math.prod(wanted) else (first, wanted)
+
+    def check(self, raw: Mapping[str, Any], recorded: Collection[str]) -> None:
+        """Refuse an observation that doesn't fit. What it lacks is named as it was `recorded`."""
+        needed = [*(recorded if self.missing else self.names), *[TASK] * self._config.reads_task]
+        if missing := [name for name in needed if name not in raw] or self.missing:
+            raise UserError(f"The observation lacks {', '.join(missing)}. It has {', '.join(raw)}.")
+        frame = {name: np.asarray(raw[name]) for name in self.names}
+        for key, origin in self.origins.items():
+            if key in self._config.cameras:
+                (name,) = origin.columns
+                values, shape = frame[name], self._config.input_features[key].shape
+                misfit = self.misfit(key, {name: values.shape[2:] + values.shape[:2]})
+                if misfit or values.dtype != np.uint8:
+                    channels, *size = misfit[1] if misfit else (shape[0], *values.shape[:2])
+                    raise UserError(
+                        f"{name} is {values.dtype} {values.shape}. Pass uint8 {(*size, channels)}."
+                    )
+            elif misfit := self.misfit(key, {name: frame[name].shape for name in origin.columns}):
+                name, shape = misfit
+                raise UserError(f"{name} has the shape {frame[name].shape}. The policy reads {shape}.")
+            elif broken := [name for name in origin.columns if not np.isfinite(frame[name]).all()]:
+                raise UserError(f"{broken[0]} is {frame[broken[0]]}, which isn't finite. Check the sensor.")
 
     def observation(self, raw: Mapping[str, Any]) -> Observation:
         """Under the policy's names, from values that fit."""

@@ -1,0 +1,1 @@
+"""`paceline serve`: one policy, for the clients of openpi and of LeRobot."""
