@@ -31,6 +31,8 @@ class SavedRun:
     """Sum and count of each metric, over the steps since the last logged one."""
     held_out: list[tuple[int, int, str]] = field(default_factory=list)
     """The source's number, the index and the digest of each held-out episode. Format 1 has none."""
+    speedups: dict[str, Any] | None = None
+    """What `auto` chose, and for which hardware and layout. Without it the run goes on with none."""
     format_version: int = FORMAT_VERSION
     """Of the checkpoint that this was read from. A run's format never goes down."""
 
@@ -68,6 +70,7 @@ def _stored(checkpoint: Path) -> Any:
 def read_state(checkpoint: Path) -> SavedRun:
     stored = _stored(checkpoint)
     stored["held_out"] = [tuple(episode) for episode in stored.get("held_out", [])]
+    stored.setdefault("speedups", None)
     return SavedRun(**{each.name: stored[each.name] for each in fields(SavedRun)})
 
 

@@ -32,7 +32,7 @@ def _wrapped(text: str) -> str:
     wrapper = textwrap.TextWrapper(_columns(), break_long_words=False, break_on_hyphens=False)
     lines = []
     for line in text.splitlines():
-        heading = re.match(r"\w+ {2,}", line)
+        heading = re.match(r"[\w-]+ {2,}", line)
         wrapper.subsequent_indent = " " * (heading.end() if heading else 2)
         is_command = line.startswith(" ")
         broken = wrapper.wrap(line)

@@ -1,10 +1,12 @@
 """Settings and data, resolved and checked on one rank. What can be refused is, before anything costly."""
 
 import contextlib
+import copy
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from paceline.checkpoint.folder import CheckpointFolder
 from paceline.checkpoint.run_folder import CHECKPOINTS
@@ -71,12 +73,28 @@ class RunContext:
                 optimizer=optimizer,
                 scheduler=scheduler,
                 global_batch_size=self.batching.total,
-                accelerator=replace(asked.accelerator, mixed_precision=self.precision.name),
+                accelerator=replace(copy.deepcopy(asked.accelerator), mixed_precision=self.precision.name),
             )
             """What was `asked`, with presets, precision, features and the global batch filled in."""
             self.evaluator = Evaluator(self.config, dataset, folder, self.precision.autocast, world, stack)
         known = dataset.known_names | self.evaluator.simulated_names
         _check_renames(asked.rename_map, known, dataset.features, inherited.is_own)
+        self.speedups: dict[str, Any] | None = None
+        """What `auto` has decided, as a checkpoint keeps it."""
+        self.speedups_note = ""
+
+    def adopt(self, verdict: dict[str, Any], note: str) -> None:
+        """`config` now has the speed-ups that `auto` has turned on."""
+        self.speedups, self.speedups_note = verdict, note
+        if self.config.accelerator != self.recorded.accelerator:
+            self.layout = resolve_layout(self.config, self.launcher, self.batching.ranks)
+
+    @property
+    def recorded(self) -> TrainConfig:
+        """`config` with auto still auto, so that a run started from it has its own trial."""
+        return replace(
+            self.config, accelerator=replace(self.asked.accelerator, mixed_precision=self.precision.name)
+        )
 
     @property
     def export_notes(self) -> list[str]:

@@ -41,7 +41,7 @@ class FrozenCache:
     ) -> None:
         """`blind` are the same samples without their cameras."""
         self._rows, self._stage, self._dtype = rows, stage, dtype
-        self._samples, self._blind = samples, blind
+        self._samples, self._blind, self.key = samples, blind, stage.key
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="frozen")
         self._pending: deque[Future[None]] = deque()
         self._can_write = True
@@ -115,6 +115,24 @@ def open_frozen_cache(
     precision: Precision,
 ) -> tuple[FrozenCache | None, str]:
     """The cache, or else the frames'; and the banner's words about either. All ranks must call this."""
+    frozen, refusal = find_frozen_cache(config, dataset, samples, policy, processor, precision)
+    if frozen is not None:
+        frozen.watch(policy)
+        return frozen, frozen.describe()  # each frame is decoded once, so its pixels need no cache
+    planes = device_planes(config, samples, precision.device_type)
+    (samples.with_planes(planes) if planes else samples).prepare()
+    return None, samples.describe() + refusal
+
+
+def find_frozen_cache(
+    config: TrainConfig,
+    dataset: Dataset,
+    samples: Samples,
+    policy: Policy,
+    processor: Processor,
+    precision: Precision,
+) -> tuple[FrozenCache | None, str]:
+    """The cache, which keeps nothing until it watches a policy; or why there is none."""
     frozen, refusal = None, ""
     if dataset.is_cacheable:
         processor.expect(dataset.tasks)
@@ -122,12 +140,7 @@ def open_frozen_cache(
             frozen = _open(config, dataset, samples, policy, processor, precision)
         except NotCached as reason:
             refusal = f"; the vision tower's output isn't cached, because {reason}"
-    if frozen is not None:
-        frozen.watch(policy)
-        return frozen, frozen.describe()  # each frame is decoded once, so its pixels need no cache
-    planes = device_planes(config, samples, precision.device_type)
-    (samples.with_planes(planes) if planes else samples).prepare()
-    return None, samples.describe() + refusal
+    return frozen, refusal
 
 
 def _open(

@@ -31,6 +31,7 @@ from paceline.training.measure.memory import is_out_of_memory, out_of_memory
 from paceline.training.plan import Plan, Progress
 from paceline.training.resume import find_resume, progress_at
 from paceline.training.setup.starting_point import Resume, first_processor
+from paceline.training.speedups.choice import choose_speedups
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ def _train(context: RunContext, log_file: LogFile) -> Loop | None:
     if not owes_report and (progress.step >= plan.steps or evaluator.out_of_patience):
         logger.info("This run has already finished, %s", _outcome(context, progress))
         return None
+    choose_speedups(context, resume, progress.step, plan.steps)
     loop = Loop(context, plan, progress, resume)
     if resume is not None and not logged:
         loop.train_step.meter.totals = dict(resume.saved.unlogged)

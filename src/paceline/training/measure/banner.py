@@ -21,6 +21,7 @@ def banner(context: RunContext, train_step: TrainStep, cache: str) -> str:
         "devices": f"{world.size} × {_device(world.device)}"
         + (f", started by {world.placement.launcher}" if world.placement.launcher else ""),
         "layout": f"{train_step.layout}" + (f" ({mapped})" if mapped else ""),
+        "speed-ups": context.speedups_note,
         "precision": str(train_step.precision),
         "batch": str(plan.batching),
         "length": f"{counted(plan.steps, 'step')}, {epochs:.2f} epochs of {len(samples):,} samples",

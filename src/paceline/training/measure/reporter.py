@@ -27,7 +27,7 @@ class Reporter:
         self.trackers = Trackers({})
         with context.world.patient():
             if context.world.is_main:
-                write_json(context.folder / CONFIG, encode(context.config))
+                write_json(context.folder / CONFIG, encode(context.recorded))
                 self.trackers = open_trackers(context.config, context.folder, train_step.progress.step)
                 context.stack.callback(self.trackers.close)
             self._arithmetic = arithmetic(train_step, loader)
