@@ -10,6 +10,7 @@ from paceline.launch.processes import errors_as_exits
 
 COMMANDS = {
     "train": "Train a policy, on one process or many. Takes lerobot-train's flags.",
+    "tune": "Find the fastest way to run a training here. Takes train's flags.",
     "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
     "record": "Record a simulator's scripted expert as a dataset.",
     "check": "Read a whole dataset and report each fault.",
