@@ -26,6 +26,7 @@ from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import SUITES, check_settings
 from paceline.errors import UserError
+from paceline.inference.served import ServedConfig, is_url
 from paceline.launch.accelerate import launcher_settings
 from paceline.launch.placement import find_placement
 
@@ -56,7 +57,7 @@ def parse_eval(argv: Sequence[str]) -> EvalRunConfig:
     with parsing():
         config = _parse_run(EvalRunConfig, "eval", argv)
         # The --policy.* flags hold for every checkpoint, and only the first may name the simulator.
-        alike = ["--policy.pretrained_revision=null", "--env=null"]
+        alike = ["--policy.pretrained_revision=null", "--env=null", "--latency=null"]
         logging.getLogger("paceline").setLevel(logging.WARNING)  # the notices have been given
         others = [
             _parse_run(EvalRunConfig, "eval", [*argv, *alike, f"--policy.path={path}"])
@@ -121,7 +122,9 @@ def _parse_run(cls: type[T], command: str, argv: Sequence[str]) -> T:
     if not is_null(config_path := values.pop("config_path", None)):
         file = _from_file(config_path, flags, known, trusted)
         values, written = dotted.override(file.values, values), file.values if file.handwritten else {}
-    if not is_null(policy_path := values.pop("policy.path", None)):
+    if is_url(policy_path := values.pop("policy.path", None)) and command == "eval":
+        values |= {"policy.type": ServedConfig.type, "policy.pretrained_path": str(policy_path)}
+    elif not is_null(policy_path):
         plays = command == "eval" and not any(name.startswith("dataset.") for name in values)
         values = _over_pretrained(str(policy_path), values, known, trusted, with_simulator=plays)
     if is_null(policy_type := values.get("policy.type")) or (

@@ -10,6 +10,7 @@ from paceline.config.parallel import PRECISIONS
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
 
+JOINS = ("auto", "rtc", "blend", "switch", "wait")
 _SIMULATOR = Needs("env.type", "Name a simulator with --env.type", refuse="never")
 _NO_SIMULATOR = Needs("env.type", "Add --env=null", lambda simulator: simulator is None)
 
@@ -92,6 +93,15 @@ class EvalEmaConfig(Section, prefix="ema."):
 
 
 @dataclass
+class LatencyConfig(Section, prefix="latency."):
+    steps: int = flag(0, min=0)
+    """Steps of the simulator that pass while a chunk is computed."""
+    join: str | None = flag(None, choices=JOINS)
+    """How a chunk follows the last: rtc, blend, switch, or auto for rtc where the policy has it and else blend.
+    With wait, the last command is held while the policy computes. By default auto, or wait with no latency."""
+
+
+@dataclass
 class HeldOutConfig(Section, prefix="dataset."):
     """Where episodes are taken from if there is no simulator. By default the dataset of the training."""
 
@@ -126,6 +136,7 @@ class EvalRunConfig(Section, prefix=""):
     """Let fp32 products use TF32, where the GPU has it."""
     accelerator: EvalAcceleratorConfig = field(default_factory=EvalAcceleratorConfig)
     ema: EvalEmaConfig = field(default_factory=EvalEmaConfig)
+    latency: LatencyConfig = field(default_factory=LatencyConfig)
     compare: list[str] = field(default_factory=list)
     """More checkpoints to score on the same episodes, such as '[run_b, run_c]'. Every pair is tested."""
     dataset: HeldOutConfig | None = None
@@ -136,5 +147,7 @@ class EvalRunConfig(Section, prefix=""):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.env is None and self.latency != LatencyConfig():
+            raise UserError("--latency.* has no effect without a simulator. Name one with --env.type.")
         if self.env is not None and self.dataset is not None:
             raise UserError("--env.type and --dataset.* both say what to score the policy on. Leave one out.")

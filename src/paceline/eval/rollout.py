@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.evaluation import EnvConfig, EvalConfig, LatencyConfig
 from paceline.config.policy import PolicyConfig
 from paceline.envs.interface import EpisodeStart, SimulatorSpec
 from paceline.envs.player import Episode
 from paceline.envs.pool import Call, Check, LocalPool, ProcessPool
 from paceline.envs.registry import simulator_class
+from paceline.eval.latency import executors
 from paceline.features import Observation
 from paceline.inference.agent import Executor, history_depth
 from paceline.inference.interface import Predictor, Situation
@@ -97,6 +98,7 @@ class Simulators:
         translator: Translator,
         on_finish: Callable[[Episode], None] = lambda episode: None,
         check: Check = lambda: None,
+        latency: LatencyConfig | None = None,
     ) -> list[Episode]:
         """The episodes, finished, in the order of their seeds. A slot takes the next once it's free."""
         config = predictor.policy.config
@@ -105,17 +107,18 @@ class Simulators:
         waiting, finished = _Waiting(episodes), []
         running: dict[int, _Running] = {}
         observed = translator.names, history_depth(config)
+        new_executor = executors(config, latency or LatencyConfig())
 
         def situation(run: _Running) -> Situation:
             history = [translator.observation(frame) for frame in run.history]
-            return Situation(history, run.prompt, run.seed, run.step)
+            return Situation(history, run.prompt, run.seed, run.step, run.executor.left_over)
 
         with predictor.evaluating():
             while waiting or running:
                 starting = {slot: waiting.take(slot) for slot in slots if slot not in running and waiting}
                 calls = [Call(slot, "start", (each, *observed)) for slot, each in starting.items()]
                 for slot, (prompt, history) in zip(starting, self._pool.run(calls, check), strict=True):
-                    running[slot] = _Running(starting[slot].start.seed, prompt, history, Executor(config))
+                    running[slot] = _Running(starting[slot].start.seed, prompt, history, new_executor())
                 chunks = predictor.chunks([situation(run) for run in running.values()], width)
                 calls = [
                     Call(slot, "advance", (translator.actions(run.executor.take(chunk)),))

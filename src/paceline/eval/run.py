@@ -1,6 +1,7 @@
 """`paceline eval` as a function. The process that only starts ranks imports no torch."""
 
 import json
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from paceline.config.fields.section import check_sections
 from paceline.config.module import with_module
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
+from paceline.inference.served import ServedConfig, is_url
 from paceline.launch.output_folder import output_folder, quiet_torch
 from paceline.launch.placement import find_placement
 from paceline.launch.supervisor import run_on_ranks
@@ -50,9 +52,9 @@ def _evaluate_on_rank(config: EvalRunConfig, own_choice: Path) -> dict[str, Any]
     from paceline.distributed.world import join_world
     from paceline.eval.session import Session
 
-    with console(find_placement().rank), join_world(config.policy.device) as world:
+    with console(find_placement().rank), join_world(config.policy.device) as world, ExitStack() as stack:
         tune_kernels(deterministic=False, tf32=config.tf32)
-        return Session(config, world, own_choice).run()
+        return Session(config, world, own_choice, stack).run()
 
 
 def _compared(config: EvalRunConfig, module: "nn.Module | None") -> tuple[PolicyConfig, ...]:
@@ -60,5 +62,10 @@ def _compared(config: EvalRunConfig, module: "nn.Module | None") -> tuple[Policy
 
     policies = config.compared
     if [each.pretrained_path for each in policies] != config.compare:
-        policies = tuple(load_config(path, device=config.policy.device) for path in config.compare)
+        policies = tuple(
+            ServedConfig(pretrained_path=path)
+            if is_url(path)
+            else load_config(path, device=config.policy.device)
+            for path in config.compare
+        )
     return policies if module is None else tuple(with_module(each, module) for each in policies)

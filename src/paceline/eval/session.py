@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from paceline.checkpoint.run_folder import write_json
 from paceline.checkpoint.state import read_state
@@ -22,9 +22,11 @@ from paceline.errors import UserError
 from paceline.eval.comparison import Scores, compare, comparison_lines, short_names
 from paceline.eval.journal import Journal
 from paceline.eval.results import success_line, table_lines
+from paceline.eval.served import ServedPredictor
 from paceline.eval.simulation import Simulation
 from paceline.inference.interface import Predictor
 from paceline.inference.loading import choose_weights, load_predictor
+from paceline.inference.served import ServedConfig
 from paceline.launch.accelerate import launcher_settings
 
 logger = logging.getLogger(__name__)
@@ -33,14 +35,17 @@ _Scored = tuple[dict[str, Any], Scores]
 
 
 class Session:
-    def __init__(self, config: EvalRunConfig, world: World, folder: Path) -> None:
-        self._config, self._world = config, world
+    def __init__(
+        self, config: EvalRunConfig, world: World, folder: Path, stack: contextlib.ExitStack
+    ) -> None:
+        """`stack` closes the connections to servers."""
+        self._config, self._world, self._stack = config, world, stack
         self._folder = world.from_main(lambda: folder)
         policies = [config.policy, *config.compared] if config.compare else [config.policy]
         with world.patient():
-            self._checkpoints = [(policy, self._open(policy)) for policy in policies]
+            self._checkpoints = [self._open(policy) for policy in policies]
         self._names = short_names([str(policy.pretrained_path) for policy in policies])
-        if len({saved.folder.resolve() for _, saved in self._checkpoints}) < len(policies):
+        if len({_place_of(saved) for _, saved in self._checkpoints}) < len(policies):
             raise UserError("--compare names weights that are scored already. Name each checkpoint once.")
         self._journals: list[Journal] = []
 
@@ -51,13 +56,19 @@ class Session:
             journal.discard()
         return results
 
-    def _open(self, policy: PolicyConfig) -> Pretrained:
+    def _open(self, policy: PolicyConfig) -> tuple[PolicyConfig, Pretrained | ServedPredictor]:
         assert policy.pretrained_path is not None
-        return choose_weights(
+        if isinstance(policy, ServedConfig):
+            served = self._stack.enter_context(contextlib.closing(ServedPredictor(policy, self._config)))
+            return served.policy.config, served
+        return policy, choose_weights(
             policy.pretrained_path, policy.pretrained_revision, self._config.ema.use_for_eval
         )
 
-    def _load(self, policy: PolicyConfig, saved: Pretrained) -> Predictor:
+    def _load(self, policy: PolicyConfig, saved: Pretrained | ServedPredictor) -> Predictor:
+        if isinstance(saved, ServedPredictor):
+            logger.info("Server     %s", saved.url)
+            return cast(Predictor, saved)
         flag, world = self._config.accelerator.mixed_precision, self._world
         precision = resolve_precision(flag, policy, launcher_settings().precision, world.device)
         with world.patient():
@@ -100,10 +111,12 @@ class Session:
         folder = self._world.from_main(partial(_make_folder, self._folder_of(place)))
         where = tasks[0].name if len(tasks) == 1 else f"each of {len(tasks)} tasks"
         logger.info("Episodes   %d in %s, from seed %d", config.eval.n_episodes, where, config.seed)
-        journal = simulation.journal(
-            predictor, folder, None if config.output_dir else self._folder.parents[1]
-        )
-        self._journals.append(journal)
+        journal = None
+        if not isinstance(predictor, ServedPredictor):  # a server's weights may have changed meanwhile
+            journal = simulation.journal(
+                predictor, folder, None if config.output_dir else self._folder.parents[1]
+            )
+            self._journals.append(journal)
         info = simulation.play(predictor, folder, journal, show_progress=True)
         self._world.from_main(partial(self._describe, place, simulation.policy_config))
         logger.info("Results    %s", folder / "eval_info.json")
@@ -112,8 +125,9 @@ class Session:
     def _on_held_out(self) -> Iterator[_Scored]:
         from paceline.eval.held_out import HeldOut, error_lines  # a simulator needs no reader of datasets
 
-        held_out = HeldOut(self._config, self._world, self._checkpoints)
-        for place, (policy, saved) in enumerate(self._checkpoints):
+        checkpoints = cast(list[tuple[PolicyConfig, Pretrained]], self._checkpoints)  # servers were refused
+        held_out = HeldOut(self._config, self._world, checkpoints)
+        for place, (policy, saved) in enumerate(checkpoints):
             with self._world.patient():
                 policy, dataset = held_out.open(policy, saved)
             file = self._world.from_main(partial(_make_folder, self._folder_of(place))) / "held_out.json"
@@ -130,7 +144,11 @@ class Session:
                 "The simulator reported success to only some checkpoints. Have it always report it."
             )
         entries = [
-            {"name": self._names[place], "path": str(saved.folder), "folder": self._folder_of(place).name}
+            {
+                "name": self._names[place],
+                "path": saved.url if isinstance(saved, ServedPredictor) else str(saved.folder),
+                "folder": self._folder_of(place).name,
+            }
             for place, (_, saved) in enumerate(self._checkpoints)
         ]
         comparison = compare(entries, scores)
@@ -140,8 +158,9 @@ class Session:
 
     def _describe(self, place: int, policy: PolicyConfig) -> None:
         """What was scored, and how, for whoever reads the folder later."""
-        weights = self._checkpoints[place][1].folder.resolve()
-        settings = {"checkpoint": str(weights), "training": _trained_with(weights)} | encode(self._config)
+        saved = self._checkpoints[place][1]
+        training = _trained_with(saved.folder.resolve()) if isinstance(saved, Pretrained) else None
+        settings = {"checkpoint": _place_of(saved), "training": training} | encode(self._config)
         write_json(self._folder_of(place) / "eval_config.json", settings | {"policy": encode(policy)})
 
     def _folder_of(self, place: int) -> Path:
@@ -157,6 +176,10 @@ def _trained_with(weights: Path) -> dict[str, Any] | None:
         with contextlib.suppress(UserError):  # an evaluation needs neither
             return read_json(weights / name)
     return None
+
+
+def _place_of(saved: Pretrained | ServedPredictor) -> str:
+    return saved.url if isinstance(saved, ServedPredictor) else str(saved.folder.resolve())
 
 
 def _make_folder(folder: Path) -> Path:

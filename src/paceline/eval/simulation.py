@@ -26,6 +26,7 @@ from paceline.envs.player import Episode
 from paceline.envs.pool import Check
 from paceline.errors import UserError
 from paceline.eval.journal import Journal, fingerprint
+from paceline.eval.latency import executors
 from paceline.eval.matching import compare_frame_rates, match_features, without_unused_inputs
 from paceline.eval.results import eval_info, success_line, table_lines
 from paceline.eval.rollout import Simulators
@@ -131,6 +132,7 @@ class Simulation:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
         world, limit = self._world, self._config.eval.max_episode_steps
         predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
+        latency = self._config.latency if isinstance(self._config, EvalRunConfig) else None
         started = time.monotonic()
         # Each rank's, since machines may not share a disk.
         episodes = {each.start: each for each in chain(*world.gather(journal.read() if journal else []))}
@@ -153,7 +155,9 @@ class Simulation:
                     journal.add(episode)
                 advance()
 
-            work = partial(self._simulators.play, predictor, own, self._translator, on_finish)
+            work = partial(
+                self._simulators.play, predictor, own, self._translator, on_finish, latency=latency
+            )
             episodes |= {each.start: each for each in self._on_all_ranks(work, own, stopping)}
         ordered = [episodes[start] for start in self.starts]
         seconds = time.monotonic() - started
@@ -178,6 +182,7 @@ class Simulation:
         typed = {}  # a run's own map is part of its robot
         if isinstance(self._config, EvalRunConfig):
             typed = self._config.rename_map
+            executors(policy_config, self._config.latency)
             policy_config = without_unused_inputs(policy_config, self.spec.features, robot, typed)
         return policy_config, match_features(policy_config, self._env, self.spec, robot, typed)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from paceline.config.evaluation import JOINS
 from paceline.errors import UserError
 from paceline.inference.chunks import LeftOver
 
-JOINS = ("auto", "rtc", "blend", "switch", "wait")
 _LONGEST_BLEND = 10
 
 
