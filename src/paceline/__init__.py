@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from paceline.inference.agent import Agent as Agent
     from paceline.inference.async_agent import AsyncAgent as AsyncAgent
     from paceline.inference.loading import load_policy as load_policy
+    from paceline.inference.served import ServedConfig as ServedConfig
     from paceline.policies.act.config import ACTConfig as ACTConfig
     from paceline.policies.diffusion.config import DiffusionConfig as DiffusionConfig
     from paceline.policies.interface import LossTerm as LossTerm
@@ -71,6 +72,7 @@ _HOMES = {
     "RunState": "training.callbacks",
     "SchedulerConfig": "config.optimizer",
     "ServeConfig": "deploy.serve.config",
+    "ServedConfig": "inference.served",
     "Simulator": "envs.interface",
     "SimulatorSpec": "envs.interface",
     "SmolVLAConfig": "policies.smolvla.config",
