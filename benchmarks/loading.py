@@ -5,6 +5,9 @@
 Both sides deliver shuffled batches with uint8 frames: ACT's windows on g1_v30, Diffusion's on pusht.
 Each side's process stays alive and idle between its turns, so start-up isn't counted. Paceline runs with its
 default threads; LeRobot with the best of each decoder and worker count, found in a trial before the rounds.
+
+Paceline is timed uncached, over a first epoch that fills an empty cache, and cached. A GPU gets YUV and converts
+it itself. A CPU keeps RGB while all frames fit, and otherwise YUV.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import itertools
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -30,6 +34,7 @@ WORKLOADS = {  # batch size, observation offsets, action offsets
     "pusht": (64, (-1, 0), range(-1, 15)),
 }
 FLOORS = {"g1_v30": {"uncached": 2, "cached": 30}, "pusht": {"uncached": 1.5, "cached": 30}}
+SETTINGS = ("uncached", "uncached for a GPU", "first epoch", "cached", "cached as YUV", "cached for a GPU")
 PREFETCH_FACTOR = 4
 WARM_UP_S = 0.5  # for workers to start and decoders to open, and for the first touch of the cache's pages
 
@@ -50,16 +55,23 @@ def measure(batches: Iterator, batch_size: int, seconds: float, ahead: int) -> f
 def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> float:
     from paceline.config.dataset import DatasetConfig
     from paceline.config.train import TrainConfig
+    from paceline.data.cache.background import Background
     from paceline.data.lerobot.dataset import open_dataset
     from paceline.data.prefetch import prefetch
     from paceline.features import Windows
 
     size, observed, actions = WORKLOADS[name]
-    budget = {"cache_gb": 0} if setting == "uncached" else {}
+    budget = {"cache_gb": 0} if setting.startswith("uncached") else {}
+    if setting == "first epoch":
+        shutil.rmtree(cache_dir := f"{cache_dir}/new", ignore_errors=True)
     dataset = open_dataset(DatasetConfig(root=str(harness.DATA / name), cache_dir=cache_dir, **budget))
     samples = dataset.samples(Windows(dict.fromkeys(dataset.features, observed) | {"action": tuple(actions)}))
-    samples.prepare()
-    assert ("cached" in samples.describe()) == (setting == "cached"), samples.describe()
+    with_planes, cores = samples.with_planes(samples.planes()), len(os.sched_getaffinity(0))
+    (with_planes if setting.endswith(("YUV", "GPU")) else samples).prepare()
+    if is_cached := setting.startswith("cached"):
+        Background(samples.fill(part, cores) for part in range(cores)).wait()
+    assert ("camera cached" in samples.describe()) == is_cached, samples.describe()
+    samples = with_planes if setting.endswith("GPU") else samples
     stream, workers = samples.sampler(seed=0), TrainConfig.num_workers
     batches = prefetch(
         lambda position: samples.gather(stream.take(position, size)),
@@ -67,7 +79,12 @@ def paceline_rate(name: str, setting: str, seconds: float, cache_dir: str) -> fl
         workers=workers,
         depth=workers * PREFETCH_FACTOR,
     )
-    rate = measure(batches, size, seconds, workers)
+    if setting == "first epoch":
+        start = time.perf_counter()
+        count = sum(1 for _ in itertools.islice(batches, len(samples) // size))
+        rate = count * size / (time.perf_counter() - start)
+    else:
+        rate = measure(batches, size, seconds, workers)
     batches.close()
     samples.close()
     return rate
@@ -110,6 +127,30 @@ def copy_rate(name: str, seconds: float) -> harness.Figures:
     with ThreadPoolExecutor(cores) as pool:
         rates = pool.map(lambda part: measure(copies(part), size, seconds, 1), np.array_split(source, cores))
         return {"samples_per_s": sum(rates)}
+
+
+def decoder_rate(name: str, seconds: float) -> harness.Figures:
+    """The limit without a cache: all cores decoding each sample from its key frame on, doing nothing else."""
+    import av
+
+    _, observed, _ = WORKLOADS[name]
+    with av.open(str(min((harness.DATA / name).rglob("*.mp4")))) as container:
+        stream = container.streams.video[0]
+        codec, extradata = stream.codec_context.name, stream.codec_context.extradata
+        packets = [packet for packet in container.demux(stream) if packet.size]
+    keys = np.maximum.accumulate([number * packet.is_keyframe for number, packet in enumerate(packets)])
+    reach, cores = -min(observed or [0]), len(os.sched_getaffinity(0))
+
+    def decodes(seed: int) -> Iterator[list]:
+        decoder = av.CodecContext.create(codec, "r")
+        decoder.extradata, decoder.thread_count = extradata, 1
+        for last in itertools.cycle(np.random.default_rng(seed).permutation(np.arange(reach, len(packets)))):
+            yield [decoder.decode(packet) for packet in packets[keys[last - reach] : last + 1]]
+
+    with ThreadPoolExecutor(cores) as pool:
+        return {
+            "samples_per_s": sum(pool.map(lambda seed: measure(decodes(seed), 1, seconds, 1), range(cores)))
+        }
 
 
 def serve(side: str, cache_dir: str) -> None:
@@ -162,19 +203,24 @@ def main() -> None:
                 }
                 best = max(trial, key=trial.get)
                 print(f"{name}: LeRobot by decoder and workers:", {k: round(v) for k, v in trial.items()})
-                sides = {mode: partial(paceline, name, mode, args.seconds) for mode in FLOORS[name]}
+                sides = {mode: partial(paceline, name, mode, args.seconds) for mode in SETTINGS}
                 sides["copying"] = partial(copy_rate, name, args.seconds / 2)
+                sides["decoding"] = partial(decoder_rate, name, args.seconds / 2)
                 results = harness.alternate(
                     {"lerobot": partial(lerobot, name, best, args.seconds)} | sides, args.rounds
                 )
-                for mode, floor in FLOORS[name].items():
+                for mode in SETTINGS:
+                    floor = FLOORS[name].get(mode)
                     ratio = harness.median_ratio(results[mode], results["lerobot"], "samples_per_s")
                     rates = (harness.median(results[side], "samples_per_s") for side in (mode, "lerobot"))
-                    missed |= ratio < floor
+                    missed |= ratio < (floor or 0)
                     print("{} {}: {:.0f} samples/s against {:.0f}".format(name, mode, *rates), end="")
-                    print(f" ({best}): {ratio:.1f}× (floor {floor}×)", flush=True)
+                    print(f" ({best}): {ratio:.1f}×" + f" (floor {floor}×)" * bool(floor), flush=True)
                 share = harness.median_ratio(results["cached"], results["copying"], "samples_per_s")
                 print(f"{name} cached: {share:.0%} of the rate at which memory can be copied")
+                share = harness.median_ratio(results["uncached"], results["decoding"], "samples_per_s")
+                most = harness.median_ratio(results["decoding"], results["lerobot"], "samples_per_s")
+                print(f"{name} uncached: {share:.0%} of the rate of the decoder alone, which is {most:.1f}×")
     sys.exit(missed)
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
     "record": "Record a simulator's scripted expert as a dataset.",
     "check": "Read a whole dataset and report each fault.",
+    "cache": "List or clear what Paceline keeps on disk between runs.",
     "report": "Compare runs on one HTML page.",
     "serve": "Answer robots with a policy, in openpi's or LeRobot's protocol.",
     "slurm": "Write or submit a batch script that trains and requeues itself.",

@@ -7,12 +7,16 @@ supply the `Sampler` that orders them. An implementation subclasses these to inh
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
+from paceline.data.cache.background import Work
 from paceline.features import Batch, Feature, Stats, Windows
 from paceline.robot import Robot
+
+if TYPE_CHECKING:
+    from paceline.data.media.planes import Planes
 
 T = TypeVar("T")
 EpisodeId = tuple[int, int, str]
@@ -44,8 +48,18 @@ class CachedFrames(Protocol):
     shape: tuple[int, ...]
     """(slots, H, W, 3)."""
 
+    @property
+    def planes(self) -> "Planes | None": ...
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether reading them all would decode none."""
+
     def read(self, slots: np.ndarray) -> np.ndarray:
         """uint8 (len(slots), H, W, 3)."""
+
+    def read_planes(self, slots: np.ndarray) -> np.ndarray:
+        """uint8 (len(slots), planes.size); or what `read` gives, if any of these frames has other planes."""
 
 
 class Samples(Protocol):
@@ -88,9 +102,21 @@ class Samples(Protocol):
         """Like `gather`, at any time, but pictures that would have to be downloaded are made up."""
         return self.gather(indices, position, as_slots)
 
+    def fill(self, part: int, parts: int) -> Work:
+        """Decode this part of what the cache has room for, ahead of the batches that would."""
+        yield from ()
+
     def cached_frames(self) -> Mapping[str, CachedFrames]:
-        """The cameras that are cached whole, and so can be kept on the device."""
+        """The cameras that the cache has room for whole, and that can be kept on the device."""
         return {}
+
+    def planes(self) -> Mapping[str, "Planes"]:
+        """The cameras whose colours can be converted later."""
+        return {}
+
+    def with_planes(self, keys: Container[str]) -> "Samples":
+        """The same samples, in which these cameras give what `CachedFrames.read_planes` does."""
+        return self
 
     def close(self) -> None:
         """Let go of what `prepare` opened."""

@@ -78,7 +78,7 @@ class BatchLoader:
         self._may_reside = wanted and frozen is None and config.policy.capabilities.resident_frames
         planes = device_planes(config, samples, world.device.type) if frozen is None else {}
         self._colours = DeviceColours(planes, world.device)
-        self._samples = samples.with_planes(self._colours.cameras) if planes else samples
+        self._samples = samples.with_planes(self._colours.cameras)
         self._filling = _fill_ahead(samples, config.num_workers, world) if pays else Background()
 
         depth = config.num_workers * config.prefetch_factor
@@ -182,7 +182,6 @@ class BatchLoader:
 def _fill_ahead(samples: Samples, workers: int, world: World) -> Background:
     """On the cores that neither the steps nor the loader need. The ranks of a machine share the episodes out."""
     busy = workers + (torch.get_num_threads() if world.device.type == "cpu" else 1)
-    busy = busy if hasattr(samples, "fill") else world.cores
     count, ranks = min(world.cores - busy, _MOST_FILLERS), world.placement.local_size
     first = world.placement.local_rank
     return Background(samples.fill(first + ranks * thread, ranks * count) for thread in range(count))

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from paceline.config.train import TrainConfig
-from paceline.data.cache.colours import device_planes
+from paceline.data.cache.colours import open_frame_cache
 from paceline.data.cache.entries import FeatureCache, entry_size
 from paceline.data.cache.folder import Cache, NotCached
 from paceline.data.interface import Dataset, Samples
@@ -119,8 +119,7 @@ def open_frozen_cache(
     if frozen is not None:
         frozen.watch(policy)
         return frozen, frozen.describe()  # each frame is decoded once, so its pixels need no cache
-    planes = device_planes(config, samples, precision.device_type)
-    (samples.with_planes(planes) if planes else samples).prepare()
+    open_frame_cache(config, samples, precision.device_type)
     return None, samples.describe() + refusal
 
 

@@ -16,8 +16,13 @@ if TYPE_CHECKING:
 
 def device_planes(config: TrainConfig, samples: Samples, device_type: str) -> Mapping[str, "Planes"]:
     """The cameras to send as planes. A CPU takes them only to keep them, since FFmpeg is faster there."""
-    pays = (device_type != "cpu" or config.accelerator.resident_gb) and hasattr(samples, "planes")
+    pays = device_type != "cpu" or config.accelerator.resident_gb
     return samples.planes() if pays and config.policy.capabilities.resident_frames else {}
+
+
+def open_frame_cache(config: TrainConfig, samples: Samples, device_type: str) -> None:
+    """In the form that this run reads fastest."""
+    samples.with_planes(device_planes(config, samples, device_type)).prepare()
 
 
 class DeviceColours:

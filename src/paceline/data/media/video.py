@@ -88,9 +88,10 @@ class Video:
                 return planes if planes.is_exact(picture) else None
         return None
 
-    def groups_of(self, frames: np.ndarray) -> np.ndarray:
-        """The group of pictures of each frame. Decoding one frame is much of the work for its whole group."""
-        return self.key_frames.searchsorted(frames, "right")
+    def group_of(self, frame: int) -> tuple[int, int]:
+        """The first and the end frame of its group of pictures, which one pass of the decoder gives."""
+        after = bisect.bisect_right(keys := self.key_frames.data, frame)
+        return keys[after - 1] if after else 0, keys[after] if after < len(keys) else len(self.sizes)
 
     def cost(self, frames: np.ndarray) -> float:
         """About what it takes to reach one of these frames at random, in bytes of packets parsed."""

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from paceline.config.parallel import ProfilerConfig
 from paceline.config.tracking import TensorBoardConfig, TrackioConfig, WandbConfig
 from paceline.config.train import TrainConfig, ValidationConfig
+from paceline.data.cache.colours import open_frame_cache
 from paceline.device.cuda_graphs import WARM_UP_CALLS
 from paceline.device.selection import tune_kernels
 from paceline.distributed.world import World, join_world
@@ -200,7 +201,7 @@ class _Rehearsal:
         if self._frozen is not None:
             policy.register_forward_hook(self._take_frozen_output)
         elif trial.feeds_from is not None:
-            context.samples.prepare()
+            open_frame_cache(config, context.samples, precision.device_type)
         with contextlib.closing(self._loader()) as loader:
             self._source, self._raw = _Held(loader), [loader.take() for _ in range(2)]
             self._example = None if self._frozen is None else loader.example()

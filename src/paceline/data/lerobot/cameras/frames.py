@@ -4,6 +4,7 @@ What is decoded goes into the cache if that has room for its episode, and so doe
 pictures. So the cache fills with no work that training wouldn't do anyway.
 """
 
+import bisect
 import hashlib
 import logging
 import math
@@ -184,10 +185,10 @@ class Frames:
         for place, row in wanted:
             places.setdefault(row, []).append(place)
         if not isinstance(clip.media, Pictures):
-            lacking = entry.unwritten(first, first + len(clip.frames)) - first
-            groups = set(clip.media.groups_of(clip.frames[list(places)]).tolist())
-            is_near = np.isin(clip.media.groups_of(clip.frames[lacking]), list(groups))
-            places = {row: [] for row in lacking[is_near].tolist()} | places
+            for group in {clip.media.group_of(clip.frames.item(row)) for row in places}:
+                start, end = (first + bisect.bisect_left(clip.frames.data, frame) for frame in group)
+                for row in entry.unwritten(start, end).tolist():
+                    places.setdefault(row - first, [])
         for row, frame in self.camera.decode(clip, zip(places, places, strict=True), self.planes):
             self._keep(entry, first + row, frame)
             for place in places[row]:
