@@ -9,14 +9,18 @@ with serve_hub(tmp_path) as hub:    # this process and its children now talk to 
 import base64
 import hashlib
 import json
+import random
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -39,6 +43,28 @@ class Repo:
         return sha
 
 
+class Trouble(NamedTuple):
+    status: int | None = None
+    """Answer with this error."""
+    cut_at: float | None = None
+    """Drop the connection after this share of the answer."""
+    bytes_per_s: float | None = None
+    ignores_range: bool = False
+    garbles: bool = False
+
+
+def unreliable(seed, *, refusals=0.15, drops=0.15, bytes_per_s=2e6):
+    """For `MockHub.trouble`: a slow Hub, which answers some requests with 429 or 503 and drops others."""
+    rng = random.Random(seed)
+
+    def trouble(method, path):
+        if rng.random() < refusals:
+            return Trouble(status=rng.choice([429, 429, 503]))
+        return Trouble(None, rng.random() if rng.random() < drops else None, bytes_per_s, rng.random() < 0.1)
+
+    return trouble
+
+
 class Refused(Exception):
     def __init__(self, status, code):
         self.status, self.code = status, code
@@ -54,6 +80,10 @@ class MockHub:
         """The name of every file that was sent."""
         self.fail: str | None = None
         """Requests whose path matches this pattern, such as "/commit/", get a 403."""
+        self.trouble: Callable[[str, str], Trouble] = lambda method, path: Trouble()
+        """Decides what goes wrong with each request. It may also take its time."""
+        self.sent: Counter[str] = Counter()
+        """The bytes that were sent, by path."""
 
     def publish(self, repo_id, folder, *, repo_type="model", revisions=("main",)) -> str:
         """Commit the folder's files as the whole repository, and return the commit."""
@@ -121,6 +151,7 @@ class MockHub:
         if action == "tree":
             return [
                 {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+                | ({"lfs": _pointer(content)} if name.endswith((".mp4", ".parquet")) else {})
                 for name, content in files.items()
                 if name.startswith(subpath or "")
             ]
@@ -143,21 +174,42 @@ class MockHub:
         raise Refused(404, "NotFound")
 
 
+def _pointer(content):
+    return {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def _respond(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub, path = self.server.hub, urlsplit(self.path).path
+        trouble = hub.trouble(self.command, path)
         try:
-            status, answer = 200, self.server.hub.answer(self.command, urlsplit(self.path).path, body)
+            if trouble.status:
+                raise Refused(trouble.status, "TryLater")
+            status, answer = 200, hub.answer(self.command, path, body)
         except Refused as refusal:
             content = json.dumps({"error": refusal.code}).encode()
             status, answer = refusal.status, (content, {"X-Error-Code": refusal.code})
         content, headers = answer if isinstance(answer, tuple) else (json.dumps(answer).encode(), {})
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if span and status == 200 and not trouble.ignores_range:
+            first, last = int(span[1]), min(int(span[2] or len(content)), len(content) - 1)
+            headers = headers | {"Content-Range": f"bytes {first}-{last}/{len(content)}"}
+            status, content = 206, content[first : last + 1]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command != "HEAD":
-            self.wfile.write(content)
+            with suppress(ConnectionError):  # the client has gone
+                self._send(path, content[::-1] if trouble.garbles else content, trouble)
+
+    def _send(self, path, content, trouble):
+        content = content if trouble.cut_at is None else content[: int(trouble.cut_at * len(content))]
+        size = 4096 if trouble.bytes_per_s else len(content) + 1
+        for start in range(0, len(content), size):
+            self.server.hub.sent[path] += self.wfile.write(content[start : start + size])
+            time.sleep(size / trouble.bytes_per_s if trouble.bytes_per_s else 0)
 
     do_GET = do_HEAD = do_POST = _respond
 

@@ -33,6 +33,8 @@ class SavedRun:
     """The source's number, the index and the digest of each held-out episode. Format 1 has none."""
     speedups: dict[str, Any] | None = None
     """What `auto` chose, and for which hardware and layout. Without it the run goes on with none."""
+    stream: dict[str, Any] = field(default_factory=dict)
+    """The commits that a streamed run reads, and the size of its windows."""
     format_version: int = FORMAT_VERSION
     """Of the checkpoint that this was read from. A run's format never goes down."""
 
@@ -71,6 +73,7 @@ def read_state(checkpoint: Path) -> SavedRun:
     stored = _stored(checkpoint)
     stored["held_out"] = [tuple(episode) for episode in stored.get("held_out", [])]
     stored.setdefault("speedups", None)
+    stored.setdefault("stream", {})
     return SavedRun(**{each.name: stored[each.name] for each in fields(SavedRun)})
 
 

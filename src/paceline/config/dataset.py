@@ -10,6 +10,7 @@ from paceline.errors import UserError
 REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 _STRETCHES = "Give [[episode, first frame, frame after the last, weight], …], with weights of 0 or more."
 _RABC = needs_type("sample_weighting.type", "rabc")
+_STREAMS = needs_on("dataset.streaming")
 _CACHE = Needs("dataset.cache_gb", "Raise --dataset.cache_gb", refuse="never")
 
 
@@ -136,6 +137,12 @@ class DatasetConfig(SourceConfig, prefix="dataset."):
     """Where decoded frames are kept; by default $XDG_CACHE_HOME/paceline/frames."""
     cache_gb: float = flag(50.0, min=0, may_change=True, lerobot_can_omit=True)
     """The most that cache_dir may hold. Frames that don't fit are decoded when needed; 0 caches none."""
+    streaming: bool = False
+    """Download the cameras' files during training, and delete them again, to train on more than the disk holds."""
+    streaming_byte_budget_gb: float = flag(8.0, _STREAMS, min=1e-9, may_change=True, lerobot_can_omit=True)
+    """The most disk that the stream takes, for all the ranks of a machine together."""
+    streaming_episode_pool_size: int | None = flag(None, _STREAMS, min=1, lerobot_can_omit=True)
+    """How many episodes are shuffled together; by default as many as half of the budget holds."""
     video_backend: str | None = flag(None, may_change=True)
     """Accepted for LeRobot's sake. PyAV always decodes."""
 

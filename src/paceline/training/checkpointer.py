@@ -113,6 +113,7 @@ class Checkpointer:
             data_fingerprint=dataset.fingerprint,
             unlogged=dict(train_step.meter.totals),
             held_out=list(dataset.held_out_episodes),
+            stream=dict(dataset.stream),
             speedups=self._context.speedups,
         )
 

@@ -18,6 +18,7 @@ from paceline.data.interface import Dataset, Inherited
 from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.lerobot.mixing import warn_of_unmatched
 from paceline.data.map_style.dataset import open_map_style
+from paceline.data.storage.sharing import Sharing
 from paceline.device.precision import resolve_precision
 from paceline.distributed.layout import resolve_layout
 from paceline.distributed.world import World
@@ -58,8 +59,8 @@ class RunContext:
         flag = asked.accelerator.mixed_precision
         self.precision = resolve_precision(flag, asked.policy, launcher.precision, world.device)
         inherited = world.from_main(partial(find_inherited, asked, folder / CHECKPOINTS))
-        with world.patient():
-            self.dataset = dataset = _open_data(asked, inputs, inherited, world, stack)
+        with world.patient(), (sharing := Sharing()).together(world.gather, world.rank):
+            self.dataset = dataset = _open_data(asked, inputs, inherited, folder, world, stack, sharing)
             policy = _fit_to_data(asked, dataset, inherited, world)
             # A preset may depend on the features, as ACT's rate for its backbone does on the cameras.
             optimizer, scheduler = resolve_optimization(
@@ -105,7 +106,13 @@ class RunContext:
 
 
 def _open_data(
-    asked: TrainConfig, inputs: UserInputs, inherited: Inherited, world: World, stack: contextlib.ExitStack
+    asked: TrainConfig,
+    inputs: UserInputs,
+    inherited: Inherited,
+    folder: Path,
+    world: World,
+    stack: contextlib.ExitStack,
+    sharing: Sharing,
 ) -> Dataset:
     if asked.sample_weighting and not (asked.policy.capabilities.weights_samples and inputs.dataset is None):
         raise UserError(
@@ -113,12 +120,20 @@ def _open_data(
             "--dataset.frame_weights works with any policy."
         )
     if inputs.dataset is None:
+        opener = None
+        if asked.dataset.streaming:
+            from paceline.data.streaming.dataset import open_stream
+
+            timeout_s = asked.parallelism.timeout_s
+            opener = open_stream(asked.dataset, folder, inherited.stream, world, timeout_s, stack)
         data = open_dataset(
             asked.dataset,
             rename_map=asked.rename_map | asked.policy.data_renames(),
             tolerance_s=asked.tolerance_s,
             inherited=inherited,
             weighting=asked.sample_weighting,
+            sharing=sharing,
+            opener=opener,
         )
         check_frame_rate(asked, inherited, data.fps)
         return data

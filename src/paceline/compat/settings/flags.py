@@ -22,8 +22,8 @@ ALIASES = {alias: name for name, setting in settings(TrainConfig).items() for al
 ALIASES["pretrained_policy_name_or_path"] = "policy.path"
 
 _STREAMING = """
-    episode_pool_size sampling_strategy prefetch_episodes byte_budget_gb decode_threads decoded_queue_size
-    native_http_connections native_http_subranges sidecar_lock_timeout_s
+    prefetch_episodes decode_threads decoded_queue_size native_http_connections native_http_subranges
+    sidecar_lock_timeout_s
 """.split()  # noqa: SIM905
 
 NO_EFFECT = {
@@ -34,7 +34,10 @@ NO_EFFECT = {
     "dataset.image_transforms.gpu_compile": "augmentation is not compiled",
     "dataset.image_transforms.gpu_chunk_size": "a batch is augmented at once",
     "dataset.video_decoder_cache_size": "the number of open decoders is fixed",
-    **{f"dataset.streaming_{name}": "datasets are read from disk, not streamed" for name in _STREAMING},
+    **{
+        f"dataset.streaming_{name}": "a stream fetches whole files, as far ahead as its budget allows"
+        for name in _STREAMING
+    },
     "optimizer.fused": "fused kernels are used wherever there are some",
     "policy.optimizer_fused": "fused kernels are used wherever there are some",
     **{
@@ -105,11 +108,12 @@ UNSUPPORTED = {
     "save_checkpoint_to_hub": Unsupported(
         "Only the final policy is uploaded, by --policy.push_to_hub=true.", ("false",)
     ),
-    "dataset.streaming": Unsupported(
-        "Datasets are read from disk. --dataset.episodes downloads only the episodes listed.", ("false",)
+    "dataset.streaming_sampling_strategy": Unsupported(
+        "A stream shuffles all the frames of a window. Leave the flag out.", ("remaining",)
     ),
     "dataset.repo_type": Unsupported(
-        "Buckets can only be streamed. Copy the data to disk and pass --dataset.root.", ("dataset",)
+        "Buckets have no commits to keep a run to. Copy the data to disk and pass --dataset.root.",
+        ("dataset",),
     ),
     "dataset.subfolder": Unsupported("Download that folder, and pass it as --dataset.root."),
     "dataset.storage_options*": Unsupported("They are for Lance datasets. Use one of Parquet and MP4 files."),

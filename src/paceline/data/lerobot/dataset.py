@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from paceline.data.lerobot import stored_stats
 from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.cameras.clips import media_file
 from paceline.data.lerobot.cameras.frames import Frames
+from paceline.data.lerobot.catalog import Catalog, Entry
 from paceline.data.lerobot.joints import match_joints
 from paceline.data.lerobot.mixing import check_flags_matched, shared_features
 from paceline.data.lerobot.source import Source, check_limits, open_source
@@ -23,7 +24,8 @@ from paceline.data.lerobot.table import Episode, Table, load_table
 from paceline.data.quality.motion import Take
 from paceline.data.quality.weights import Recording, Weights
 from paceline.data.statistics import FeatureStats, as_float32
-from paceline.data.storage.files import content_mark
+from paceline.data.storage.files import Folder
+from paceline.data.storage.sharing import Sharing
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Stats, Windows
 from paceline.formatting import abridge, counted
@@ -34,6 +36,15 @@ log = logging.getLogger(__name__)
 _MOST_TASKS = 1000
 
 
+@dataclass(frozen=True)
+class Opener:
+    """What a stream puts in place of the usual."""
+
+    folders: Mapping[int, Folder] = field(default_factory=dict)
+    """By the source's number."""
+    kind: Callable[..., "LeRobotDataset"] | None = None
+
+
 def open_dataset(
     config: DatasetConfig,
     *,
@@ -41,17 +52,22 @@ def open_dataset(
     tolerance_s: float = 1e-4,
     inherited: Inherited | None = None,
     weighting: SampleWeightingConfig | None = None,
+    sharing: Sharing | None = None,
+    opener: Opener | None = None,
 ) -> "LeRobotDataset":
     """Read the metadata and the rows. Cameras are left alone until `samples` asks for them."""
     if config.video_backend not in (None, "pyav"):
         log.info("Video is decoded with PyAV, not with %s.", config.video_backend)
     inherited, each = inherited or Inherited(), config.each_source()
+    sharing, opener, rename_map = sharing or Sharing(), opener or Opener(), rename_map or {}
     if inherited.sets_features and config.image_size is None and (size := inherited.robot.image_size):
         log.info("Cameras are resized to %d×%d, as they were for the checkpoint.", *size)
         config = replace(config, image_size=size)
     sources = [
-        open_source(source, config, rename_map or {}, inherited.robot_for(number, len(each)))
-        for number, source in enumerate(each)
+        open_source(
+            source, config, rename_map, inherited.robot_for(n, len(each)), folder=opener.folders.get(n)
+        )
+        for n, source in enumerate(each)
     ]
     check_flags_matched(config, sources)
     _report(sources)
@@ -65,21 +81,30 @@ def open_dataset(
     recordings = tuple({key: spec.origin for key, spec in each.specs.items()} for each in sources)
     base = inherited.robot if inherited.sets_features and not config.new_robot else Robot()
     known = {name for source in sources for name in source.known_names}
-    renames = base.renames_beside(known, rename_map or {})
+    renames = base.renames_beside(known, rename_map)
+    table, located = sharing.once(partial(_read_rows, sources), sources)
+    for source, (catalog, entries) in zip(sources, located, strict=True):
+        source.catalog, source.entries = catalog, entries
+
+    tasks = tuple(table.tasks[:_MOST_TASKS])
+    robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames, tasks)
+    training, held_out, has_moved = split(table, sources, config, inherited.held_out)
+    kind = opener.kind or LeRobotDataset
+    dataset = kind(features, robot, config, table, training, tolerance_s, sharing, weighting)
+    if held_out:
+        dataset.held_out = replace(dataset, _episodes=held_out, _weighting=None, _training=dataset)
+        dataset.split_has_moved = has_moved
+        dataset.held_out_episodes = [identify(episode, table, sources) for episode in held_out]
+    return dataset
+
+
+def _read_rows(sources: list[Source]) -> tuple[Table, list[tuple[Catalog, list[Entry]]]]:
+    """With where each source's episodes have turned out to be."""
     for source in sources:
         source.fetch()
     table = load_table(sources)
     _report(sources)
-
-    tasks = tuple(table.tasks[:_MOST_TASKS])
-    robot = Robot(sources[0].info.fps, config.image_size, joints, recordings, renames, tasks)
-    training, held_out = split(table, sources, config, inherited.held_out)
-    dataset = LeRobotDataset(features, robot, config, table, training, tolerance_s, weighting)
-    if held_out:
-        dataset.held_out = replace(dataset, _episodes=held_out, _weighting=None, _training=dataset)
-        dataset.split_has_moved = held_out != split(table, sources, config, ())[1]
-        dataset.held_out_episodes = [identify(episode, table, sources) for episode in held_out]
-    return dataset
+    return table, [(source.catalog, source.entries) for source in sources]
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +115,7 @@ class LeRobotDataset(Dataset):
     _table: Table
     _episodes: list[Episode]
     _tolerance_s: float
+    _sharing: Sharing
     _weighting: SampleWeightingConfig | None = None
     _training: "LeRobotDataset | None" = None
     cuts_windows = is_cacheable = True
@@ -153,7 +179,7 @@ class LeRobotDataset(Dataset):
             if key not in table.vectors
         )
         for source, name in dict.fromkeys(media):
-            digest.update(content_mark(source.root / name))
+            digest.update(source.folder.mark(name))
         digest.update(self._weights.identity())
         return digest.hexdigest()[:32]
 
@@ -167,12 +193,8 @@ class LeRobotDataset(Dataset):
             )
         vectors = [key for key in windows.offsets if key in self._table.vectors]
         self._table.check_finite(vectors, self._episodes)
-        cameras = [self._camera(key) for key in windows.offsets if key not in vectors]
+        frames = self._frames([key for key in windows.offsets if key not in vectors])
         _report(self._sources)
-        # Held-out episodes are opened first, and must leave the others their part of the room.
-        share = self.num_frames / (self.num_frames + (self._training.num_frames if self._training else 0))
-        cache = Cache(self._config.cache_dir, self._config.cache_gb, share)
-        frames = {camera.key: Frames(camera, cache) for camera in cameras}
         weights = self._weights.runs, self._weights.of_losses(windows)
         return LeRobotSamples(self._table, self._episodes, windows, frames, *weights)
 
@@ -180,10 +202,28 @@ class LeRobotDataset(Dataset):
         """Unlike the fingerprint, it changes even with a copy."""
         return self._camera(key).identity()
 
+    def _frames(self, keys: list[str]) -> Mapping[str, Frames]:
+        # Held-out episodes are opened first, and must leave the others their part of the room.
+        share = self.num_frames / (self.num_frames + (self._training.num_frames if self._training else 0))
+        folder = Cache(self._config.cache_dir, self._config.cache_gb, share)
+        return {camera.key: Frames(camera, folder) for camera in self._open_cameras(keys)}
+
     def _camera(self, key: str) -> Camera:
-        if key not in self._cameras:
-            self._cameras[key] = Camera(key, self.features[key].shape[1:], self._episodes, self._tolerance_s)
-        return self._cameras[key]
+        return self._open_cameras([key])[0]
+
+    def _pixels(self, key: str) -> stored_stats.Pixels:
+        return self._camera(key)
+
+    def _open_cameras(self, keys: list[str]) -> list[Camera]:
+        def build() -> dict[str, Camera]:
+            size = {key: self.features[key].shape[1:] for key in new}
+            cameras = {key: Camera(key, size[key], self._episodes, self._tolerance_s) for key in new}
+            _report(self._sources)
+            return cameras
+
+        if new := [key for key in keys if key not in self._cameras]:
+            self._cameras |= self._sharing.once(build, self._episodes)
+        return [self._cameras[key] for key in keys]
 
     @cached_property
     def _weights(self) -> Weights:
@@ -205,13 +245,8 @@ class LeRobotDataset(Dataset):
         first, stored = self._sources[0], self._stored_stats
         if self.features[key].type is not FeatureType.VISUAL:
             return stored_stats.of_vectors(key, self._table.values(key, self._episodes), stored, first)
-
-        def camera() -> Camera:
-            found = self._camera(key)
-            _report(self._sources)
-            return found
-
-        return stored_stats.of_camera(key, camera, stored, first, self._config.use_imagenet_stats)
+        pixels = cache(partial(self._pixels, key))
+        return stored_stats.of_camera(key, pixels, stored, first, self._config.use_imagenet_stats)
 
 
 def takes_of(table: Table, episodes: Iterable[Episode]) -> list[Take]:

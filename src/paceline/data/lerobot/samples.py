@@ -46,10 +46,10 @@ class LeRobotSamples(Samples):
         self._lengths = np.array([episode.length for episode in episodes])
         self._first_rows = np.array([episode.start for episode in episodes])
         self._first_slots = self._lengths.cumsum() - self._lengths
-        self._anchors, self._loss_weights = Anchors(self._lengths, windows.drop_last, runs), loss_weights
-        counts = self._anchors.draws
+        self.anchors, self._loss_weights = Anchors(self._lengths, windows.drop_last, runs), loss_weights
+        counts = self.anchors.draws
 
-        self._mixture: list[tuple[int, float]] = []
+        self.mixture: list[tuple[int, float]] = []
         for source, members in itertools.groupby(zip(episodes, counts, strict=True), lambda p: p[0].source):
             count = int(sum(anchors for _, anchors in members))
             if not count and any(e.length > windows.drop_last for e in episodes if e.source is source):
@@ -63,13 +63,13 @@ class LeRobotSamples(Samples):
                     "that the policy leaves out at the end of each. Lower --policy.drop_n_last_frames."
                 )
             if isinstance(source.config, MixedSourceConfig) and source.config.weight is not None:
-                self._mixture.append((count, source.config.weight))
+                self.mixture.append((count, source.config.weight))
 
     def __len__(self) -> int:
-        return len(self._anchors)
+        return len(self.anchors)
 
     def sampler(self, seed: int) -> Sampler:
-        return self._anchors.weighted(EpochSampler(int(self._anchors.draws.sum()), seed, self._mixture), seed)
+        return self.anchors.weighted(EpochSampler(int(self.anchors.draws.sum()), seed, self.mixture), seed)
 
     def prepare(self) -> None:
         if unprepared := [frames for frames in self._frames.values() if not frames.is_cached]:
@@ -114,7 +114,7 @@ class LeRobotSamples(Samples):
         self, indices: np.ndarray, position: int | None = None, as_slots: Container[str] = ()
     ) -> Batch:
         """`index` numbers the anchor among all the rows, held-out ones included."""
-        episodes, anchors = self._anchors.locate(indices)
+        episodes, anchors = self.anchors.locate(indices)
         first_rows, last = self._first_rows[episodes], self._lengths[episodes, None] - 1
         batch: Batch = {}
         for key, offsets in self._offsets.items():
@@ -142,7 +142,7 @@ class LeRobotSamples(Samples):
         offsets = self._offsets[key]
         if offsets is None or self._loss_weights is not None:  # a weighted sample's entries count as one
             return len(indices)
-        episodes, anchors = self._anchors.locate(indices)
+        episodes, anchors = self.anchors.locate(indices)
         wanted = anchors[:, None] + offsets
         return int(np.count_nonzero((wanted >= 0) & (wanted < self._lengths[episodes, None])))
 

@@ -61,6 +61,11 @@ def open_source(
 ) -> Source:
     """Reads metadata alone. `shared` holds what applies to each of several datasets."""
     findings = findings or Findings(config, shared)
+    if shared.streaming and folder is None and config.repo_id and not config.root:
+        raise UserError(
+            "--dataset.streaming is for `paceline train`; this reads every frame from disk. Leave it out, and "
+            "choose what fits with --dataset.episodes."
+        )
     folder = folder or find_folder(config)
     names = folder.names()
     folder.fetch(name for name in names if name.startswith("meta/"))

@@ -20,9 +20,13 @@ def identify(episode: Episode, table: Table, sources: list[Source]) -> EpisodeId
 
 def split(
     table: Table, sources: list[Source], config: DatasetConfig, kept: Sequence[EpisodeId]
-) -> tuple[list[Episode], list[Episode]]:
-    """The episodes to train on, and the held-out ones. `kept` are those that a resumed run has held out."""
-    held = _found_again(kept, table, sources) or _named(table, sources) or _share(table, config.eval_split)
+) -> tuple[list[Episode], list[Episode], bool]:
+    """The episodes to train on, the held-out ones, and whether the settings would now hold out others.
+
+    `kept` are those that a resumed run has held out.
+    """
+    chosen = _named(table, sources) or _share(table, config.eval_split)
+    held = _found_again(kept, table, sources) or chosen
     training = [episode for episode in table.episodes if episode not in held]
     if emptied := {episode.source for episode in held} - {episode.source for episode in training}:
         name = emptied.pop().findings.name
@@ -32,7 +36,7 @@ def split(
             f"--dataset.eval_split={config.eval_split} holds out every episode of {name}, since "
             "it takes at least one of each task. Lower it, or use more episodes of each task."
         )
-    return training, [episode for episode in table.episodes if episode in held]
+    return training, [episode for episode in table.episodes if episode in held], held != chosen
 
 
 def _found_again(kept: Sequence[EpisodeId], table: Table, sources: list[Source]) -> set[Episode]:

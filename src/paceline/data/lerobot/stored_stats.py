@@ -1,14 +1,13 @@
 """A dataset's stored statistics, used as far as its rows and frames bear them out."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from paceline.config.dataset import DatasetConfig
 from paceline.data import statistics
 from paceline.data.findings import Unreadable
-from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.source import Source
 from paceline.data.statistics import CONSTANT, FULL_RANGE, MOMENTS, QUANTILES, FeatureStats, vector_stats
 from paceline.data.storage.files import parse_line, read_json, read_lines
@@ -19,6 +18,17 @@ _SLACK = 0.1  # of the deviation, since tools estimate statistics from a sample
 _SAMPLED_FRAMES = 500
 _FRAMES_TO_CONFIRM = 48
 _SAMPLED_PIXELS_ACROSS = 150
+
+
+class Pixels(Protocol):
+    """A camera's frames."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, slots: np.ndarray) -> np.ndarray: ...
 
 
 def read_stored(source: Source, config: DatasetConfig) -> Stored | None:
@@ -130,7 +140,7 @@ def _could_include(whole: FeatureStats, part: FeatureStats, share: float) -> boo
 
 
 def of_camera(
-    key: str, camera: Callable[[], Camera], stored: Stored | None, source: Source, imagenet: bool
+    key: str, camera: Callable[[], Pixels], stored: Stored | None, source: Source, imagenet: bool
 ) -> FeatureStats:
     """The camera is opened only if its own statistics are wanted."""
     claimed = {
@@ -155,7 +165,7 @@ def of_camera(
     return own | {"std": np.maximum(own["std"], 1 / statistics.BOUND)}
 
 
-def _sampled(camera: Camera, count: int) -> FeatureStats:
+def _sampled(camera: Pixels, count: int) -> FeatureStats:
     """From a sample of frames and pixels."""
     # By the golden ratio, since an even stride can meet the same moment of every episode.
     spread = np.arange(count) * (5**0.5 - 1) / 2 % 1

@@ -51,6 +51,7 @@ def _of_own(config: TrainConfig, checkpoint: Path, fine_tunes: bool) -> Inherite
         is_own=True,
         sets_features=fine_tunes,
         held_out=saved.held_out if choices[0] == choices[1] else [],
+        stream=saved.stream,
     )
 
 

@@ -100,7 +100,10 @@ def _first_statistics(config: TrainConfig, dataset: Dataset, resume: Resume | No
     if resume is not None and not any(known[name].chooses_stats for name in resume.changed & known.keys()):
         # The weights have learnt the saved ones, even if the user has since allowed the data to change.
         saved = read_pretrained(resume.checkpoint / WEIGHTS).stats
-        return {key: stats | saved.get(key, {}) for key, stats in dataset.stats_of(features).items()}
+        # A stream would download frames for them.
+        kept = saved.keys() & config.policy.cameras if dataset.stream else ()
+        fresh = dataset.stats_of(key for key in features if key not in kept)
+        return {key: fresh.get(key, {}) | saved.get(key, {}) for key in features}
     if config.finetune.stats == "checkpoint":
         base = _base(config)
         config.policy.check_statistics_of(base.config)
