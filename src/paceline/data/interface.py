@@ -94,7 +94,8 @@ class Samples(Protocol):
     def read_ahead(self, seed: int, positions: range, count: int) -> Callable[[], None] | None:
         """From now on this rank gathers `count` samples at each of these positions, once, and nothing else.
 
-        Samples that have to be downloaded begin with that at the first `gather`, and return what ends it.
+        Samples that have to be downloaded begin with that at the first `gather`, which no rank may call
+        before all have called this. They return what ends it.
         """
         return None
 

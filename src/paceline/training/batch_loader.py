@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -81,6 +82,11 @@ class BatchLoader:
         self._samples = samples.with_planes(self._colours.cameras)
         self._filling = _fill_ahead(samples, config.num_workers, world) if pays else Background()
 
+        size, end = plan.batching.size, start.samples + (plan.steps - start.step) * plan.batching.total
+        positions = range(start.samples + world.rank * size, end, world.size * size)
+        self._end_stream = samples.read_ahead(config.seed, positions, size)
+        if self._end_stream is not None:
+            world.barrier()  # a rank that ran ahead could take the room of another's first window
         depth = config.num_workers * config.prefetch_factor
         self._loaded = prefetch(self._load, self._jobs(plan), workers=config.num_workers, depth=depth)
         self._error: Exception | None = None
@@ -93,6 +99,13 @@ class BatchLoader:
     def fault(self) -> Exception | None:
         """Between steps: the error that the next one would meet. No rank may begin a step that one can't end."""
         return self._error if self._n_loaded - self._taken < self._batching.accumulation else None
+
+    def wait_for_stream(self) -> bool:
+        """Until the first step's data has been downloaded, or a stop is asked for. False without a stream."""
+        if self._end_stream is None:
+            return False
+        self._arriving = chain(list(islice(self._arriving, self._batching.accumulation)), self._arriving)
+        return True
 
     def take(self) -> MicroBatch:
         """The next micro-batch, on the device, with its images still bytes."""
@@ -114,6 +127,8 @@ class BatchLoader:
         return self._with_images(micro)
 
     def close(self) -> None:
+        if self._end_stream is not None:
+            self._end_stream()  # first, since the loader's threads may be waiting for it
         self._filling.close()
         self._loaded.close()
 
@@ -131,6 +146,8 @@ class BatchLoader:
                     yield waiting.popleft()
         except Exception as error:
             self._error = error
+            if self._end_stream is not None:
+                self._end_stream()  # or the other ranks would wait for this one's files to go
         yield from waiting
 
     def _is_upload_due(self) -> bool:
@@ -172,7 +189,8 @@ class BatchLoader:
     def _gather(self, indices: np.ndarray, position: int, as_example: bool) -> Batch:
         if self._frozen is not None:
             return (self._frozen.blank if as_example else self._frozen.gather)(indices)
-        return self._samples.gather(indices, position, as_slots=self._resident.cameras)
+        gather = self._samples.example if as_example else self._samples.gather
+        return gather(indices, position, as_slots=self._resident.cameras)
 
     def _count(self, term: LossTerm, indices: np.ndarray) -> int:
         entries = len(indices) if term.unpadded is None else self._samples.unpadded(term.unpadded, indices)

@@ -11,7 +11,6 @@ from typing import NoReturn
 
 from paceline.distributed.shared_work import ScoringAbandoned, is_shared, shared_fault
 from paceline.errors import Interrupted
-from paceline.launch.signals import StopRequest
 from paceline.policies.processor import Processor
 from paceline.tracking.console import progress_bar
 from paceline.training.batch_loader import BatchLoader
@@ -36,7 +35,7 @@ class Loop:
     def __init__(self, context: RunContext, plan: Plan, progress: Progress, resume: Resume | None) -> None:
         config, world, layout, precision = context.config, context.world, context.layout, context.precision
         self.context, self.evaluator, self.folder = context, context.evaluator, context.folder
-        self.stop, self._has_stepped = StopRequest(), False
+        self.stop, self._has_stepped = world.new_stop_request(), False
         check_profiler(config.profiler, plan.steps)
         self.processor = first_processor(config, context.dataset, resume, world)
         base = world.from_main(partial(find_base, config, resume.checkpoint if resume else None))
@@ -62,6 +61,9 @@ class Loop:
     def run(self) -> None:
         train_step, checkpointer, evaluator = self.train_step, self.checkpointer, self.evaluator
         world, plan, progress = train_step.world, train_step.plan, train_step.progress
+        # Within a step no rank can stop, so the wait for the first download comes before it.
+        if self.loader.wait_for_stream() and world.largest(self.stop.signal_number)[0]:
+            self._save_and_leave()
         with self._followed() as advance:
             while progress.step < plan.steps and not evaluator.out_of_patience:
                 self._step()
