@@ -2,8 +2,9 @@
 
 import pkgutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from paceline.config.policy import PolicyConfig
 from paceline.errors import UserError
@@ -43,15 +44,20 @@ def import_config_class(name: str) -> type[PolicyConfig]:
     """For a name that the user has typed, or trusts."""
     if ":" not in name or name.startswith("__main__:"):
         return config_class(name)
+    return _imported(name, import_named)
+
+
+def import_named(name: str) -> Any:
+    """What module:name stands for. Only for a name that the user has typed, or trusts."""
     # `python -m paceline` looks in the working directory by itself, and the `paceline` script doesn't.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    return _imported(name)
+    return pkgutil.resolve_name(name)
 
 
-def _imported(target: str) -> type[PolicyConfig]:
+def _imported(target: str, resolve: Callable[[str], Any] = pkgutil.resolve_name) -> type[PolicyConfig]:
     try:
-        found = pkgutil.resolve_name(target)
+        found = resolve(target)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
             f"The policy {target} can't be imported: {error}. "

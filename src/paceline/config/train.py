@@ -1,10 +1,12 @@
 """Everything that `paceline train` takes."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from paceline.config.dataset import DatasetConfig, SampleWeightingConfig
 from paceline.config.evaluation import EnvConfig, EvalConfig
 from paceline.config.fields.properties import Needs, flag, needs_on, switch_for
+from paceline.config.fields.schema import hidden
 from paceline.config.fields.section import Section, check_sections
 from paceline.config.finetune import FinetuneConfig, PeftConfig
 from paceline.config.optimizer import EmaConfig, OptimizerConfig, SchedulerConfig
@@ -60,6 +62,10 @@ class TrainConfig(Section, prefix=""):
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     ema: EmaConfig = flag(EmaConfig, needs_on("ema.enable", "never"))
+    extra_losses: dict[Any, float] = field(default_factory=dict)
+    """Losses to add to a built-in policy's own, with their weights, such as {my_module:smoothness: 0.1}."""
+    given_losses: dict[str, Any] | None = hidden(None)  # noqa: RUF009
+    """By name, those that Python code gave as functions or classes."""
     peft: PeftConfig | None = None
     max_skipped_steps: int = flag(10, min=1, may_change=True)
     """Stop after this many non-finite gradients in a row."""

@@ -31,6 +31,7 @@ from paceline.policies.module import check_module
 from paceline.tracking.trackers import check_trackers
 from paceline.training.evaluator import Evaluator
 from paceline.training.plan import resolve_batching
+from paceline.training.setup.extra_losses import training_windows
 from paceline.training.setup.inheritance import check_frame_rate, find_inherited
 from paceline.training.setup.starting_point import base_config
 from paceline.training.setup.user_inputs import UserInputs
@@ -66,7 +67,7 @@ class RunContext:
             optimizer, scheduler = resolve_optimization(
                 replace(asked, policy=policy), launcher.grad_clip_norm
             )
-            self.samples = dataset.samples(policy.windows())
+            self.samples = dataset.samples(training_windows(replace(asked, policy=policy), dataset))
             stack.callback(self.samples.close)
             self.config = replace(
                 asked,

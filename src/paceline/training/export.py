@@ -34,7 +34,7 @@ class Exporter:
     def __call__(self, folder: Path, weights: dict[str, Tensor]) -> None:
         context, config, processor = self.context, self.context.config, self.processor
         if self.base is not None and folder.name == WEIGHTS:
-            trainable = set(self.train_step.optimizer.parameters)
+            trainable = set(self.train_step.exported)
             save_adapter(folder.with_name(ADAPTER), config, self.base, weights, trainable, processor.stats)
             write_robot(folder.with_name(ADAPTER), config.policy, context.dataset.robot)
         format_of(config.policy).save(folder, self.train_step.policy, merged(weights, config.peft), processor)

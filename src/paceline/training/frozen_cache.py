@@ -25,6 +25,7 @@ from paceline.distributed.shards import whole
 from paceline.features import Batch, Windows
 from paceline.policies.interface import WANTED, FrozenStage, Policy
 from paceline.policies.processor import Processor
+from paceline.training.setup.extra_losses import training_windows
 
 logger = logging.getLogger(__name__)
 
@@ -165,7 +166,7 @@ def _open(
 
     # All before any entry is opened, which may fail on some ranks alone: gathering a weight is a collective.
     digests = {id(weight): _digest(whole(weight.detach())) for weight in stages[0].weights}
-    windows = policy.config.windows().offsets
+    windows = training_windows(config, dataset).offsets
     blind = Windows({key: offsets for key, offsets in windows.items() if key not in policy.config.cameras})
     for stage in stages:
         identity = [

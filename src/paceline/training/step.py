@@ -25,6 +25,7 @@ from paceline.optim.ema import Ema
 from paceline.optim.master_weights import MasterWeights
 from paceline.optim.optimizer import Optimizer
 from paceline.optim.schedules import rate_factor
+from paceline.policies.extra_losses import EXTRA, extra_losses_of
 from paceline.policies.interface import Policy
 from paceline.training.batch_loader import BatchLoader, MicroBatch
 from paceline.training.meter import Meter
@@ -61,7 +62,11 @@ class TrainStep:
         self.guard = GradientGuard(
             clip_norm, precision.name == "fp16", self.optimizer.device, config.accelerator.grad_scaler
         )
-        self.ema = Ema(self.optimizer.parameters, config.ema) if config.ema.enable else None
+        self.exported = {
+            name: value for name, value in self.optimizer.parameters.items() if not name.startswith(EXTRA)
+        }
+        """What trains, but for the heads of extra losses."""
+        self.ema = Ema(self.exported, config.ema) if config.ema.enable else None
         self.running_stats = RunningStats(policy, world)
         self.meter = Meter(world, config.profiler)
         self._terms = policy.loss_terms()
@@ -163,6 +168,8 @@ class TrainStep:
     def state(self) -> dict[str, Tensor]:
         """All the tensors but the weights that a resume needs."""
         parts = {"optimizer": self.optimizer.state, "guard": self.guard.state}
+        if self.config.extra_losses:
+            parts["extra_losses"] = extra_losses_of(self.policy).own_state()
         if self.config.peft is not None:
             # The exported weights are merged, which can't be undone.
             parts |= {"lora": unmerged(self.weights()), "ema": self.ema.weights if self.ema else {}}

@@ -39,7 +39,7 @@ NEEDS_PACELINE = "Only Paceline can repeat this run, since LeRobot lacks"
 # Without output_dir it takes a new folder.
 _TOP_LEVEL = (
     "job_name seed cudnn_deterministic tf32 num_workers prefetch_factor env_eval_freq log_freq "
-    "eval_steps max_eval_samples tolerance_s save_checkpoint save_freq rename_map peft"
+    "eval_steps max_eval_samples tolerance_s save_checkpoint save_freq rename_map peft sample_weighting"
 )
 _DATASET = (
     "repo_id root episodes exclude_episodes revision image_transforms use_imagenet_stats "
@@ -182,6 +182,7 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
         f"--optimizer.type={optimizer.type}": optimizer.type not in _OPTIMIZERS,
         "--policy.use_relative_actions": is_relative(config.policy)
         and "use_relative_actions" in adapter_for(config.policy.type).step_fields,
+        "--extra_losses": config.extra_losses,
         "--optimizer.freeze": optimizer.freeze,
         "--optimizer.moment_dtype": optimizer.moment_dtype,
         "rates by parameter beside these optimizer settings": (_rates(optimizer) or has_groups)

@@ -12,6 +12,10 @@ def refuse_code(settings: Dotted, source: str) -> None:
     """`settings` come from `source`. A policy's own class is guarded by `config_class`."""
     if (name := settings.get("policy.type")) in RUN_HUB_CODE or settings.get("policy.trust_remote_code"):
         raise UserError(f"{source} is a {name} policy, whose settings name code on the Hub to run. {TRUST}.")
+    if losses := settings.get("extra_losses"):
+        raise UserError(
+            f"{source} has the extra losses {losses}, and importing those would run their code. {TRUST}."
+        )
 
 
 def refuse_simulator(settings: Dotted, source: str, overrides: Dotted) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from paceline.features import ACTION, ENV_STATE, STATE, Batch, pad_key
 from paceline.policies.act import transformer
 from paceline.policies.act.config import ACTConfig
+from paceline.policies.extra_losses import ExtraLosses
 from paceline.policies.interface import Draws, LossTerm, Policy, loss_sum
 from paceline.policies.precision import Head
 from paceline.policies.resnet.config import feature_map_size
@@ -72,13 +73,16 @@ class ACT(Policy):
         self.queries = nn.Embedding(config.chunk_size, width)
         self.decoder = transformer.decoder(config)
         self.action_head = Head(width, config.action_dim)
+        self.extra_losses = ExtraLosses(width)
         for parameter in (*self.encoder.parameters(), *self.decoder.parameters()):
             if parameter.ndim > 1:
                 nn.init.xavier_uniform_(parameter)
 
     def loss_terms(self) -> dict[str, LossTerm]:
-        l1 = LossTerm(elements=self.config.action_dim, unpadded=ACTION)
-        return {"l1": l1, "kl": LossTerm(self.config.kl_weight)} if self.config.use_vae else {"l1": l1}
+        terms = {"l1": LossTerm(elements=self.config.action_dim, unpadded=ACTION)}
+        if self.config.use_vae:
+            terms["kl"] = LossTerm(self.config.kl_weight)
+        return terms | self.extra_losses.terms
 
     def loss_draws(self) -> dict[str, Draw]:
         return {"latent": Draw("normal", (self.config.latent_dim,))} if self.config.use_vae else {}
@@ -89,17 +93,25 @@ class ACT(Policy):
         if self.config.use_vae and self.training:
             mean, log_variance = self.style(batch)
             sums["kl"] = loss_sum(mean.square() + log_variance.exp() - log_variance - 1, batch) / 2
-            actions = self._decode(batch, mean + (log_variance / 2).exp() * draws["latent"])
+            latent = mean + (log_variance / 2).exp() * draws["latent"]
         else:
-            actions = self.predict(batch, draws)
+            latent = self._prior_mean(batch)
+        memory, positions = self._encode(batch, latent)
+        actions = self._decode(memory, positions)
+        if self.extra_losses.apply_now:
+            sums |= self.extra_losses(batch, actions, memory)
         errors = (actions - batch[ACTION]).abs()
         return {"l1": loss_sum(errors, batch, batch[pad_key(ACTION)]), **sums}
 
     def predict(self, batch: Batch, draws: Draws) -> Tensor:
-        observed = batch[(self.config.vectors or self.config.cameras)[0]]
-        return self._decode(batch, observed.new_zeros(len(observed), self.config.latent_dim))
+        return self._decode(*self._encode(batch, self._prior_mean(batch)))
 
-    def _decode(self, batch: Batch, latent: Tensor) -> Tensor:
+    def _prior_mean(self, batch: Batch) -> Tensor:
+        observed = batch[(self.config.vectors or self.config.cameras)[0]]
+        return observed.new_zeros(len(observed), self.config.latent_dim)
+
+    def _encode(self, batch: Batch, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's tokens (B, N, D), and their positions (N, D)."""
         vectors = [self.latent_in(latent)]
         if self.state_in is not None:
             vectors.append(self.state_in(batch[STATE]))
@@ -109,8 +121,9 @@ class ACT(Policy):
         if self.config.cameras:
             tokens = torch.cat([tokens, self._image_tokens(batch)], dim=1)  # (B, N, D)
             positions = torch.cat([positions, self.image_positions])  # (N, D)
-        memory = self.encoder(tokens.to(positions.dtype), positions, None)
+        return self.encoder(tokens.to(positions.dtype), positions, None), positions
 
+    def _decode(self, memory: Tensor, positions: Tensor) -> Tensor:
         queries = self.queries.weight  # (chunk_size, D)
         blank = queries.new_zeros(len(memory), *queries.shape)
         return self.action_head(self.decoder(blank, queries, memory, positions))  # (B, chunk_size, A)

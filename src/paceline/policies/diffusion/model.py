@@ -8,6 +8,7 @@ from paceline.policies.diffusion.config import DiffusionConfig
 from paceline.policies.diffusion.noise import NoiseSchedule
 from paceline.policies.diffusion.unet import UNet
 from paceline.policies.diffusion.vision import ImageEncoder, resize_and_crop
+from paceline.policies.extra_losses import ExtraLosses
 from paceline.policies.interface import Draws, LossTerm, Policy, loss_sum
 from paceline.policies.resnet.imagenet import load_imagenet
 from paceline.policies.resnet.model import ResNet
@@ -24,11 +25,14 @@ class DiffusionPolicy(Policy):
         self.image_encoders = nn.ModuleList(ImageEncoder(config) for _ in encoded)
         self.schedule = NoiseSchedule(config)
         self.unet = UNet(config)
+        self.extra_losses = ExtraLosses(sum(config.condition_widths().values()))
 
     def loss_terms(self) -> dict[str, LossTerm]:
         if self.config.do_mask_loss_for_padding:
-            return {"mse": LossTerm(elements=self.config.action_dim, unpadded=ACTION)}
-        return {"mse": LossTerm(elements=self.config.horizon * self.config.action_dim)}
+            mse = LossTerm(elements=self.config.action_dim, unpadded=ACTION)
+        else:
+            mse = LossTerm(elements=self.config.horizon * self.config.action_dim)
+        return {"mse": mse} | self.extra_losses.terms
 
     def loss_draws(self) -> dict[str, Draw]:
         config = self.config
@@ -43,10 +47,15 @@ class DiffusionPolicy(Policy):
     def forward(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
         actions, noise, levels = batch[ACTION], draws["noise"], draws["level"]  # (B, T, A) twice, (B,)
         observed = self._observe(batch, draws.get("crop") if self.training else None)
-        prediction = self.unet(self.schedule.add_noise(actions, noise, levels), levels, observed)
+        noisy = self.schedule.add_noise(actions, noise, levels)
+        prediction = self.unet(noisy, levels, observed)
         errors = (prediction - (noise if self.config.prediction_type == "epsilon" else actions)).square()
         padding = batch[pad_key(ACTION)] if self.config.do_mask_loss_for_padding else None
-        return {"mse": loss_sum(errors, batch, padding)}
+        sums = {"mse": loss_sum(errors, batch, padding)}
+        if self.extra_losses.apply_now:
+            frames = observed.unflatten(1, (self.config.n_obs_steps, -1))
+            sums |= self.extra_losses(batch, self.schedule.estimate(noisy, prediction, levels), frames)
+        return sums
 
     def predict_draws(self) -> dict[str, Draw]:
         return self.schedule.sample_draws((self.config.horizon, self.config.action_dim))

@@ -53,6 +53,14 @@ class NoiseSchedule(nn.Module):
         share = self.shares[levels][:, None, None]
         return share.sqrt() * clean + (1 - share).sqrt() * noise
 
+    def estimate(self, noisy: Tensor, prediction: Tensor, levels: Tensor) -> Tensor:
+        """The clean sample according to the denoiser, as the sampler would take it."""
+        config, share = self.config, self.shares[levels][:, None, None]
+        if config.prediction_type == "epsilon":
+            prediction = (noisy - (1 - share).sqrt() * prediction) / share.sqrt()
+        bound = config.clip_sample_range
+        return prediction.clamp(-bound, bound) if config.clip_sample else prediction
+
     def sample_draws(self, shape: tuple[int, ...]) -> dict[str, Draw]:
         draws = {"noise": Draw("normal", shape)}
         if not self._is_implicit and len(self.levels) > 1:

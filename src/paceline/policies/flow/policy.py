@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.features import ACTION, STATE, Batch, pad_key
+from paceline.policies.extra_losses import ExtraLosses
 from paceline.policies.flow.blocks import BlockShape, RMSNorm
 from paceline.policies.flow.config import FlowConfig
 from paceline.policies.flow.rtc import LEFT_OVER_WEIGHTS
 from paceline.policies.flow.siglip import Tower, letterbox
 from paceline.policies.flow.two_streams import Memory, TwoStreams
-from paceline.policies.interface import WANTED, Draws, FrozenStage, LossTerm, Policy
+from paceline.policies.interface import WANTED, Draws, FrozenStage, LossTerm, Policy, loss_sum
 from paceline.policies.precision import without_autocast
 from paceline.policies.scan import scan
 from paceline.rng import Draw
@@ -65,6 +66,7 @@ class FlowPolicy(Policy):
         self.expert_norm = RMSNorm(expert)
         self.action_in_proj = nn.Linear(config.max_action_dim, expert.width)
         self.action_out_proj = nn.Linear(expert.width, config.max_action_dim)
+        self.extra_losses = ExtraLosses(expert.width)
 
         for module in self.unread_modules():
             module.requires_grad_(False)
@@ -94,7 +96,7 @@ class FlowPolicy(Policy):
         return None
 
     def loss_terms(self) -> dict[str, LossTerm]:
-        return {"loss": LossTerm(elements=self.config.action_dim, unpadded=ACTION)}
+        return {"loss": LossTerm(elements=self.config.action_dim, unpadded=ACTION)} | self.extra_losses.terms
 
     def loss_draws(self) -> dict[str, Draw]:
         return {**self.predict_draws(), "time": Draw("uniform")}
@@ -110,12 +112,14 @@ class FlowPolicy(Policy):
 
         stages = dict(batch)
         valid, memories, context = self._context(stages)
-        memories, velocity = self._velocity(
-            batch, noisy, time, valid, memories, context, self.needed_tokens(batch)
-        )
+        needed = None if self.extra_losses.apply_now else self.needed_tokens(batch)
+        memories, velocity, tokens = self._velocity(batch, noisy, time, valid, memories, context, needed)
 
         errors = (velocity - (noise - actions))[..., : self.config.action_dim].square()
-        outputs = {"loss": errors.masked_fill(batch[pad_key(ACTION)][..., None], 0).sum()}
+        outputs = {"loss": loss_sum(errors, batch, batch[pad_key(ACTION)])}
+        if self.extra_losses.apply_now:
+            estimate = (noisy - time[:, None, None] * velocity)[..., : self.config.action_dim]
+            outputs |= self.extra_losses(batch, estimate, tokens)
         if wanted := batch.get(WANTED):
             outputs[wanted] = _pack(memories, context[0].shape[1]) if wanted == PREFIX else stages[wanted]
         return outputs
@@ -179,7 +183,8 @@ class FlowPolicy(Policy):
         memories: list[Memory] | None,
         context: list[Tensor],
         needed: Tensor | None = None,
-    ) -> tuple[list[Memory], Tensor]:
+    ) -> tuple[list[Memory], Tensor, Tensor]:
+        """The context's memory, the velocity, and the expert's tokens (B, T, width) that it is read from."""
         with without_autocast(noisy.device):
             actions = self.action_in_proj(noisy)
             suffix, sees, condition = self.embed_suffix(batch, actions, self._embed_time(time, actions))
@@ -187,7 +192,7 @@ class FlowPolicy(Policy):
         assert output is not None
         with without_autocast(noisy.device):
             normed, _ = self.expert_norm(output[:, -self.config.chunk_size :], condition)
-            return memories, self.action_out_proj(normed)
+            return memories, self.action_out_proj(normed), normed
 
     def _embed_time(self, time: Tensor, like: Tensor) -> Tensor:
         """In float64, since the angles reach 1,500 radians."""

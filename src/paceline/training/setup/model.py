@@ -15,8 +15,10 @@ from paceline.distributed.world import World
 from paceline.errors import UserError
 from paceline.optim.name_patterns import matching
 from paceline.policies.build import as_policy, build_policy
+from paceline.policies.extra_losses import extra_losses_of
 from paceline.policies.interface import Policy
 from paceline.policies.module import check_module, check_result
+from paceline.training.setup.extra_losses import add_extra_losses
 from paceline.training.setup.lora import add_adapters
 
 WeightSource = Callable[[Policy], Mapping[str, Tensor]]
@@ -26,10 +28,11 @@ WeightSource = Callable[[Policy], Mapping[str, Tensor]]
 def build_trainable(
     config: TrainConfig, precision: Precision, meta: bool, given: nn.Module | None = None
 ) -> Policy:
-    """With its adapters, and with all that doesn't train frozen. A `given` model is used, and not built."""
+    """With adapters and extra losses, and with all that doesn't train frozen. A `given` model is used as it is."""
     policy = build_policy(config.policy, meta) if given is None else as_policy(given, config.policy)
     if config.peft is not None:
         add_adapters(policy, config.peft)
+    add_extra_losses(policy, config)
     _freeze(policy, config.optimizer.freeze)
     if precision.name == "bf16" and policy.units_take_cast_weights:
         # Autocast would round these in every step. Doing it once halves their memory.
@@ -66,11 +69,17 @@ def build_model(
             source = (
                 policy.state_dict() if given is not None else _fresh_weights(config, None if meta else policy)
             )
+        heads = {}
+        if config.extra_losses:
+            check_module(nn.ModuleDict(extra_losses_of(policy).named_children()), layout.uses_fsdp)
+            heads = {name: value.clone() for name, value in extra_losses_of(policy).own_state().items()}
         model = parallelize(policy, layout, precision, world)
     # Ranks wait for rank 0's downloads here, where waiting costs the devices nothing.
     world.barrier()
     if meta or weights is not None or world.size > 1:
         fill(world, policy.state_dict(), source)
+    if heads:
+        fill(world, extra_losses_of(policy).own_state(), heads)
     _start_training(policy)
     return policy, model
 

@@ -11,6 +11,7 @@ from paceline.config.train import TrainConfig
 from paceline.errors import UserError
 from paceline.launch.supervisor import starts_ranks
 from paceline.training.callbacks import Callback
+from paceline.training.setup.extra_losses import by_name
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,12 @@ def accept(config: TrainConfig, inputs: UserInputs) -> TrainConfig:
             )
     if not (policy.builtin or policy.runs_saved_pipelines):
         _check_savable(policy)
-    return replace(config, policy=policy)
+    if config.extra_losses and (inputs.policy is not None or not policy.builtin):
+        raise UserError(
+            "--extra_losses is for a built-in policy that Paceline builds from its settings. "
+            "In a model of your own, add the loss to forward."
+        )
+    return by_name(replace(config, policy=policy))
 
 
 def _hooks(cls: type) -> set[str]:

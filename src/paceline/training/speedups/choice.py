@@ -64,6 +64,8 @@ def _without_trial(context: RunContext) -> str | None:
     # A few batches prove nothing about a model whose Python may do otherwise on the next.
     if not context.config.policy.capabilities.static_step:
         return "auto adds none, since the policy doesn't declare a static step"
+    if context.config.extra_losses:
+        return "auto adds none, since an extra loss may not do the same in every step"
     return None if candidates(open_switches(context)) else "the flags leave auto nothing to try"
 
 
