@@ -83,7 +83,7 @@ class Taped(Variant):
 
 class _Sluggish(FlowMLP):
     def forward(self, batch, draws):
-        time.sleep(0.2)  # which a replay skips, as it does the launches
+        time.sleep(0.1)  # which a replay skips, as it does the launches
         return super().forward(batch, draws)
 
 
@@ -100,7 +100,9 @@ class SluggishConfig(FlowMLPConfig):
 
 
 @contextlib.contextmanager
-def trials_of(*tried, fewest_steps=1, limit_s=None):
+def trials_of(*tried, fewest_steps=1, limit_s=None, steps_left=None):
+    """With `steps_left`, auto decides as if the run had that many."""
+    decide = choice._decide
     with (
         mock.patch.object(variants, "VARIANTS", tried),
         mock.patch.multiple(
@@ -109,6 +111,7 @@ def trials_of(*tried, fewest_steps=1, limit_s=None):
             open_switches=lambda context: variants.open_switches(context) | {GRAPHS},
             FEWEST_STEPS=fewest_steps,
             FEWEST_LARGE_STEPS=fewest_steps,
+            _decide=lambda context, resume, left: decide(context, resume, steps_left or left),
             limit_for=limit_s or choice.limit_for,
         ),
         PATCHES,

@@ -1,6 +1,7 @@
 """A trial's comparison passes what only rounds otherwise, and nothing else. These trials run in this process."""
 
 import functools
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,7 @@ from paceline.cli.flags import parse_train
 from paceline.inference.predictor import PolicyPredictor
 from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups import trial
-from paceline.training.speedups.agreement import compare
+from paceline.training.speedups.agreement import Reading, compare
 from paceline.training.speedups.isolation import Disagreement
 from paceline.training.speedups.variants import PLAIN, VARIANTS
 from tests.training.speedups.support import PATCHES, Faulty, Taped
@@ -55,12 +56,10 @@ def test_a_small_gradient_and_a_small_update_count_too(vectors):
     norms = {name: values[-1] for name, values in plain.before.gradients.items()}
     total = sum(norm**2 for norm in norms.values()) ** 0.5
     small = next(name for name in norms if 1e-5 < norms[name] / total < 5e-4)
-    before = trial.Reading(
-        plain.before.loss, plain.before.gradients | {small: 0 * plain.before.gradients[small]}
-    )
-    assert compare(plain, trial.replace(plain, before=before))[0] == f"the gradient of {small} is wrong"
+    before = Reading(plain.before.loss, plain.before.gradients | {small: 0 * plain.before.gradients[small]})
+    assert compare(plain, replace(plain, before=before))[0] == f"the gradient of {small} is wrong"
     halved = {name: values / 2 for name, values in plain.update.items()}
-    assert compare(plain, trial.replace(plain, update=halved))[0] == "its update differs by 50%"
+    assert compare(plain, replace(plain, update=halved))[0] == "its update differs by 50%"
 
 
 def test_another_precision_is_judged_by_the_coarser_one(vectors):

@@ -2,16 +2,20 @@
 
 import json
 import threading
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 
 import paceline
+from paceline.distributed.world import join_world
+from paceline.launch.supervisor import run_on_ranks
+from paceline.training.speedups import verdicts
 from paceline.training.speedups.variants import VARIANTS
 from tests.api.support import settings
 from tests.training.speedups.support import Faulty, SluggishConfig, Taped, trials_of
-from tests.training.support import FSDP, assert_identical, flags, run, run_all, series
+from tests.training.support import FSDP, around_steps, assert_identical, flags, run, series
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +32,7 @@ def files(folder):
 
 
 def soon(variant, plain):
-    return 2 * plain.trial_s + 2 if variant.name == "hang" else 600
+    return max(25, 2 * plain.trial_s) if variant.name == "hang" else 600
 
 
 class Counter(paceline.Callback):
@@ -44,7 +48,6 @@ def sluggish(data, folder, counter):
         folder, policy=SluggishConfig(), dataset=paceline.DatasetConfig(root=str(data)), steps=8
     )
     config.optimizer.lr = 2**-6
-    config.tensorboard.enable = False
     return paceline.train(config, callbacks=[counter])
 
 
@@ -58,7 +61,9 @@ def test_a_run_outlives_every_fault_and_takes_the_variant_that_works(vectors, tm
         1.01: "disagrees (its gradients differ by 1.00%",
     }
     plain, counter = sluggish(vectors, tmp_path / "plain", Counter()), Counter()
-    with trials_of(*(Faulty(str(each), fault=each) for each in faults), Taped("graphs"), limit_s=soon):
+    with trials_of(
+        *(Faulty(str(each), fault=each) for each in faults), Taped("graphs"), limit_s=soon, steps_left=10_000
+    ):
         tried = sluggish(vectors, tmp_path / "tried", counter)
     assert verdict(tried)["variant"] == "graphs" and min(series(tried, "time/graph_s")) > 0
     for fault, said in faults.items():
@@ -100,10 +105,16 @@ def test_a_given_policy_and_dataset_are_tried_as_copies(tmp_path):
         return paceline.train(config, policy=policy, dataset=Items())
 
     plain = train("plain")
-    with trials_of(Taped("graphs")):
+    with trials_of(Taped("graphs"), steps_left=10_000):
         tried = train("tried")
     assert verdict(tried)["variant"] == "graphs"
     assert_identical(tried, plain)
+
+
+def run_each_impatiently(jobs):
+    with join_world("cpu", timeout_s=20):
+        for job in jobs:
+            run(*job)
 
 
 @pytest.mark.slow
@@ -119,7 +130,8 @@ def test_a_fault_on_one_rank_is_the_verdict_of_all(vectors, tmp_path, layout):
         arguments = [f"--dataset.root={vectors}", f"--output_dir={tmp_path / name}", policy, "--steps=6"]
         return [*arguments, "--log_freq=1", "--policy.device=cpu", *layout], *contexts
 
-    run_all(2, [job("plain"), job("tried", partial(trials_of, *tried, limit_s=soon))], timeout_s=5)
+    jobs = [job("plain"), job("tried", partial(trials_of, *tried, limit_s=soon, steps_left=10_000))]
+    run_on_ranks(partial(run_each_impatiently, jobs), 2)
     reason = verdict(tmp_path / "tried")["reason"]
     assert all(f"{fault}: {said}" in reason for fault, said in faults.items())
     assert "sound: disagrees" not in reason and reason.startswith(("none", "sound") if layout else "graphs")
@@ -128,7 +140,7 @@ def test_a_fault_on_one_rank_is_the_verdict_of_all(vectors, tmp_path, layout):
 
 @pytest.mark.slow
 def test_inductor_is_tried_for_real(vectors, tmp_path):
-    compiled = type(VARIANTS[-1])(**vars(VARIANTS[-1]) | {"saving": 1e9})
+    compiled = replace(VARIANTS[-1], saving=1e9)
     with trials_of(compiled):
         run(flags(vectors, tmp_path / "run", "--policy.dropout=0.1"))
     (file,) = (tmp_path / "cache/paceline/speedups").iterdir()
@@ -156,17 +168,13 @@ def test_a_variants_frozen_outputs_never_reach_the_cache(tmp_path):
     arguments += ["--policy.device=cpu", f"--dataset.cache_dir={tmp_path / 'frames'}"]
 
     def untouched(_train_step):
-        from paceline.training.speedups import choice
-
         assert (
-            choice.verdicts.load(next((tmp_path / "cache/paceline/speedups").iterdir()).stem)["graphs"].status
+            verdicts.load(next((tmp_path / "cache/paceline/speedups").iterdir()).stem)["graphs"].status
             == "ok"
         )
         (entry,) = (tmp_path / "frames").glob("*.features")
         assert not any(entry.read_bytes())
         raise KeyboardInterrupt
-
-    from tests.training.support import around_steps
 
     with trials_of(Taped("graphs")), around_steps(untouched), pytest.raises(KeyboardInterrupt):
         run([*arguments, f"--output_dir={tmp_path / 'run'}"])

@@ -112,7 +112,9 @@ def _started(world: "World", job: Callable[[], Any]) -> Iterator[Callable[[], Ou
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):  # the job has ended its group
                 os.killpg(guard.pid, signal.SIGKILL)
-            process.wait()  # only then is its GPU's memory free
+            # Only then is its GPU's memory free. A process that is stuck in the driver may never go.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(60)
 
 
 class _Limited:

@@ -335,7 +335,7 @@ class _Rehearsal:
         later_step_s, later_wait_s = first_step_s, first_wait_s
         if self._frozen is not None:  # the held batches are those of a later epoch
             later_step_s, later_wait_s = result.step_s, 0.0
-        elif self._context.samples.cached_frames():
+        elif self._context.config.policy.cameras and self._context.config.dataset.cache_gb:
             _, later_step_s, later_wait_s = self._feed(steps)
         return replace(
             result,

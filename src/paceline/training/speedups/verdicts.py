@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import uuid
 from dataclasses import asdict
 from importlib import metadata
@@ -13,7 +14,8 @@ from typing import Any
 
 import torch
 
-from paceline.config.fields.schema import settings
+from paceline.config.conventions import run_settings
+from paceline.config.dotted import flatten
 from paceline.config.serialization import decode, encode
 from paceline.config.text import load_json
 from paceline.config.train import TrainConfig
@@ -28,6 +30,11 @@ Results = dict[str, Result]
 """By the variant's name."""
 
 _VERSION = 1  # raise it whenever a trial or a variant changes
+_SAME_KERNELS = re.compile(
+    r"seed$|scheduler\.|finetune\.|dataset\.(?!image_)|optimizer\.(lr|weight_decay)"
+    r"|policy\.(optimizer|scheduler|pretrained)_"
+)
+"""Settings that change only numbers, so that a sweep over them needs one trial."""
 
 
 def describe_device(device: torch.device) -> str:
@@ -65,23 +72,16 @@ def cache_key(asked: TrainConfig, context: RunContext) -> str | None:
     config, dataset = context.config, context.dataset
     if not config.policy.builtin:
         return None
-    known = settings(type(config.policy))
-    policy = {
+    known = run_settings(TrainConfig, type(config.policy))
+    shaping = {
         name: value
-        for name, value in encode(config.policy).items()
-        if not (
-            name.startswith(("optimizer_", "scheduler_", "pretrained_"))
-            or (name in known and known[name].per_run)
-        )
+        for name, value in flatten(encode(config), known).items()
+        if not (name in known and known[name].may_change) and not _SAME_KERNELS.match(name)
     }
-    return _digest(
-        [_VERSION, layout_key(asked, context), context.world.gather(versions()), config.tf32],
-        [policy, encode(config.peft), encode(config.dataset.image_transforms), config.dataset.image_size],
-        [config.optimizer.type, config.optimizer.freeze, bool(config.ema.enable)],
-        # These decide the length of a VLA's prompts, and whether its tower's output is cached.
-        config.policy.reads_task
-        and [dataset.tasks, dataset.is_cacheable, config.dataset.cache_gb, len(context.samples)],
-    )
+    # These decide the length of a VLA's prompts, and whether its tower's output is cached.
+    frozen = [dataset.tasks, dataset.is_cacheable, config.dataset.cache_gb, len(context.samples)]
+    machines = [layout_key(asked, context), context.world.gather(versions())]
+    return _digest(_VERSION, machines, shaping, config.policy.reads_task and frozen)
 
 
 def load(key: str | None) -> Results:
