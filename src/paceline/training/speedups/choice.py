@@ -13,7 +13,7 @@ from paceline.training.context import RunContext
 from paceline.training.setup.starting_point import Resume
 from paceline.training.speedups import verdicts
 from paceline.training.speedups.trial import Trial, limit_for, run_trial, settling_steps
-from paceline.training.speedups.variants import PLAIN, Variant, candidates, open_switches
+from paceline.training.speedups.variants import PLAIN, Variant, candidates, is_static, open_switches
 from paceline.training.speedups.verdicts import Results
 
 logger = logging.getLogger(__name__)
@@ -61,8 +61,7 @@ def _without_trial(context: RunContext) -> str | None:
         return "auto adds none without an NVIDIA GPU, so that runs repeat"
     if context.config.cudnn_deterministic:
         return "auto adds none in the deterministic mode, so that runs repeat"
-    # A few batches prove nothing about a model whose Python may do otherwise on the next.
-    if not context.config.policy.capabilities.static_step:
+    if not is_static(context.config):
         return "auto adds none, since the policy doesn't declare a static step"
     if context.config.extra_losses:
         return "auto adds none, since an extra loss may not do the same in every step"

@@ -36,19 +36,24 @@ VARIANTS = (
 """In the order of their trials, the cheapest first."""
 
 
+def is_static(config: TrainConfig) -> bool:
+    """A few batches prove nothing about a model whose Python may do otherwise on the next."""
+    return config.policy.capabilities.static_step
+
+
 def open_switches(context: RunContext) -> set[str]:
     """Those that are left at auto, and that the run wouldn't refuse."""
     config, layout = context.config, context.layout
-    capabilities, switches = config.policy.capabilities, set()
+    switches = set()
     if (
         config.accelerator.cuda_graphs is AUTO
         and context.world.device.type == "cuda"
-        and capabilities.static_step
+        and is_static(config)
         and not layout.uses_fsdp
         and not Augmenter(config.dataset.image_transforms, config.policy.cameras).on_host
     ):
         switches.add(GRAPHS)
-    if layout.compile.enable is AUTO and capabilities.transformable:
+    if layout.compile.enable is AUTO and config.policy.capabilities.transformable:
         switches.add(COMPILE)
     return switches
 
