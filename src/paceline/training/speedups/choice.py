@@ -62,9 +62,7 @@ def _without_trial(context: RunContext) -> str | None:
     if context.config.cudnn_deterministic:
         return "auto adds none in the deterministic mode, so that runs repeat"
     if not is_static(context.config):
-        return "auto adds none, since the policy doesn't declare a static step"
-    if context.config.extra_losses:
-        return "auto adds none, since an extra loss may not do the same in every step"
+        return "auto adds none, since the policy doesn't declare a static step, or has extra losses"
     return None if candidates(open_switches(context)) else "the flags leave auto nothing to try"
 
 

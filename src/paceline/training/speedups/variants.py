@@ -38,7 +38,7 @@ VARIANTS = (
 
 def is_static(config: TrainConfig) -> bool:
     """A few batches prove nothing about a model whose Python may do otherwise on the next."""
-    return config.policy.capabilities.static_step
+    return config.policy.capabilities.static_step and not config.extra_losses
 
 
 def open_switches(context: RunContext) -> set[str]:
