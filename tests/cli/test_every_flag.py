@@ -26,7 +26,8 @@ from paceline.policies.resnet.model import FrozenBatchNorm, ResNet
 from paceline.policies.smolvla.model import vlm_name
 from tests.cli.effects import policies, scoring, training
 from tests.cli.effects.lab import CHANGES, Lab, actions, loss, new
-from tests.data.synthetic import make_dataset
+from tests.data.quality.robots import waiting, write_score
+from tests.data.synthetic import make_dataset, make_episodes, write_dataset
 from tests.mock_hub import serve_hub
 from tests.policies.tiny import TINY
 from tests.policies.vla.tiny import CAMERAS, TASKS, tiny_config, write_vlm
@@ -72,6 +73,10 @@ def write_datasets():
     cameras = {"cameras": tuple(CAMERAS), "size": (40, 40), "tasks": TASKS}
     make_dataset(Path("vectors"), **vectors)
     make_dataset(Path("short"), lengths=(10,), **vectors)
+    first, *others = make_episodes(**vectors)
+    write_dataset(Path("scored"), [waiting(first, before=8), *others], fps=10)
+    for seed, name in enumerate(("judge", "other")):
+        write_score(Path("scored"), name, seed=seed, episodes=[0, 2])
     make_dataset(Path("keypoints"), state_dim=2, action_dim=2, env_dim=16, **vectors)
     make_dataset(Path("cameras"), **cameras)
     make_dataset(Path("oblong"), **cameras | {"size": (24, 40)})

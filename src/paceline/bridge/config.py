@@ -31,7 +31,9 @@ _WITHOUT_LANGUAGE = ("vqbet", "tdmpc", "gaussian_actor")
 _OPTIMIZER_KINDS = {"xvla-adamw": "adamw"}
 _OWN_PRESET = "Choose your own: --use_policy_training_preset=false, with --optimizer.* and --scheduler.*."
 # Paceline can't see where such a model's blocks are, or what its forward changes.
-_CAPABILITIES = Capabilities(transformable=False, keeps_episode_state=True, loads_in_lerobot=True)
+_CAPABILITIES = Capabilities(
+    weights_samples=True, transformable=False, keeps_episode_state=True, loads_in_lerobot=True
+)
 
 
 @dataclass

@@ -23,6 +23,7 @@ class BuiltinConfig(RelativeActionsConfig):
         resident_frames=True,
         channels_last=True,
         constant_buffers=True,
+        weights_samples=True,
         loads_in_lerobot=True,
     )
 

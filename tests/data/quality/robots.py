@@ -1,6 +1,11 @@
 """Demonstrations by a make-believe arm, with all that real ones have to trip a detector."""
 
+import json
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from paceline.features import ACTION, STATE, TASK
 
@@ -42,3 +47,18 @@ def replayed(episode, frames):
 def waiting(episode, before=0, after=0):
     length = len(episode[ACTION])
     return replayed(episode, np.arange(-before, length + after).clip(0, length - 1))
+
+
+def write_score(root, name, *, seed=0, episodes=None):
+    """As `lerobot-score` does. Progress stalls and slips now and then; `steady` never does."""
+    rows = pq.read_table(root / "data", columns=["index", "episode_index", "frame_index"])
+    rows = rows if episodes is None else rows.filter(pc.field("episode_index").isin(episodes))
+    steps = np.random.default_rng(seed).normal(0.001, 0.004, len(rows))
+    signals = {"progress": steps.cumsum(), "steady": np.arange(len(rows)) / 10, "cost": steps}
+    info = {"signals": {signal: {"greater_is_better": signal != "cost"} for signal in signals}}
+    metadata = {"lerobot.scores.info": json.dumps(info), "lerobot.scores.dataset": "{}"}
+    table = pa.table(
+        rows.to_pydict() | {key: np.float32(each) for key, each in signals.items()}, metadata=metadata
+    )
+    (root / "scores").mkdir(exist_ok=True)
+    pq.write_table(table, root / f"scores/{name}.parquet")
