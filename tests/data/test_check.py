@@ -21,7 +21,9 @@ from tests.mock_hub import serve_hub
 
 
 @pytest.fixture
-def check(capsys):
+def check(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
     def run(*words):
         try:
             main(["check", *map(str, words)])
@@ -32,7 +34,7 @@ def check(capsys):
     return run
 
 
-def test_a_clean_dataset(check, v3):
+def test_a_clean_dataset(check, v3, tmp_path):
     code, out = check(v3)
     assert code == 0
     assert out.splitlines() == [
@@ -40,6 +42,7 @@ def test_a_clean_dataset(check, v3):
         f"  {STATE} [4]",
         f"  {CAMERA} [3, 32, 32]",
         "  action [3]",
+        f"The episodes, worst first: {(tmp_path / 'outputs/check/v3.html').as_uri()}",
         "It can be trained on.",
     ]
 

@@ -1,9 +1,5 @@
-import html
-import json
-import os
 import re
 import shutil
-import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -13,6 +9,7 @@ from paceline.cli import report
 from paceline.errors import UserError
 from paceline.tracking.report.charts import MAX_POINTS, Chart, Curve, short
 from paceline.tracking.report.page import write_report
+from tests.browser import in_chromium
 from tests.tracking.runs import add_rollouts, add_validation, make_run, write_rollouts
 
 MARKUP = """<img src=x onerror="alert(1)"> & 'é' {{ 7*7 }}"""
@@ -47,21 +44,6 @@ PROBE = """<iframe src="report.html" width="1000" height="800"></iframe><pre id=
 }</script>"""
 
 
-def in_chromium(folder):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("needs Chromium")
-    (folder / "probe.html").write_text(PROBE)
-    flags = [
-        *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-        *("--disable-background-networking", "--disable-component-update"),
-        *("--host-resolver-rules=MAP * ~NOTFOUND", "--allow-file-access-from-files"),
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-        f"--user-data-dir={folder / 'profile'}",
-    ]
-    command = [browser, *flags, "--dump-dom", (folder / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    return json.loads(html.unescape(re.search(r'<pre id="found">(.*?)</pre>', dom, re.DOTALL)[1]))
-
-
 def test_the_page_in_a_browser(tmp_path):
     rows = [
         {"step": 10 * i, "loss": 1 / i, "lr": 1e-4, "samples_per_s": 80.0, **TIMES} for i in range(1, 101)
@@ -76,7 +58,7 @@ def test_the_page_in_a_browser(tmp_path):
     write_report([first, second, scored], tmp_path / "report.html")
     shutil.rmtree(tmp_path / "runs")
 
-    page = in_chromium(tmp_path)
+    page = in_chromium(tmp_path, PROBE)
     assert page["foreign"] == 0
     assert page["title"] == f"{MARKUP}, plain, moved · Paceline"
     assert f"seed 7: prompt {MARKUP}" in page["text"]

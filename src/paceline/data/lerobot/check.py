@@ -1,8 +1,12 @@
-"""Reads all of a dataset, every frame included, and collects each fault instead of stopping at the first."""
+"""Reads all of a dataset, every frame included, and collects each fault instead of stopping at the first.
+
+The same pass reviews the demonstrations, whose flaws are advice and don't stop a run.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from paceline.config.dataset import DatasetConfig
@@ -10,13 +14,16 @@ from paceline.data.findings import Findings
 from paceline.data.lerobot import stored_stats
 from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.cameras.clips import Clip
+from paceline.data.lerobot.dataset import takes_of
 from paceline.data.lerobot.joints import match_joints
 from paceline.data.lerobot.mixing import check_flags_matched, shared_features, warn_of_unmatched
 from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.table import Table, load_table
 from paceline.data.prefetch import on_all_cores
+from paceline.data.quality.cameras import Footage, watch
+from paceline.data.quality.review import Film, Review
 from paceline.errors import UserError
-from paceline.features import ACTION, ENV_STATE
+from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.robot import Robot
 
 Progress = Callable[[int, str], AbstractContextManager[Callable[[], None]]]
@@ -27,13 +34,24 @@ _SEVERITIES = ("fault", "warning", "notice")
 
 @dataclass
 class Report:
-    """`asdict` of this is the JSON that `paceline check --json` prints."""
-
     trainable: bool = True
     datasets: list[dict[str, Any]] = field(default_factory=list)
     findings: list[dict[str, Any]] = field(default_factory=list)
     exclude_flags: list[str] = field(default_factory=list)
     """For each dataset with faulty episodes, the flag that leaves them all out."""
+    reviews: list[Review] = field(default_factory=list)
+    roots: list[Path] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        """What `paceline check --json` prints."""
+        return {
+            "trainable": self.trainable,
+            "datasets": self.datasets,
+            "findings": self.findings,
+            "exclude_flags": self.exclude_flags,
+            "advice": [review.described(flaw) for review in self.reviews for flaw in review.flaws],
+            "train_flags": [flag for review in self.reviews for flag in review.flags()],
+        }
 
     def add(self, findings: Findings) -> None:
         for finding in sorted(findings.all, key=lambda f: (_SEVERITIES.index(f.severity), f.episodes)):
@@ -50,6 +68,7 @@ def check_dataset(
     *,
     rename_map: Mapping[str, str] | None = None,
     tolerance_s: float = 1e-4,
+    quality: bool = False,
     progress: Progress = lambda total, label: nullcontext(lambda: None),
 ) -> Report:
     report, sources = Report(), []
@@ -59,7 +78,12 @@ def check_dataset(
             source = open_source(each, config, rename_map or {}, findings=findings)
             check_limits([source])
             source.fetch()
-            report.datasets.append(_check_source(source, config, tolerance_s, progress))
+            report.roots.append(source.root)
+            film = Film() if quality else None
+            table = _check_source(source, config, tolerance_s, progress, film)
+            report.datasets.append(_summary(source, table))
+            if film is not None and (review := _review(source, table, film)):
+                report.reviews.append(review)
             _check_inputs(source, config, rename_map or {})
             sources.append(source)
         except UserError as error:
@@ -83,8 +107,8 @@ def check_dataset(
 
 
 def _check_source(
-    source: Source, config: DatasetConfig, tolerance_s: float, progress: Progress
-) -> dict[str, Any]:
+    source: Source, config: DatasetConfig, tolerance_s: float, progress: Progress, film: Film | None
+) -> Table:
     with progress(len(source.entries), "rows: episode") as advance:
         table = load_table([source], advance)
     table.check_finite(table.vectors, table.episodes, are_read=False)
@@ -92,7 +116,29 @@ def _check_source(
     for key, spec in source.specs.items():
         if spec.is_camera:
             camera = Camera(key, spec.feature.shape[1:], table.episodes, tolerance_s)
-            _check_camera(camera, source, config, progress)
+            _check_camera(camera, source, config, progress, film)
+    return table
+
+
+def _review(source: Source, table: Table, film: Film) -> Review | None:
+    """Of the episodes without faults. A feature that is faulty in all of them has no say."""
+    findings = source.findings
+    faulty = {episode for fault in findings.faults for episode in fault.episodes}
+    refused = {findings.keys.get(fault.feature or "") for fault in findings.faults if not fault.episodes}
+    sound = [episode for episode in table.episodes if episode.entry.index not in faulty]
+    vectors = {key: values for key, values in table.vectors.items() if key not in refused}
+    if not sound or ACTION not in vectors:
+        return None
+    for camera, footage in list(film.footage.items()):
+        if any(episode.entry.index not in footage for episode in sound):
+            del film.footage[camera]
+    names = [
+        f"{key}[{joint}]" for key in (ACTION, STATE) if key in vectors for joint in source.specs[key].joints
+    ]
+    return Review(findings, takes_of(replace(table, vectors=vectors), sound), names, source.info.fps, film)
+
+
+def _summary(source: Source, table: Table) -> dict[str, Any]:
     return {
         "name": source.findings.name,
         "version": source.info.version,
@@ -128,14 +174,22 @@ def _check_statistics(source: Source, table: Table, config: DatasetConfig) -> No
             stored_stats.of_vectors(key, table.values(key, sound), stored, source)
 
 
-def _check_camera(camera: Camera, source: Source, config: DatasetConfig, progress: Progress) -> None:
-    def decode(clip: Clip) -> None:
+def _check_camera(
+    camera: Camera, source: Source, config: DatasetConfig, progress: Progress, film: Film | None
+) -> None:
+    def decode(clip: Clip) -> tuple[Footage, dict[int, bytes]] | None:
+        frames = (pixels for _, pixels in camera.decode(clip, enumerate(range(len(clip.frames)))))
         with suppress(UserError):  # it is among the findings
-            for _ in camera.decode(clip, enumerate(range(len(clip.frames)))):
+            if film is not None:
+                return watch(frames, len(clip.frames), source.info.fps)
+            for _ in frames:
                 pass
+        return None
 
     with progress(len(camera.clips), f"{camera.key}: episode") as advance:
-        for _ in on_all_cores(decode, camera.clips):
+        for clip, seen in zip(camera.clips, on_all_cores(decode, camera.clips), strict=True):
+            if film is not None and seen is not None:
+                film.add(camera.key, clip.episode.entry.index, *seen)
             advance()
     if not config.use_imagenet_stats and not source.findings.faults:
         stored = stored_stats.read_stored(source, config)

@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 _SURVEYED_EPISODES = 200
 _QUIET_S = 0.5
 _STILL_SHARE = 0.03  # of a joint's reach
+_FLOOR_SHARE = 0.15  # of the reach of the joints that do the work
 _JITTER_SHARE = 0.3
 _SHORTEST_TRIM_S = 0.3
 _REST_KEPT_S = 0.5  # a policy must still learn to stop
@@ -62,6 +63,13 @@ def spans(mask: np.ndarray) -> list[tuple[int, int]]:
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def _floor(reach: np.ndarray, middle: np.ndarray) -> np.ndarray:
+    """For the joints of one vector, which mostly share a unit. Radians beside degrees or millimetres don't."""
+    large = np.quantile(reach[reach > 0], 0.8, method="lower") if reach.any() else 0
+    may_be_radians = (large > 4 * np.pi) & (np.abs(middle) < 2 * np.pi) & (reach > 0.1)
+    return np.where(may_be_radians, 0, _FLOOR_SHARE * large)
+
+
 class Motion:
     """Arrays have an entry for each of `Take.joints`."""
 
@@ -78,12 +86,15 @@ class Motion:
                 quiet.append(np.ptp(windows, axis=-1))
         self.reach: np.ndarray = np.quantile(ranges, 0.9, axis=0)
         """How far the joint goes in an episode that uses it."""
+        parts = np.split(np.arange(len(self.reach)), [self.n_actions])
+        self.floor = np.concatenate([_floor(self.reach[part], self.middle[part]) for part in parts])
+        self.scale: np.ndarray = np.maximum(np.maximum(self.reach, self.floor), 1e-9)
+        """The reach, or more for a joint that hardly moves, whose every twitch would otherwise seem vast."""
         noise = 3 * np.quantile(np.concatenate(quiet), 0.1, axis=0) if quiet else 0 * self.reach
-        self.jitters: np.ndarray = noise > _JITTER_SHARE * self.reach
-        """It never settles, as with an unused joint that shows only its sensor's noise."""
-        self.tolerance: np.ndarray = np.maximum(
-            np.where(self.jitters, 2 * self.reach, np.maximum(noise, _STILL_SHARE * self.reach)), 1e-9
-        )
+        self.jitters: np.ndarray = (noise > _JITTER_SHARE * self.reach) & (self.reach < 2 * self.floor)
+        """It moves little and never settles, as an unused joint that shows only its sensor's noise."""
+        slack = np.where(self.jitters, 2 * self.reach, np.minimum(noise, 3 * _STILL_SHARE * self.scale))
+        self.tolerance: np.ndarray = np.maximum(slack, _STILL_SHARE * self.scale)
         """How far it may stray while the robot is at rest."""
 
     def frames(self, seconds: float, least: int = 1) -> int:
