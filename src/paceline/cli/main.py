@@ -17,6 +17,7 @@ COMMANDS = {
     "cache": "List or clear what Paceline keeps on disk between runs.",
     "report": "Compare runs on one HTML page.",
     "serve": "Answer robots with a policy, in openpi's or LeRobot's protocol.",
+    "export": "Write a policy as one ONNX file, from raw observations to actions.",
     "slurm": "Write or submit a batch script that trains and requeues itself.",
     "demo": "Record demonstrations, train and evaluate, with no download.",
 }
