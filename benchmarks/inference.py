@@ -1,6 +1,6 @@
 """Milliseconds from a raw observation to one chunk of actions, in fp32 on the CPU: exported, and in both libraries.
 
-    python -m benchmarks.latency [--cases act diffusion small_diffusion] [--rounds=3] [--compiled]
+    python -m benchmarks.inference [--cases act diffusion small_diffusion] [--rounds=3] [--compiled]
 
 All three include normalization. LeRobot runs under inference_mode, and with --compiled its model is compiled too.
 """
@@ -97,7 +97,7 @@ def time_chunks(side: str, name: str, folder: str) -> None:
 
 
 def measure(side: str, name: str, folder: str) -> harness.Figures:
-    script = "import sys; from benchmarks.latency import time_chunks; time_chunks(*sys.argv[1:])"
+    script = "import sys; from benchmarks.inference import time_chunks; time_chunks(*sys.argv[1:])"
     return harness.run(
         "lerobot" if "lerobot" in side else "paceline", "-c", script, side, name, folder
     ).figures
