@@ -1,5 +1,6 @@
 """The commands that the manual shows, run as written, with flags appended that make them small."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -11,6 +12,7 @@ import pytest
 
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
+from tests.deploy.serve.support import free_port, server_process
 from tests.docs.workspace import Workspace
 from tests.mock_hub import serve_hub
 from tests.policies.tiny import TINY
@@ -66,6 +68,23 @@ def execute(words):
 
 
 @pytest.fixture
+def in_background():
+    """Starts a `paceline serve` on free ports of loopback, and points the later commands at it."""
+    urls = {}
+
+    def handle(words):
+        if words[:2] != ["paceline", "serve"]:
+            return [re.sub(r"ws://127\.0\.0\.1:\d+", lambda url: urls[url[0]], word) for word in words]
+        ports = ["--host=127.0.0.1", "--port=0"] + [f"--zenoh.port={free_port()}"] * ("zenoh" in str(words))
+        port = next((word.partition("=")[2] for word in words if word.startswith("--port=")), "8000")
+        urls[f"ws://127.0.0.1:{port}"] = stack.enter_context(server_process(*words[2:], *ports)).url
+        return None
+
+    with contextlib.ExitStack() as stack:
+        yield handle
+
+
+@pytest.fixture
 def workspace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("examples").symlink_to(ROOT / "examples")
@@ -81,10 +100,12 @@ def workspace(tmp_path, monkeypatch):
         if any(commands(page))
     ],
 )
-def test_the_commands_of_a_page_run_in_turn(page, workspace):
+def test_the_commands_of_a_page_run_in_turn(page, workspace, in_background):
     for words in commands(page):
         print("$", shlex.join(words))
         workspace.provide_for(words)
+        if not (words := in_background(words)):
+            continue
         execute(words)
         for folder in re.findall(r"(?:--output_dir=|hydra\.run\.dir=|--out-dir )(\S+)", " ".join(words)):
             assert "--dry_run" in words or needs_a_cluster(words) or any(Path(folder).iterdir())

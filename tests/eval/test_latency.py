@@ -117,3 +117,11 @@ def test_a_served_vla_is_guided_and_compared_with_its_checkpoint(tmp_path, vlm):
 def test_what_has_no_effect_is_refused(tmp_path, flags, message):
     with serving(make_agent()) as url, pytest.raises(UserError, match=message):
         evaluate(tmp_path, url, *flags)
+
+
+def test_a_config_that_came_with_weights_cannot_send_the_token_to_its_own_server(tmp_path):
+    (file := tmp_path / "eval.yaml").write_text("policy: {path: 'ws://127.0.0.1:1'}\nenv: {type: demo}")
+    assert isinstance(parse_eval([f"--config_path={file}"]).policy, paceline.ServedConfig)
+    (tmp_path / "model.safetensors").touch()
+    with pytest.raises(UserError, match="names a server"):
+        parse_eval([f"--config_path={file}"])

@@ -17,9 +17,12 @@ from paceline.inference.chunks import LeftOver, Request
 from paceline.inference.host import Host
 from paceline.policies.flow.rtc import RTCConfig
 from paceline.rng import draw
-from tests.deploy.serve.support import TOKEN, free_port, make_vla, observations, serving
+from tests.deploy.serve.support import TOKEN, free_port, make_vla, observations, played, serving
+from tests.oracle.test_bridge import data  # noqa: F401
+from tests.oracle.test_bridge import flags as bridge_flags
 from tests.oracle.test_vlas import RELATIVE, assert_near, load_in_lerobot, narrow, narrow_config, vlm  # noqa: F401
 from tests.policies.vla.tiny import features, make_stats, scrambled
+from tests.training.support import run
 
 pytestmark = pytest.mark.oracle
 
@@ -145,3 +148,14 @@ def test_lerobot_rollout_drives_its_simulator_through_the_server(mode, encoding,
     assert np.abs(first.history[0][STATE] - goal).max() > 5 > np.abs(last.history[0][STATE] - goal).max()
     assert last.prompt == "push" and last.history[0]["observation.image"].std() > 0
     assert any(each.left_over for each in seen) == (mode == "rtc_guided")
+
+
+def test_a_policy_of_lerobots_that_keeps_its_own_history_serves_one_client(data, tmp_path):  # noqa: F811
+    agent = paceline.load_policy(run(bridge_flags(data, "tdmpc", tmp_path / "run", "--steps=1")))
+    frames = observations(agent, 4)
+    expected = [played(agent, frames, seed) for seed in (0, 1)]
+    with serving(agent) as url, paceline.AsyncAgent(url, join="wait", timeout_s=120) as remote:
+        with pytest.raises(paceline.UserError, match="another client has it"):
+            paceline.AsyncAgent(url, join="wait")
+        for seed, actions in enumerate(expected):
+            np.testing.assert_array_equal(played(remote, frames, seed), actions)

@@ -49,8 +49,8 @@ class Host:
         is_exclusive = self.config.capabilities.keeps_episode_state
         if is_exclusive and not self._episode_in_model.acquire(blocking=False):
             raise UserError(
-                f"{self.config.display_name} keeps an episode's state in the model, and another client is "
-                "using it. Start a server for each robot."
+                "The policy keeps an episode's state in its model, and another client has it. "
+                "Start a server for each robot."
             )
         return Session(self, self._episode_in_model if is_exclusive else None)
 

@@ -115,6 +115,7 @@ def test_two_robots_each_get_their_own_noise_whatever_the_other_sends(vlm):
         assert "malformed" in second.query(f"{DEPLOYMENT}/describe", b"")["body"]["message"]
         assert "plain numbers" in second.infer(frames[0] | {STATE: record(np.zeros(4)) | {"dtype": "O"}})
         assert "max_message_mb" in second.infer(frames[0] | {"video": np.zeros(2**17, np.uint8)})
+        second.zenoh.put(f"{second.key.rpartition('/')[0]}/*/obs", b"to every session")
         assert "last reset" in second.infer(frames[0], generation=3)
         np.testing.assert_array_equal(first.infer(frames[4]), expected[0][4:])
         np.testing.assert_array_equal(second.infer(frames[0]), expected[1][:4])

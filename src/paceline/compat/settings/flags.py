@@ -96,7 +96,7 @@ UNSUPPORTED = {
         "Name the code itself: --policy.type=module:Class, or --env.type=gym --env.task=module:ID."
     ),
     "policy.rtc_config.*": Unsupported(
-        "Real-time chunking is for a robot's control loop. Set it when you deploy."
+        "Give its settings at once, as in --policy.rtc_config='{execution_horizon: 20}'."
     ),
     "job.target": Unsupported(_NO_JOBS, ("local",)),
     "job.image": Unsupported(

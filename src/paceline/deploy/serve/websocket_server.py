@@ -155,7 +155,8 @@ class OpenpiServer:
                 session = stack.enter_context(contextlib.closing(self._host.session()))
                 self._take_turns(connection, session, name)
             except UserError as error:
-                connection.send(explain(error, name))
+                # openpi's client would take a first message for the metadata, but it shows this reason.
+                connection.close(CloseCode.TRY_AGAIN_LATER, explain(error, name))
             except ConnectionClosed as error:
                 if error.sent and error.sent.code == CloseCode.MESSAGE_TOO_BIG:
                     logger.warning("%s has sent more than --max_message_mb allows.", name)

@@ -1,5 +1,6 @@
 """LeRobot's remote inference, over Zenoh: a client finds the deployment, opens a session, and publishes frames."""
 
+import contextlib
 import io
 import json
 import logging
@@ -187,7 +188,7 @@ class LeRobotServer:
     def _on_observation(self, sample: zenoh.Sample) -> None:
         """Returns without waiting for the policy, so that one client's requests never queue before another's."""
         request: Message = {}
-        send = partial(self._zenoh.put, f"{self._sessions}/{_session_of(sample)}/act")
+        send = partial(self._send, _session_of(sample))
         try:
             request = self._envelope(sample.payload)
             body = self._body(request, sample.payload)
@@ -203,6 +204,11 @@ class LeRobotServer:
             client.session.submit(asked).add_done_callback(partial(self._on_chunk, client, request, send))
         except Exception as error:
             send(self._error(request, error))
+
+    def _send(self, session: str, reply: bytes) -> None:
+        if session.isalnum():  # a wildcard would reach every client
+            with contextlib.suppress(zenoh.ZError):  # the server is stopping
+                self._zenoh.put(f"{self._sessions}/{session}/act", reply)
 
     def _request(self, client: _Client, body: Message) -> Request:
         if not isinstance(features := body.get("features"), dict):
