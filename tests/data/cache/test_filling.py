@@ -49,6 +49,11 @@ def yuv(recorded, tmp_path):
     return shutil.copytree(recorded, tmp_path / "yuv")
 
 
+@pytest.fixture(autouse=True)
+def past_the_first_step(monkeypatch):
+    monkeypatch.setattr("paceline.data.lerobot.cameras.frames._URGENT_READS", 0)
+
+
 def pixels_of(root):
     frames = np.concatenate([decode_plainly(video_file(root, number)) for number in range(3)])
     return torch.from_numpy(frames).permute(0, 3, 1, 2)
@@ -77,6 +82,16 @@ def test_opening_decodes_nothing_and_a_batch_leaves_its_groups_of_pictures(yuv, 
     samples.gather(np.array([3, 14, 26]))
     assert cached_in(samples) == [3, *episodes(1), 25, 26, 27, 28]
     assert cached_in(opened(yuv, folder)) == cached_in(samples)
+
+
+def test_the_first_steps_batches_decode_only_their_own_frames(yuv, folder, monkeypatch):
+    monkeypatch.undo()
+    samples = opened(yuv, folder)
+    for index in range(12, 16):
+        samples.gather(np.array([index]))
+    assert cached_in(opened(yuv, folder)) == [12, 13, 14, 15]
+    samples.gather(np.array([16]))
+    assert cached_in(samples) == episodes(1)
 
 
 def test_an_epoch_decodes_each_frame_once(yuv, folder):

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from av.video.reformatter import VideoReformatter
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from paceline.data.cache.colours import DeviceColours
 from paceline.data.lerobot.writer import Encoding
@@ -71,9 +73,31 @@ def test_every_colour_is_the_converters(pixel_format, colorspace, color_range):
         assert np.array_equal(on_device(Planes.of(picture), row), convert(VideoReformatter(), picture))
 
 
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(height=st.integers(1, 20), width=st.integers(1, 70), count=st.integers(1, 70))
+def test_planes_that_pass_the_check_are_exact_at_any_size_and_number(height, width, count):
+    planes = Planes("yuv420p", 4 * height, 2 * width, 2, 1)
+    rows = np.random.default_rng(count).integers(256, size=(count, planes.size), dtype=np.uint8)
+
+    def picture(row):
+        frame = av.VideoFrame.from_ndarray(row.reshape(-1, planes.width), "yuv420p")
+        frame.colorspace, frame.color_range = planes.colorspace, planes.color_range
+        return frame
+
+    assume(planes.is_exact(picture(rows[0].copy())))
+    wanted = np.stack([convert(VideoReformatter(), picture(row)) for row in rows])
+    planes.to_rgb(rows, got := np.empty_like(wanted))
+    assert np.array_equal(got, wanted)
+
+
 @pytest.mark.parametrize("pixel_format", ["yuv444p", "yuv422p", "yuv420p10le"])
 def test_other_formats_are_kept_as_rgb(tmp_path, pixel_format):
     write_video(tmp_path / "a.mp4", FRAMES[:2], 10, Encoding(pixel_format=pixel_format))
+    assert open_video(tmp_path / "a.mp4")[0].exact_planes() is None
+
+
+def test_so_is_a_height_that_older_pyav_would_cut(tmp_path):
+    write_video(tmp_path / "a.mp4", FRAMES[:2, :34], 10, Encoding())
     assert open_video(tmp_path / "a.mp4")[0].exact_planes() is None
 
 

@@ -41,7 +41,8 @@ class Planes:
     @staticmethod
     def of(picture: av.VideoFrame) -> "Planes | None":
         name, height, width = picture.format.name, picture.height, picture.width
-        if name not in ("yuv420p", "yuvj420p") or height % 2 or width % 2 or picture.interlaced_frame:
+        # Older PyAV rounds the height of a frame that it makes from an array down to a multiple of 4.
+        if name not in ("yuv420p", "yuvj420p") or height % 4 or width % 2 or picture.interlaced_frame:
             return None
         return Planes(name, height, width, picture.colorspace, picture.color_range)
 
@@ -84,14 +85,14 @@ class Planes:
             for target, source in zip(_views(picture), self._split(row[None]), strict=True):
                 target[:] = source.reshape(target.shape)
             wanted.append(convert(VideoReformatter(), picture))
-        return np.array_equal(self._converted(rows), wanted)
+        return all(np.array_equal(self._converted(rows[:count]), wanted[:count]) for count in {1, len(rows)})
 
     def colour_table(self) -> np.ndarray | None:
         """uint8 (2**24, 3): the colour at U << 16 | V << 8 | Y. None if a pixel depends on its neighbours."""
         rows = np.empty((256, 256, 384), np.uint8)  # for each U and V, a frame with every Y
         values = np.arange(256)
         rows[..., :256], rows[..., 256:320], rows[..., 320:] = values, values[:, None, None], values[:, None]
-        table = replace(self, height=2, width=128)._converted(rows.reshape(-1, 384)).reshape(-1, 3)
+        table = replace(self, height=4, width=64)._converted(rows.reshape(-1, 384)).reshape(-1, 3)
 
         noise = self._noise()
         y, u, v = (

@@ -26,6 +26,8 @@ def open_entries(cameras: Sequence[Frames], as_planes: Container[str]) -> None:
     cameras = [each for each in cameras if each.entry is None and not each.packing.is_attached]
     reason = "--dataset.cache_gb=0"
     if cache.budget:
+        for frames in cameras:
+            _ = frames.name  # it takes a look at every file, which ranks mustn't do in turn under the lock
         try:
             with cache.locked():
                 reason = _allot(cache, cameras, as_planes)

@@ -1,11 +1,12 @@
 """Where a camera's frames come from during training: the cache if they are there, and otherwise the decoder.
 
 What is decoded goes into the cache if that has room for its episode, and so does the rest of its group of
-pictures. So the cache fills with no work that training wouldn't do anyway.
+pictures. So the cache fills with no work that an epoch wouldn't do anyway.
 """
 
 import bisect
 import hashlib
+import itertools
 import logging
 import math
 import platform
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 
 _PICTURE_PIXELS_PER_BYTE = 10
 """Decoding this many pixels of an image takes about as long as parsing one byte of video."""
+_URGENT_READS = 4
+"""The first step waits for so many, which therefore decode no frame for later."""
 
 
 class Frames:
@@ -48,6 +51,7 @@ class Frames:
         self.keeps_planes = True
         """Whether the entry holds planes if the camera has any, and not RGB."""
         self._buffers, self._scratch = Buffers(), Buffers()
+        self._reads = itertools.count()
         self._told_damage, self._told_trouble = threading.Lock(), threading.Lock()
 
     @property
@@ -160,7 +164,7 @@ class Frames:
         """The frames at these places in `slots`. Those that go into the cache come in its form."""
         if not places:
             return
-        entry = self.entry
+        entry, is_urgent = self.entry, next(self._reads) < _URGENT_READS
         if (
             entry
             and entry.is_damaged
@@ -173,18 +177,18 @@ class Frames:
             if entry := self._entry_for(number):
                 # A fault may lie in a frame that nobody has asked for. If not, it is met again below.
                 with suppress(UserError):
-                    yield from self._decode_groups(entry, number, rows)
+                    yield from self._decode_and_keep(entry, number, rows, whole_groups=not is_urgent)
                     continue
             yield from self.camera.decode(clip, rows, planes)
 
-    def _decode_groups(
-        self, entry: FeatureCache, number: int, wanted: list[tuple[int, int]]
+    def _decode_and_keep(
+        self, entry: FeatureCache, number: int, wanted: list[tuple[int, int]], whole_groups: bool
     ) -> Iterator[tuple[int, np.ndarray]]:
         clip, first = self.camera.clips[number], self._firsts.item(number)
         places: dict[int, list[int]] = {}
         for place, row in wanted:
             places.setdefault(row, []).append(place)
-        if not isinstance(clip.media, Pictures):
+        if whole_groups and not isinstance(clip.media, Pictures):
             for group in {clip.media.group_of(clip.frames.item(row)) for row in places}:
                 start, end = (first + bisect.bisect_left(clip.frames.data, frame) for frame in group)
                 for row in entry.unwritten(start, end).tolist():
