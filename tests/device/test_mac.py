@@ -1,4 +1,4 @@
-"""What can be known of a Mac without one."""
+"""What can be known of a Mac without one, and one test that needs it."""
 
 import errno
 import fcntl
@@ -20,7 +20,7 @@ from paceline.device.transfer import moved
 from paceline.distributed.world import World
 from paceline.errors import UserError
 from paceline.launch.placement import Placement
-from tests.gpu.support import as_on_a_gpu, tiny_rig
+from tests.gpu.support import as_on_a_gpu, gap, tiny_rig, train, without_kinks
 from tests.optim.test_optimization import flat, make_model, train_ours
 from tests.training.support import ROOT, flags, narrow_resnet, saved_steps
 
@@ -111,6 +111,20 @@ def test_no_step_or_prediction_needs_float64(kind):
     with mock.patch("paceline.device.precision._LACK_FLOAT64", ("cpu",)):
         assert not operators_in_float64()
         assert moved({"x": torch.ones(1).double()}, CPU.device)["x"].dtype == torch.float32
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="PyTorch sees no Apple GPU")
+@pytest.mark.parametrize("kind", CASES)
+@without_kinks()
+def test_a_real_one_trains_as_the_cpu_does(kind):
+    def outcome(device):
+        with tiny_rig(kind, World(Placement(), take_device(device)), augment=False) as rig:
+            for module in rig.train_step.policy.modules():
+                if isinstance(module, torch.nn.Dropout):
+                    module.p = 0.0
+            return train(rig)
+
+    assert gap(outcome("mps"), outcome("cpu")) < 0.02
 
 
 AS_ON_MACOS = """

@@ -82,7 +82,7 @@ class PolicyConfig(Section, prefix="policy."):
     )
     """For each type of feature: MEAN_STD, MIN_MAX, QUANTILES, QUANTILE10 or IDENTITY. ENV follows STATE."""
     device: str | None = flag(None, may_change=True, per_run=True, aliases=["device"])
-    """cuda or cpu; by default cuda where there is one."""
+    """cuda, mps or cpu; by default the first of these that is there."""
     dtype: str | None = flag(None, _SAME_PRECISION)
     """bfloat16 or float16 trains in that mixed precision. Weights that train are always kept in float32."""
     use_amp: bool = flag(

@@ -19,7 +19,7 @@ _MOST_VARIANTS = 8
 
 
 def refusal(cause: str) -> UserError:
-    return UserError(f"{FLAG} {cause}. Leave it out.")
+    return UserError(f"{FLAG} {cause}. Use {FLAG}=false.")
 
 
 def require_static(policy: Capabilities) -> None:

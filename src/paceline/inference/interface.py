@@ -50,4 +50,4 @@ class Predictor(Protocol):
         """(B, T, A) on the device, from a batch that has been through `on_host` and `to_device`."""
 
     def with_graphs(self, graphs: bool) -> "Predictor":
-        """A copy that replays each prediction as one CUDA graph. The weights must then stay where they are."""
+        """One that replays each prediction as one CUDA graph. The weights must then stay where they are."""

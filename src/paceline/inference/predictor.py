@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from paceline.device.cuda_graphs import Graphed, require_static
+from paceline.device.transfer import moved
 from paceline.features import ACTION, TASK, Batch
 from paceline.inference.interface import Autocast, Predictor, Situation
 from paceline.inference.translation import observed_keys
@@ -35,7 +36,7 @@ class PolicyPredictor(Predictor):
             require_static(self.policy.config.capabilities)
 
     def with_graphs(self, graphs: bool) -> Predictor:
-        return replace(self, graphs=graphs)
+        return self if graphs == self.graphs else replace(self, graphs=graphs)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -43,10 +44,13 @@ class PolicyPredictor(Predictor):
         self.policy.eval()
         # The autotuner may pick other kernels on each rank, and they round differently.
         autotunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-        gpus = [self.device] if self.device.type == "cuda" else []
+        gpus = [self.device] if self.device.type in ("cuda", "mps") else []
         try:
             # Not inference_mode: a tensor that the policy cached under it couldn't be used in training.
-            with torch.no_grad(), torch.random.fork_rng(gpus):
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng(gpus, device_type=self.device.type if gpus else "cuda"),
+            ):
                 yield
         finally:
             torch.backends.cudnn.benchmark = autotunes
@@ -55,7 +59,7 @@ class PolicyPredictor(Predictor):
 
     def to_device(self, batch: Mapping[str, Any]) -> Batch:
         return {
-            key: item.to(self.device) if isinstance(item, Tensor) else item for key, item in batch.items()
+            key: moved(item, self.device) if isinstance(item, Tensor) else item for key, item in batch.items()
         }
 
     def actions(self, raw_batch: Batch, draws: Draws) -> Tensor:
@@ -121,6 +125,8 @@ def seed_generators(key: str) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
 
 
 def _predict(

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from paceline.config.train import TrainConfig
 from paceline.data.cache.background import Background
@@ -19,7 +18,7 @@ from paceline.data.interface import Samples
 from paceline.data.prefetch import prefetch
 from paceline.data.transforms.augment import Augmenter
 from paceline.device.cuda_graphs import WARM_UP_CALLS, refusal
-from paceline.device.transfer import on_gpu, pinned
+from paceline.device.transfer import moved, on_gpu, pinned
 from paceline.distributed.world import World
 from paceline.features import Batch
 from paceline.policies.interface import LossTerm, Policy
@@ -94,6 +93,8 @@ class BatchLoader:
         self._arriving = self._a_step_ahead()
         if world.device.type == "cuda":
             self._arriving = on_gpu(self._arriving, world.device, _STEPS_AHEAD * plan.batching.accumulation)
+        elif world.device.type == "mps":
+            self._arriving = (moved(micro, world.device) for micro in self._arriving)
 
     @property
     def fault(self) -> Exception | None:
@@ -122,8 +123,7 @@ class BatchLoader:
 
     def example(self) -> MicroBatch:
         """Shaped as most micro-batches are: with frozen outputs in place of images, if those get cached."""
-        micro = self._load((self._start.step + 1, 0), as_example=True)
-        micro = tree_map_only(Tensor, lambda tensor: tensor.to(self._world.device), micro)
+        micro = moved(self._load((self._start.step + 1, 0), as_example=True), self._world.device)
         return self._with_images(micro)
 
     def close(self) -> None:

@@ -80,14 +80,15 @@ class FrozenCache:
         if _INDICES not in batch or (found := self._read(batch[_INDICES])) is None:
             return arguments
         rest = {key: value for key, value in batch.items() if key not in (WANTED, _INDICES)}
-        return rest | {self._stage.key: found.to(draws["noise"].device, non_blocking=True)}, draws
+        noise = draws["noise"]
+        return rest | {self._stage.key: found.to(noise.device, non_blocking=noise.is_cuda)}, draws
 
     def _keep(self, _policy: Policy, arguments: tuple[Any, ...], outputs: dict[str, Tensor]) -> None:
         if (values := outputs.pop(self._stage.key, None)) is None:
             return
         indices, values = arguments[0][_INDICES], values.to(self._dtype).contiguous()
         if not values.is_cuda:
-            self._write(indices, values, None)
+            self._write(indices, values.cpu(), None)
             return
         on_host = values.to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event()

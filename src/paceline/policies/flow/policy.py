@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from paceline.device.precision import widest_float
 from paceline.features import ACTION, STATE, Batch, pad_key
 from paceline.policies.extra_losses import ExtraLosses
 from paceline.policies.flow.blocks import BlockShape, RMSNorm
@@ -195,9 +196,11 @@ class FlowPolicy(Policy):
             return memories, self.action_out_proj(normed), normed
 
     def _embed_time(self, time: Tensor, like: Tensor) -> Tensor:
-        """In float64, since the angles reach 1,500 radians."""
+        """In float64 where the device has it, since the angles reach 1,500 radians."""
         shortest, longest = self.config.min_period, self.config.max_period
-        spacing = torch.linspace(0, 1, like.shape[-1] // 2, dtype=torch.float64, device=time.device)
+        spacing = torch.linspace(
+            0, 1, like.shape[-1] // 2, dtype=widest_float(time.device), device=time.device
+        )
         angles = time[:, None] * (2 * math.pi / (shortest * (longest / shortest) ** spacing))
         return torch.cat([angles.sin(), angles.cos()], dim=1).float()
 
