@@ -19,7 +19,7 @@ BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lock test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
-	test-old-libraries test-install test-gpu test-null-gpu benchmark benchmark-gpu $(BENCHMARKS)
+	test-old-libraries test-install test-gpu test-null-gpu benchmark benchmark-gpu gpu-wheels $(BENCHMARKS)
 
 demo: .venv/installed
 	@$(BIN)/paceline demo
@@ -61,6 +61,11 @@ test-null-gpu: .venv/installed-dev
 
 benchmark-gpu:
 	PYTHONPATH=src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# For a borrowed machine with Python 3.12 and no network.
+gpu-wheels: | $(BIN)/python
+	$(BIN)/python -m pip download -q --no-deps --only-binary=:all: --python-version 3.12 --implementation cp \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d .whl -r benchmarks/gpu/wheels.txt
 
 benchmark: benchmark-loading benchmark-training
 

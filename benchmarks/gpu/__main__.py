@@ -1,10 +1,12 @@
-"""Training steps and predictions on one GPU, from synthetic data in memory and with no network.
+"""Paceline at its defaults against LeRobot at its best, on one GPU, with synthetic data and no network.
 
-    python -m benchmarks.gpu [--cases act diffusion smolvla pi0] [--minutes 7.5]
+    python -m benchmarks.gpu [--cases act diffusion smolvla pi0] [--minutes 9]
+    python -m benchmarks.gpu --paths baseline eager graphed compiled compiled+graphed     # each speed-up by itself
     python -m benchmarks.gpu --device cpu --tiny     # only shows that the code runs
 
-The baseline is LeRobot where it can be imported; elsewhere, and for pi0, it is Paceline's plain eager path:
-no frames on the GPU, no cache of frozen outputs, no channels-last kernels. Neither side decodes video.
+`default` is a real `paceline train`, after its first epoch. LeRobot's batches lie ready in pinned memory, and its
+best is the fastest of its precisions and its compile_model. Without LeRobot, the baseline is Paceline's plain
+eager path: no frames on the GPU, no cache of frozen outputs, no channels-last kernels.
 Compiled variants come last, and what is left when the time is up is skipped.
 """
 
@@ -23,6 +25,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.gpu import null_gpu
 from benchmarks.gpu.cases import CASES, Case
 from benchmarks.gpu.rig import PREDICTED_AT_ONCE
 
@@ -30,23 +33,36 @@ Job = tuple[str, str, str]
 """The policy, the path and the precision."""
 Results = dict[Job, dict[str, Any]]
 
-_PRECISIONS = {"bf16": "bf16", "no": "fp32", "fp16": "fp16"}
-_PATHS = ("baseline", "default", "graphed", "compiled", "compiled+graphed")
+_PRECISIONS = {"bf16": "bf16", "no": "fp32", "fp16": "fp16", "own": "own"}
+_PATHS = ("baseline", "default", "eager", "graphed", "compiled", "compiled+graphed")
+_LEROBOT_COMPILES = ("diffusion", "smolvla")
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 def has_lerobot() -> bool:
     command = [sys.executable, "-c", "import benchmarks.gpu.lerobot_side"]
-    return subprocess.run(command, env=os.environ | _OFFLINE, capture_output=True).returncode == 0
+    finished = subprocess.run(command, env=os.environ | _OFFLINE, capture_output=True, text=True)
+    if finished.returncode:
+        print(f"LeRobot can't be imported: {finished.stderr.strip().splitlines()[-1]}", flush=True)
+    return not finished.returncode
 
 
 def plan(options: argparse.Namespace, lerobot: bool) -> list[Job]:
     jobs = []
     for kind, path, precision in itertools.product(options.cases, options.paths, options.precisions):
         large = kind.startswith("pi0")
-        if precision == options.precisions[0] or path == "default" or not (large or "compiled" in path):
-            baseline = "LeRobot" if lerobot and not large else "plain"
-            jobs.append((kind, baseline if path == "baseline" else path, precision))
+        is_first = precision == options.precisions[0]
+        if path == "default":
+            jobs += [(kind, path, "own")] * is_first
+        elif path != "baseline":
+            jobs += [(kind, path, precision)] * (
+                is_first or path == "eager" or not (large or "compiled" in path)
+            )
+        elif not large:  # pi0's aim is no ratio
+            jobs.append((kind, "LeRobot" if lerobot else "plain", precision))
+            jobs += [(kind, "LeRobot+compiled", precision)] * (
+                is_first and lerobot and kind in _LEROBOT_COMPILES
+            )
     # The VLAs have the fewest kinds of block to compile.
     waits = ("pi0", "pi05", "smolvla", "act", "diffusion")
     return sorted(jobs, key=lambda job: waits.index(job[0]) if "compiled" in job[1] else -1)
@@ -89,7 +105,7 @@ def run(jobs: list[Job], options: argparse.Namespace, deadline: float) -> Result
 
 def row(job: Job, results: Results, baseline: str) -> list[str]:
     kind, path, precision = job
-    own, exact = results[job], results[kind, "default", "no"]
+    own, exact = results[job], results[kind, "eager", "no"]
 
     def ratio(key: str, other: Job) -> str:
         return f"{results[other][key] / own[key]:.2f}×" if key in own and key in results[other] else ""
@@ -104,7 +120,8 @@ def row(job: Job, results: Results, baseline: str) -> list[str]:
         return f"{np.linalg.norm(np.subtract(own[key], exact[key])) / np.linalg.norm(exact[key]):.1e}"
 
     # The baselines don't cache frozen outputs, so their arithmetic differs.
-    ideal_s = path != baseline and "step_s" in own and results[kind, "default", "bf16"].get("mfu_s")
+    counted = own if path == "default" else results[kind, "eager", "bf16"]
+    ideal_s = not path.startswith(baseline) and "step_s" in own and counted.get("mfu_s")
     mfu = f"{ideal_s * (2 if precision == 'no' else 1) / own['step_s']:.0%}" if ideal_s else ""
     training, predicting = [*timing("step_s"), mfu, gap("loss")], [*timing("predict_s"), gap("actions")]
     return [path, _PRECISIONS[precision], *training, *predicting, own.get("problem", "")]
@@ -113,7 +130,7 @@ def row(job: Job, results: Results, baseline: str) -> list[str]:
 def show(case: Case, jobs: list[Job], results: Results) -> None:
     baseline = "LeRobot" if any(path == "LeRobot" for _, path, _ in jobs) else "plain"
     against = "LeRobot" if baseline == "LeRobot" else "Paceline's plain eager path"
-    print(f"\n{case}: against {against}" + (f" (aim on an H100: {case.aim})" if case.aim else ""))
+    print(f"\n{case}: against {against}")
     ratios = [f"vs {baseline}", "vs fp32"]
     table = [
         [
@@ -135,18 +152,36 @@ def show(case: Case, jobs: list[Job], results: Results) -> None:
         print("  ".join(map(str.rjust, cells, widths)).rstrip())
 
 
+def headline(case: Case, jobs: list[Job], results: Results) -> str:
+    """The default against the fastest form of LeRobot, with a word on any that is missing."""
+    ours, aim = results[case.kind, "default", "own"], f" Aim on an H100: {case.aim}." * bool(case.aim)
+    if "step_s" not in ours:
+        return f"{case.kind}: not measured.{aim}"
+    line = f"{case.kind}: {1000 * ours['step_s']:.1f} ms a step ({ours['layout']})"
+    line += f", {ours['mfu_s'] / ours['step_s']:.0%} MFU" if ours["mfu_s"] else ""
+    theirs = {
+        f"{job[1]}, {_PRECISIONS[job[2]]}": results[job] for job in jobs if job[1].startswith("LeRobot")
+    }
+    times = {name: figures["step_s"] for name, figures in theirs.items() if "step_s" in figures}
+    if times:
+        best = min(times, key=times.__getitem__)
+        line += f", {times[best] / ours['step_s']:.2f}× LeRobot's best ({best}: {1000 * times[best]:.1f} ms)"
+    missing = "; ".join(f"{name} ({theirs[name].get('problem')})" for name in theirs if name not in times)
+    return f"{line}.{aim}" + f" Not measured: {missing}." * bool(missing)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["act", "diffusion", "smolvla", "pi0"])
-    parser.add_argument("--paths", nargs="+", choices=_PATHS, default=list(_PATHS))
-    parser.add_argument("--precisions", nargs="+", choices=_PRECISIONS, default=list(_PRECISIONS))
+    parser.add_argument("--paths", nargs="+", choices=_PATHS, default=["baseline", "default"])
+    parser.add_argument("--precisions", nargs="+", choices=("bf16", "no", "fp16"), default=["bf16", "no"])
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--tiny", action="store_true", help="the smallest models and batches")
     parser.add_argument("--backend", default="inductor", help="of torch.compile")
     parser.add_argument("--peak-tflops", type=float, help="in bf16, for MFU; known for common GPUs")
-    parser.add_argument("--minutes", type=float, default=7.5)
+    parser.add_argument("--minutes", type=float, default=9)
     options = parser.parse_args()
     deadline = time.monotonic() + 60 * options.minutes
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -160,15 +195,22 @@ def main() -> None:
     print(f"{device}; torch {torch.__version__}; LeRobot {'is' if lerobot else 'is not'} in use.", flush=True)
     jobs = plan(options, lerobot)
     results = run(jobs, options, deadline)
+    headlines = []
     for kind in options.cases:
-        show(
+        case, own = (
             CASES[kind].shrunk() if options.tiny else CASES[kind],
             [job for job in jobs if job[0] == kind],
-            results,
         )
+        show(case, own, results)
+        headlines += [headline(case, own, results)] * ("default" in options.paths)
     print(
-        "\nRatios are speeds. Gaps are relative, from the default path in fp32. A GPU's fp32 is TF32 on all sides."
+        "\nRatios are speeds. Gaps are relative, from the eager path in fp32. A GPU's fp32 is TF32 on all sides."
     )
+    print("", *headlines, sep="\n")
+    if null_gpu.is_loaded():
+        print(
+            "This was the null GPU, which shows no values and no GPU times: these are the host's times alone."
+        )
     sys.exit(any(figures.get("problem") == "FAILED" for figures in results.values()))
 
 

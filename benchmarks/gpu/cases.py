@@ -66,6 +66,9 @@ class Case:
         return SyntheticDataset(EPOCH_STEPS * self.batch, self.cameras, self.image, self.joints)
 
     def policy(self, dataset: SyntheticDataset, scratch: Path) -> PolicyConfig:
+        return bind_features(config_class(self.kind)(**self.fields(scratch)), dataset.features)
+
+    def fields(self, scratch: Path) -> dict[str, Any]:
         """With random weights, so that nothing is downloaded."""
         fields = dict(TINY_FIELDS[self.kind]) if self.tiny else {}
         if self.kind in ("act", "diffusion"):
@@ -75,7 +78,7 @@ class Case:
             fields[name] = write_vlm(scratch / ("tiny_vlm" if self.tiny else "vlm"), self.tiny)
         if self.kind == "smolvla":
             fields["load_vlm_weights"] = False
-        return bind_features(config_class(self.kind)(**fields), dataset.features)
+        return fields
 
 
 CASES = {
@@ -83,8 +86,8 @@ CASES = {
     for case in (
         Case("act", batch=8, cameras=2, image=(480, 640), joints=14, steps=10, aim="3×"),
         Case("diffusion", batch=64, cameras=1, image=(96, 96), joints=2, steps=10, aim="3×"),
-        Case("smolvla", batch=32, cameras=2, image=(480, 640), joints=6, steps=4, aim="5×"),
-        Case("pi0", batch=8, cameras=2, image=(224, 224), joints=14, steps=2, aim="45% MFU"),
-        Case("pi05", batch=8, cameras=2, image=(224, 224), joints=14, steps=2),
+        Case("smolvla", batch=32, cameras=2, image=(480, 640), joints=6, steps=8, aim="5×"),
+        Case("pi0", batch=8, cameras=2, image=(224, 224), joints=14, steps=4, aim="45% MFU"),
+        Case("pi05", batch=8, cameras=2, image=(224, 224), joints=14, steps=4),
     )
 }

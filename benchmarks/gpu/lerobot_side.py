@@ -22,16 +22,23 @@ from paceline.compat.policy_config import write_policy_fields
 from paceline.device.transfer import pinned
 from paceline.features import ACTION
 
-_WARM_UP_STEPS = 4
+_WARM_UP_STEPS = 6
 
 
 def measure_lerobot(
-    case: Case, precision: str, device: torch.device, scratch: Path, seconds_each: Callable[..., float]
+    case: Case,
+    precision: str,
+    compiles: bool,
+    device: torch.device,
+    scratch: Path,
+    seconds_each: Callable[..., float],
 ) -> Iterator[dict[str, float]]:
     torch.backends.cuda.enable_cudnn_sdp(True)  # PyTorch's default, which Paceline alone turns off
     dataset = case.dataset()
     ours = case.policy(dataset, scratch)
-    config = draccus.decode(PreTrainedConfig, write_policy_fields(ours) | {"device": device.type})
+    # This mode has its CUDA graphs. max-autotune, SmolVLA's own, would tune for longer than the benchmark may run.
+    compiled = {"compile_model": True, "compile_mode": "reduce-overhead"} if compiles else {}
+    config = draccus.decode(PreTrainedConfig, write_policy_fields(ours) | {"device": device.type} | compiled)
     # Not for Diffusion, whose noise schedule would land on the GPU too, and be read back in every step.
     with torch.device(device) if ours.large else contextlib.nullcontext():
         policy = get_policy_class(case.kind)(config).to(device)
@@ -68,9 +75,10 @@ def measure_lerobot(
         with accelerator.autocast():
             return postprocess(policy.predict_action_chunk(batch))
 
-    policy.eval()
-    predict()
-    yield {"predict_s": seconds_each(predict, 1, device)}
+    if not compiles:  # compiling once more would double the wait
+        policy.eval()
+        predict()
+        yield {"predict_s": seconds_each(predict, 1, device)}
 
     batches = itertools.cycle([loaded(step * case.batch, case.batch) for step in range(EPOCH_STEPS)])
     meters = {name: AverageMeter(name) for name in ("loss", "grad_norm", "lr", "update_s")}

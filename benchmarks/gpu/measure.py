@@ -2,8 +2,8 @@
 
 import contextlib
 import gc
+import itertools
 import json
-import logging
 import statistics
 import sys
 import time
@@ -53,7 +53,7 @@ def measure(
         precision,
         compile=CompileConfig(enable=True, backend=order["backend"])
         if "compiled" in path
-        else CompileConfig(),
+        else CompileConfig(enable=False),
         cuda_graphs="graphed" in path,
         resident_gb=0 if plain else None,
     )
@@ -82,24 +82,45 @@ def measure(
         loss = rig.train_step.meter.read()["loss"]
         step_s = seconds_each(rig.step, case.steps, world.device)
         yield {"step_s": step_s, "loss": loss}
-        if path == "default" and precision == "bf16" and (counted := arithmetic(rig.train_step, rig.loader)):
+        if path == "eager" and precision == "bf16" and (counted := arithmetic(rig.train_step, rig.loader)):
             yield {"mfu_s": counted[0] * case.batch / (counted[1] * 1e12)}
+
+
+def measure_default(
+    case: Case, device: torch.device, scratch: Path, order: dict[str, Any]
+) -> Iterator[Figures]:
+    from benchmarks.gpu.real_run import run_for  # which needs all of Paceline's dependencies
+
+    times = []
+
+    def mark(step: int) -> None:
+        if step % case.steps == 0:
+            torch.get_device_module(device).synchronize()
+            times.append(time.perf_counter())
+
+    peak = [f"--profiler.peak_tflops={order['peak_tflops']}"] * bool(order["peak_tflops"])
+    seen = run_for(case, scratch, 3 * case.steps, mark, f"--policy.device={device.type}", *peak)
+    step_s = statistics.median(end - start for start, end in itertools.pairwise(times)) / case.steps
+    yield {"step_s": step_s, "layout": seen["layout"], "mfu_s": seen.get("mfu", 0) * seen["step_s"]}
 
 
 def main() -> None:
     """Appends each job's figures to a file as they come, and leaves at the first error."""
     order = json.loads(sys.argv[1])
-    logging.disable(logging.WARNING)
     scratch = Path(order["scratch"])
     with join_world(order["device"]) as world, (scratch / "figures.jsonl").open("a", buffering=1) as file:
         for job in order["jobs"]:
             kind, path, precision = job
             case = CASES[kind].shrunk() if order["tiny"] else CASES[kind]
             tune_kernels(deterministic=False)
-            if path == "LeRobot":
+            if path.startswith("LeRobot"):
                 from benchmarks.gpu.lerobot_side import measure_lerobot
 
-                results = measure_lerobot(case, precision, world.device, scratch, seconds_each)
+                results = measure_lerobot(
+                    case, precision, "compiled" in path, world.device, scratch, seconds_each
+                )
+            elif path == "default":
+                results = measure_default(case, world.device, scratch, order)
             else:
                 results = measure(case, path, precision, world, scratch, order)
             for figures in results:

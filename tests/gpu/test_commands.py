@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+from benchmarks.gpu.__main__ import headline
 from benchmarks.gpu.cases import CASES
 from paceline.rng import draw
 
@@ -36,7 +37,7 @@ def rows(output):
         words = line.replace(",", "").split()
         if words[:1] == ["tiny"]:
             kind = words[1]
-        elif len(words) > 2 and words[1] in ("fp32", "bf16", "fp16"):
+        elif len(words) > 2 and words[1] in ("fp32", "bf16", "fp16", "own"):
             found[kind, words[0], words[1]] = words[2:]
     return found
 
@@ -69,36 +70,50 @@ def test_the_tests_run_on_a_bare_machine():
 
 @pytest.mark.slow
 def test_the_benchmark_runs_on_a_bare_machine():
-    finished = python(
-        *TINY, "--cases", "smolvla", "pi0", "--backend=eager", "--peak-tflops=1e-3", "--minutes=60"
-    )
+    paths = ("--paths", "baseline", "eager", "graphed", "compiled", "compiled+graphed")
+    settings = ("--precisions", "bf16", "no", "fp16", "--backend=eager", "--peak-tflops=1e-3", "--minutes=60")
+    finished = python(*TINY, "--cases", "smolvla", "pi0", *paths, *settings)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.count("against Paceline's plain eager path") == 2
     found = rows(finished.stdout)
-    assert len(found) == 11 + 7
-    assert any(cell.endswith("%") for cell in found["pi0", "default", "bf16"])
+    assert len(found) == 11 + 6
+    assert any(cell.endswith("%") for cell in found["pi0", "eager", "bf16"])
     for precision in ("fp32", "bf16", "fp16"):
-        default, graphed = (found["smolvla", path, precision] for path in ("default", "graphed"))
+        default, graphed = (found["smolvla", path, precision] for path in ("eager", "graphed"))
         assert len(default) == len(graphed) == 9
         assert graphed[-1] == default[-1]  # the gap of the actions
         assert (float(default[-1]) == 0) == (precision == "fp32")
 
 
+def test_the_headline_is_against_lerobots_fastest_form_and_names_what_is_missing():
+    results = {
+        ("smolvla", "default", "own"): {"step_s": 0.02, "layout": "CUDA graphs", "mfu_s": 0.005},
+        ("smolvla", "LeRobot", "bf16"): {"step_s": 0.12},
+        ("smolvla", "LeRobot", "no"): {"step_s": 0.1},
+        ("smolvla", "plain", "no"): {"step_s": 0.01},
+        ("smolvla", "LeRobot+compiled", "bf16"): {"problem": "out of time"},
+    }
+    assert headline(CASES["smolvla"], list(results), results) == (
+        "smolvla: 20.0 ms a step (CUDA graphs), 25% MFU, 5.00× LeRobot's best (LeRobot, fp32: 100.0 ms). "
+        "Aim on an H100: 5×. Not measured: LeRobot+compiled, bf16 (out of time)."
+    )
+
+
 @pytest.mark.slow
 def test_a_failing_variant_loses_no_other_figure():
-    variants = ("--paths", "compiled", "compiled+graphed", "default", "--precisions=no", "--backend=missing")
+    variants = ("--paths", "compiled", "compiled+graphed", "eager", "--precisions=no", "--backend=missing")
     finished = python(*TINY, "--cases=act", *variants, "--minutes=60")
     assert finished.returncode == 1
     assert finished.stderr.count("torch.compile has no backend missing") == 2
     found = rows(finished.stdout)
     assert found["act", "compiled", "fp32"] == found["act", "compiled+graphed", "fp32"] == ["FAILED"]
-    assert float(found["act", "default", "fp32"][0]) > 0
+    assert float(found["act", "eager", "fp32"][0]) > 0
 
 
 @pytest.mark.slow
 def test_what_is_left_when_the_time_is_up_is_skipped():
-    finished = python(*TINY, "--cases=act", "--paths=default", "--precisions=no", "--minutes=0.001")
-    assert rows(finished.stdout) == {("act", "default", "fp32"): ["out", "of", "time"]}
+    finished = python(*TINY, "--cases=act", "--paths=eager", "--precisions=no", "--minutes=0.001")
+    assert rows(finished.stdout) == {("act", "eager", "fp32"): ["out", "of", "time"]}
 
 
 @pytest.mark.slow
