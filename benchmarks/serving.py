@@ -29,7 +29,6 @@ def run_server() -> None:
     import torch
 
     import paceline
-    from paceline.device.selection import take_device
     from paceline.inference.predictor import PolicyPredictor
 
     class Glance(paceline.Policy):
@@ -59,7 +58,7 @@ def run_server() -> None:
         normalization_mapping=dict.fromkeys(["VISUAL", "STATE", "ACTION"], "IDENTITY"),
     )
     torch.set_num_threads(1)
-    predictor = Timed(policy, policy.config.build_processor({}), take_device("cpu"))
+    predictor = Timed(policy, policy.config.build_processor({}), torch.device("cpu"))
     paceline.serve(paceline.Agent(predictor), paceline.ServeConfig(port=0))
 
 

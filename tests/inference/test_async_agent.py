@@ -183,11 +183,18 @@ def test_it_stops_with_an_error_when_the_server_hangs_or_dies(checkpoint):
         bereft.close()
 
 
-def test_the_example_drives_a_robot_through_a_server_without_torch():
-    program = (
-        "import runpy, sys; sys.modules['torch'] = None; sys.argv.pop(0); "
-        "runpy.run_path(sys.argv[0], run_name='__main__')"
-    )
+EXAMPLE = """
+import runpy, sys
+before = {*sys.modules}
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+imported = {name.partition(".")[0] for name, each in sys.modules.items() if getattr(each, "__file__", None)}
+print(*sorted(imported - before - sys.stdlib_module_names))
+"""
+
+
+def test_the_example_drives_a_robot_through_a_server_with_three_small_libraries():
     with serving(make_agent()) as url:
-        command = [sys.executable, "-c", program, ROOT / "examples/deploy.py", url, "--seconds=0.6"]
-        assert subprocess.check_output(command, text=True).count("action ") == 6
+        command = [sys.executable, "-c", EXAMPLE, ROOT / "examples/deploy.py", url, "--seconds=0.6"]
+        *actions, imported = subprocess.check_output(command, text=True).splitlines()
+    assert len(actions) == 6 and imported == "msgpack numpy paceline websockets"

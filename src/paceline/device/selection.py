@@ -25,7 +25,7 @@ def take_device(
     if kind not in ("cpu", "cuda", "mps") or (index and not index.isdigit()):
         raise UserError(f"--policy.device={requested} is not supported. Use mps, cuda, cuda:N or cpu.")
     if kind == "cpu":
-        _keep_heap()
+        keep_heap()
         return torch.device("cpu")
     if kind == "mps":
         if int(index or 0) or not torch.backends.mps.is_available():
@@ -74,7 +74,7 @@ def tune_kernels(deterministic: bool, tf32: bool = True) -> None:
         torch.use_deterministic_algorithms(True)
 
 
-def _keep_heap() -> None:
+def keep_heap() -> None:
     """glibc hands large blocks back to the kernel, so every step would fault its activations in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

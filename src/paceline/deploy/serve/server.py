@@ -43,6 +43,9 @@ def check(config: ServeConfig) -> Access:
 
 
 def serve_with(agent: "Agent", config: ServeConfig, access: Access) -> None:
+    from paceline.device.selection import keep_heap
+
+    keep_heap()  # on any device, or each request's images would fault their pages in again
     stop = threading.Event()
     with console(rank=0) as log, listening(agent, config, access), on_stop_signals(lambda _: stop.set()):
         log.setLevel(logging.CRITICAL)  # it has no file, and would keep every line in memory
