@@ -118,8 +118,8 @@ class AcceleratorConfig(Section, prefix="accelerator."):
     )
     cuda_graphs: bool | Auto = flag(AUTO, may_change=True)
     """Replay each step, and each prediction in evaluation, as one CUDA graph. auto does if a trial favours it."""
-    resident_gb: float | None = flag(None, min=0, may_change=True)
-    """The most cached frames to keep on each GPU; by default half the memory that the run leaves free."""
+    resident_gb: float | Auto | None = flag(AUTO, min=0, may_change=True)
+    """The most cached frames to keep on each GPU. auto takes half the memory that the run leaves free."""
 
 
 @dataclass

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paceline.config.parallel import AUTO
 from paceline.config.train import TrainConfig
 from paceline.data.cache.background import Background
 from paceline.data.cache.colours import DeviceColours, device_planes
@@ -74,7 +75,7 @@ class BatchLoader:
         self._weights = sum(parameter.numel() for parameter in policy.parameters())
         # Uploading costs as much as feeding this rank one epoch.
         pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
-        wanted = pays if self._resident_gb is None else self._resident_gb > 0
+        wanted = pays if self._resident_gb in (None, AUTO) else bool(self._resident_gb)
         self._may_reside = wanted and frozen is None and config.policy.capabilities.resident_frames
         planes = device_planes(config, samples, world.device.type) if frozen is None else {}
         self._colours = DeviceColours(planes, world.device)
