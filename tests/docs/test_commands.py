@@ -43,6 +43,11 @@ def shrinking(words):
     rollouts = ["--eval.n_episodes=2", "--eval.n_videos=0", "--env.episode_length=3"]
     if "eval" in words:
         return rollouts
+    if "tune" in words:
+        return [
+            *shrinking([word.replace("tune", "train") for word in words]),
+            "--accelerator.compile.enable=false",
+        ]
     if "train" not in words:
         return []
     kind = re.search(r"policy(?:\.type)?=(act|diffusion)\b", text)
