@@ -8,6 +8,8 @@ BIN := .venv/bin
 ORACLE := .venv-oracle/bin
 OLDEST := .venv-oldest/bin
 LOCK := requirements-dev.txt
+# LIBERO's assets come from the Hub, unless this names a folder or `make libero-assets` has unpacked a copy.
+LIBERO_ASSETS ?= $(or $(PACELINE_LIBERO_ASSETS),$(wildcard .venv-libero-assets/*/assets))
 # The server's tests use this client. It pins numpy<2 for no need, so it can't be in the lock.
 OPENPI := --no-deps openpi-client==0.1.2
 # The GPU targets install nothing, so that they also run on a borrowed machine with no network.
@@ -19,7 +21,7 @@ BENCHMARKS := $(patsubst benchmarks/%.py,benchmark-%,$(filter-out %/harness.py %
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint lock test-slow test-oracle test-slurm test-hosts test-kills test-full-size \
-	test-old-libraries test-install test-gpu test-null-gpu benchmark benchmark-gpu gpu-wheels $(BENCHMARKS)
+	test-old-libraries test-libero libero-assets test-install test-gpu test-null-gpu benchmark benchmark-gpu gpu-wheels $(BENCHMARKS)
 
 demo: .venv/installed
 	@$(BIN)/paceline demo
@@ -49,6 +51,9 @@ test-oracle: .venv-oracle/installed
 
 test-full-size: .venv-oracle/installed
 	$(ORACLE)/python -m pytest -q -m 'full_size or (oracle and slow)' tests/oracle $(ARGS)
+
+test-libero: .venv-libero/installed
+	PYTHONPATH=.venv-libero PACELINE_LIBERO_ASSETS=$(LIBERO_ASSETS) $(ORACLE)/python -m pytest -q -m oracle tests/libero $(ARGS)
 
 test-old-libraries: .venv-oldest/installed
 	$(OLDEST)/python $(PYTEST) $(ARGS)
@@ -91,6 +96,18 @@ $(BIN)/python:
 		hypothesis pytest pytest-timeout pytest-xdist \
 		'lerobot[training,diffusion,smolvla,pusht,aloha,metaworld,pi,peft,remote]==0.7.1'
 	touch $@
+
+# LIBERO needs an older MuJoCo than the rest. So it lies in a folder of its own, which goes first on the path.
+.venv-libero/installed: tests/libero/requirements.txt | .venv-oracle/installed
+	$(BIN)/uv pip install -q --python $(ORACLE)/python --no-deps --target .venv-libero -r $<
+	touch $@
+
+libero-assets: | .venv-oracle/installed
+	$(BIN)/uv pip install -q --python $(ORACLE)/python --no-deps --only-binary :all: --require-hashes \
+		--target .venv-libero-assets -r tests/libero/assets.txt
+
+benchmark-evaluation: .venv-libero/installed
+benchmark-evaluation: export PACELINE_LIBERO_ASSETS = $(LIBERO_ASSETS)
 
 # The lowest version of each library that pyproject.toml admits, and then the tests' tools around those.
 .venv-oldest/installed: pyproject.toml | .venv/installed-dev

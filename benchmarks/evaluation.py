@@ -1,20 +1,25 @@
 """`paceline eval` against `lerobot-eval`: seconds for an episode, on one checkpoint, in fp32.
 
-    python -m benchmarks.evaluation [pusht] [aloha] [--videos=off|default] [--rounds=3]
+    python -m benchmarks.evaluation [pusht] [aloha] [metaworld] [libero] [--videos=off|default] [--rounds=3]
 
 The weights are random, so every episode runs to its limit on both sides. LeRobot plays all episodes at once,
-in synchronous or asynchronous simulators, whichever a trial finds faster.
+in synchronous or asynchronous simulators, whichever a trial finds faster. The suites are measured without videos, and
+an episode's time leaves out, on both sides, building the scene, which is done once for a task's many episodes.
+LIBERO needs `make benchmark-evaluation`, which installs it.
 """
 
 import argparse
 import json
+import os
+import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Figures, alternate, median, median_ratio, print_hardware, run
+from benchmarks.harness import ROOT, Figures, alternate, median, median_ratio, print_hardware, report, run
 
 
 @dataclass(frozen=True)
@@ -22,11 +27,15 @@ class Case:
     title: str
     policy: str
     fields: dict[str, Any]
-    camera: str
+    cameras: tuple[str, ...]
     image: tuple[int, int, int]
     joints: int
     episodes: int
     steps: int
+    suite_flags: str = ""
+    state: int | None = None
+    """Its size, if that isn't the action's."""
+    rounds: int = 3
 
 
 SMALL_DIFFUSION = {
@@ -36,18 +45,46 @@ SMALL_DIFFUSION = {
     "noise_scheduler_type": "DDIM",
     "num_inference_steps": 10,
 }
+CHUNKS_OF_TEN = {"chunk_size": 10, "n_action_steps": 10}
 CASES = {
     "pusht": Case(
         "Push-T from pixels, small Diffusion",
         "diffusion",
         SMALL_DIFFUSION,
-        "observation.image",
+        ("observation.image",),
         (3, 96, 96),
         2,
         8,
         300,
     ),
-    "aloha": Case("ALOHA, full ACT", "act", {}, "observation.images.top", (3, 480, 640), 14, 1, 400),
+    "aloha": Case("ALOHA, full ACT", "act", {}, ("observation.images.top",), (3, 480, 640), 14, 1, 400),
+    "metaworld": Case(
+        "Meta-World's push, full ACT with chunks of 10",
+        "act",
+        CHUNKS_OF_TEN,
+        ("observation.image",),
+        (3, 480, 480),
+        4,
+        1,
+        150,
+        "--env.task=push-v3",
+        rounds=2,
+    ),
+    "libero": Case(
+        "LIBERO-Object's first task, full ACT with chunks of 10",
+        "act",
+        CHUNKS_OF_TEN,
+        ("observation.images.image", "observation.images.image2"),
+        (3, 256, 256),
+        7,
+        1,
+        280,
+        # LeRobot's soft reset is its faster one.
+        "--env.task=libero_object --env.task_ids=[0] --env.observation_height=256 --env.observation_width=256 "
+        "--env.hard_reset=false",
+        state=8,
+        rounds=1,
+    ),
 }
 
 
@@ -61,15 +98,18 @@ def write_checkpoint(case: Case, folder: str | Path) -> None:
     from paceline.policies.features import bind_features
 
     features = {
-        STATE: Feature(FeatureType.STATE, (case.joints,)),
-        case.camera: Feature(FeatureType.VISUAL, case.image),
+        STATE: Feature(FeatureType.STATE, (case.state or case.joints,)),
+        **dict.fromkeys(case.cameras, Feature(FeatureType.VISUAL, case.image)),
         ACTION: Feature(FeatureType.ACTION, (case.joints,)),
     }
     spread = {"min": 0.0, "max": 512.0, "mean": 0.0, "std": 0.1}
     stats = {
-        key: {stat: np.full(case.joints, value) for stat, value in spread.items()} for key in (STATE, ACTION)
+        key: {stat: np.full(features[key].shape, value) for stat, value in spread.items()}
+        for key in (STATE, ACTION)
     }
-    stats[case.camera] = {"mean": np.full((3, 1, 1), 0.45), "std": np.full((3, 1, 1), 0.225)}
+    stats |= {
+        key: {"mean": np.full((3, 1, 1), 0.45), "std": np.full((3, 1, 1), 0.225)} for key in case.cameras
+    }
     config = bind_features(config_class(case.policy)(**case.fields), features)
     torch.manual_seed(0)
     save_pretrained(Path(folder), config, config.build().state_dict(), stats)
@@ -81,7 +121,33 @@ def lerobot_without_videos() -> None:
 
     evaluate = lerobot_eval.eval_policy_all
     lerobot_eval.eval_policy_all = lambda **kwargs: evaluate(**kwargs | {"max_episodes_rendered": 0})
+    if "--env.type=libero" in sys.argv:
+        from tests.libero.lerobot_side import prepare_lerobot
+
+        prepare_lerobot(sys.argv[-1].removeprefix("--output_dir="))
+        from lerobot.sim.integrations.libero import LiberoEnv
+
+        time_building(LiberoEnv)
+    if "--env.type=metaworld" in sys.argv:
+        from lerobot.sim.integrations.metaworld import MetaworldEnv
+
+        time_building(MetaworldEnv)
     lerobot_eval.main()
+
+
+def time_building(suite: Any) -> None:
+    """LeRobot builds its scene inside the first episode, and Paceline before it."""
+    build = suite._ensure_env
+
+    def timed(env: Any) -> None:
+        if env._env is None:
+            started = time.monotonic()
+            build(env)
+            if hasattr(env._env, "render"):
+                env._env.render()  # Meta-World opens OpenGL only now
+            report(building_s=time.monotonic() - started)
+
+    suite._ensure_env = timed
 
 
 def measure(side: str, videos: bool, flags: list[str]) -> Figures:
@@ -91,10 +157,15 @@ def measure(side: str, videos: bool, flags: list[str]) -> Figures:
         command = ["-m", "lerobot.scripts.lerobot_eval"]
     else:
         command = ["-c", "from benchmarks.evaluation import lerobot_without_videos as main; main()"]
+    env = {"MUJOCO_GL": "egl"}
+    if "--env.type=libero" in flags:  # it is installed for LeRobot's Python, where Paceline is too
+        side, paths = "lerobot", (str(ROOT / ".venv-libero"), os.environ.get("PYTHONPATH"))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with tempfile.TemporaryDirectory() as folder:
-        finished = run(side, *command, *flags, f"--output_dir={folder}", env={"MUJOCO_GL": "egl"})
+        finished = run(side, *command, *flags, f"--output_dir={folder}", env=env)
         overall = json.loads(Path(folder, "eval_info.json").read_text())["overall"]
-    return {"episode_s": overall["eval_ep_s"], "videos": len(overall["video_paths"]), **finished.figures}
+    episode_s = overall["eval_ep_s"] - finished.figures.get("building_s", 0) / overall["n_episodes"]
+    return {"episode_s": episode_s, "videos": len(overall["video_paths"]), **finished.figures}
 
 
 def compare(name: str, checkpoint: str, videos: bool, rounds: int, steps: int | None) -> None:
@@ -102,7 +173,8 @@ def compare(name: str, checkpoint: str, videos: bool, rounds: int, steps: int | 
     steps = steps or case.steps
     print(f"\n{case.title}: {case.episodes} × {steps} steps, videos {'on' if videos else 'off'}", flush=True)
     flags = [f"--policy.path={checkpoint}", "--policy.device=cpu", f"--env.type={name}"]
-    flags += [f"--eval.n_episodes={case.episodes}", f"--env.episode_length={steps}"]
+    flags += [f"--eval.n_episodes={case.episodes}", *case.suite_flags.split()]
+    flags += [f"--eval.max_episode_steps={steps}" if case.suite_flags else f"--env.episode_length={steps}"]
     at_its_best = [*flags, f"--eval.batch_size={case.episodes}"]
     if case.episodes > 1:  # a single simulator is always synchronous
         choices = [f"--eval.use_async_envs={value}" for value in ("true", "false")]
@@ -123,7 +195,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--videos", choices=["off", "default"], help="by default, each in turn")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default 3, and fewer for the suites")
     parser.add_argument("--steps", type=int, help="shorter episodes")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
@@ -132,8 +204,10 @@ def main() -> None:
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as checkpoint:
             write_checkpoint(CASES[name], checkpoint)
-            for videos in [arguments.videos] if arguments.videos else ["off", "default"]:
-                compare(name, checkpoint, videos == "default", arguments.rounds, arguments.steps)
+            modes = [arguments.videos] if arguments.videos else ["off", "default"]
+            for videos in ["off"] if CASES[name].suite_flags else modes:
+                rounds = arguments.rounds or CASES[name].rounds
+                compare(name, checkpoint, videos == "default", rounds, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def test_aliases():
         ("--optimizer.type=praxis_adamw", "they train in fp32"),
         ("--env.discover_packages_path=mine", "--env.task=module:ID"),
         ("--env.task=PushT-v0", "--env.type"),
-        ("--env.type=libero --env.task_ids=[1]", "--env.type=libero is not supported"),
+        ("--env.type=robocasa --env.split=test", "--env.type=robocasa is not supported"),
     ],
 )
 def test_a_mistake_gets_its_remedy(line, message):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.oracle
 
 FLAG_LIST = Path(__file__).parents[1] / "compat" / "lerobot_flags.json"
 # A section of any other type is bridged, or refused whole.
-TYPES = {"policy": POLICY_TYPES, "env": ("pusht", "aloha")}
+TYPES = {"policy": POLICY_TYPES, "env": ("pusht", "aloha", "libero", "metaworld")}
 
 
 @pytest.fixture(autouse=True)

@@ -43,9 +43,9 @@ class EnvConfig(Section, prefix="env."):
     camera_name_mapping: dict[str, str] | None = None
     """libero's cameras -> NAME in observation.images.NAME. By default image and image2."""
     init_states: bool | None = None
-    """False places libero's objects by the seed, in place of the benchmark's fixed start states."""
+    """Use libero's fixed start states, and not places drawn by the seed. By default except during training."""
     hard_reset: bool | None = None
-    """False keeps libero's scene between episodes, and doesn't build it anew."""
+    """Build libero's scene anew for each episode. That takes seconds, and gives the same episodes."""
     control_mode: str | None = flag(None, choices=("relative", "absolute"))
     """Whether libero's actions are changes of the hand's pose, which is the default, or poses."""
     # gym-pusht can't draw its marker on a smaller frame.

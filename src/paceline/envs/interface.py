@@ -84,6 +84,10 @@ class Simulator(Protocol):
     """True if it needs no OpenGL, and steps so fast that worker processes wouldn't pay."""
     spec: SimulatorSpec
 
+    @classmethod
+    def prepare(cls, config: EnvConfig) -> None:
+        """Fetch what all instances need. Its first call comes before any worker starts, and has no time limit."""
+
     def __init__(self, config: EnvConfig) -> None: ...
 
     @abstractmethod

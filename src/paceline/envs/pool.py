@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from paceline.config.evaluation import EnvConfig
 from paceline.envs.player import Player
-from paceline.envs.registry import simulator_class
+from paceline.envs.registry import prepare_simulator
 from paceline.errors import PacelineError
 from paceline.launch.processes import STOP_SIGNALS
 
@@ -39,7 +39,7 @@ class LocalPool:
     def __init__(self, config: EnvConfig) -> None:
         self._config = config
         self._players: dict[int, Player] = {}
-        may_render = not simulator_class(config).in_process
+        may_render = not prepare_simulator(config).in_process
         if may_render and "torch" in sys.modules and importlib.util.find_spec("triton"):
             # torch imports it on demand, which crashes once MuJoCo has rendered in the same process.
             importlib.import_module("triton")
@@ -62,6 +62,7 @@ class ProcessPool:
     def __init__(self, config: EnvConfig, processes: int) -> None:
         self._config = config
         self._workers: list[_Worker] = []
+        prepare_simulator(config)
         self.grow(processes)
 
     def grow(self, processes: int) -> None:

@@ -16,13 +16,14 @@ _BUILT_IN = (
     EntryPoint("demo", "paceline.envs.demo:Discs", GROUP),
     EntryPoint("gym", "paceline.envs.gym:GymSimulator [gym]", GROUP),
     EntryPoint("metaworld", "paceline.envs.suites.metaworld:MetaWorld [metaworld]", GROUP),
+    EntryPoint("libero", "paceline.envs.suites.libero:Libero [libero]", GROUP),
 )
 # Here and not on the classes, so that the flags are checked without importing a simulator.
 _BUILT_IN_SETTINGS = {
     "pusht": GYM_SETTINGS,
     "aloha": GYM_SETTINGS,
     "metaworld": ("task", "task_ids", "obs_type", "observation_height", "observation_width", "kwargs"),
-    "libero": ("task", "obs_type", "kwargs", *SUITE_SETTINGS),
+    "libero": ("task", "obs_type", *SUITE_SETTINGS),
     "demo": ("task", "kwargs"),
     "gym": ("task", "kwargs"),
 }
@@ -68,6 +69,12 @@ def simulator_class(config: EnvConfig) -> type[Simulator]:
     if Simulator not in getattr(found, "__mro__", ()):
         raise UserError(f"{entry.value} is no subclass of paceline.Simulator. Check its entry point.")
     check_settings(config, found.settings)
+    return found
+
+
+def prepare_simulator(config: EnvConfig) -> type[Simulator]:
+    with _reporting_missing_packages(find_simulator(config.type)):
+        (found := simulator_class(config)).prepare(config)
     return found
 
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from paceline.config.evaluation import EnvConfig
 from paceline.config.policy import PolicyConfig
 from paceline.envs.interface import SimulatorSpec
+from paceline.envs.registry import SUITES
 from paceline.errors import UserError
 from paceline.features import ACTION, Feature, FeatureType
 from paceline.inference.translation import Translator
@@ -43,7 +44,7 @@ def match_features(
     for key in translator.origins:
         if misfit := translator.misfit(key, {name: feature.shape for name, feature in offered.items()}):
             name, shape = misfit
-            raise _wrong_shape(key, Feature(policy.input_features[key].type, shape), spec, offered[name])
+            raise _wrong_shape(key, Feature(policy.input_features[key].type, shape), env, spec, offered[name])
     return translator
 
 
@@ -90,12 +91,16 @@ def _remedy(missing: Mapping[str, Feature], spare: dict[str, Feature], rename_ma
     return f"If these pairs are right, add:\n  --rename_map={shlex.quote(json.dumps(suggestion))}"
 
 
-def _wrong_shape(key: str, wanted: Feature, spec: SimulatorSpec, offered: Feature) -> UserError:
-    remedy = "Check --env.type, --env.task and --rename_map."
+def _wrong_shape(
+    key: str, wanted: Feature, env: EnvConfig, spec: SimulatorSpec, offered: Feature
+) -> UserError:
+    remedy = "Check --env.type, --env.task, --env.obs_type and --rename_map."
     if _is_camera(wanted) and _is_camera(offered) and wanted.shape[0] == offered.shape[0]:
         size = dict(zip(spec.size_kwargs, wanted.shape[1:], strict=False))
         remedy = "Give the simulator's camera that size with --env.kwargs"
         remedy += f"={shlex.quote(json.dumps(size))}" if size else "."
+        if env.type in SUITES:
+            remedy = "Add --env.observation_height={} --env.observation_width={}".format(*wanted.shape[1:])
     return UserError(
         f"{key} has the shape {offered.shape} in the simulator and {wanted.shape} in the policy. {remedy}"
     )
