@@ -122,6 +122,7 @@ def write_checkpoints(lab):
         "player": f"{new('act', 'demo')} --steps=3 --optimizer.lr=1e-2 --ema.enable=true",
         "denoiser": new("diffusion", "demo"),
         "pusher": new("act", "keypoints"),
+        "scorer": new("act", "vectors"),
     }
     for name, line in lines.items():
         run = lab.run(line)
@@ -236,7 +237,7 @@ def flags_of(scope):
 @pytest.mark.parametrize("scope", ["train", "eval", *POLICY_TYPES])
 def test_every_flag_is_in_a_table(scope):
     tried = {name for effect in EFFECTS[scope] for name in effect.names}
-    elsewhere = ELSEWHERE.get(scope, {})
+    elsewhere = ELSEWHERE.get(scope, {}) | (scoring.IN_SUITES if scope in ("train", "eval") else {})
     assert sorted(flags_of(scope) - tried - elsewhere.keys()) == []
     assert sorted(elsewhere.keys() - flags_of(scope)) == []
     for test in elsewhere.values():

@@ -1,11 +1,13 @@
 """Which episodes have shaped a checkpoint's weights, by digests of their content. LeRobot ignores the file."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from paceline.compat.files import damaged, read_json
+from paceline.errors import UserError
 
 _FILE = "paceline_episodes.json"
 
@@ -28,9 +30,16 @@ def read_trained_episodes(folder: Path) -> TrainedEpisodes | None:
 
 def after_training(own: Iterable[str], earlier: Iterable[Path | None]) -> TrainedEpisodes:
     """`earlier` are the folders of the weights that the training went on from; None for one that is out of reach."""
-    records = [folder and read_trained_episodes(folder) for folder in earlier]
+    records = [_if_readable(folder) for folder in earlier]
     digests = {*own, *(digest for record in records if record for digest in record.digests)}
     return TrainedEpisodes(sorted(digests), all(record and record.is_complete for record in records))
+
+
+def _if_readable(folder: Path | None) -> TrainedEpisodes | None:
+    """A damaged file must not keep a run from saving."""
+    with contextlib.suppress(UserError):
+        return read_trained_episodes(folder) if folder else None
+    return None
 
 
 def write_trained_episodes(folder: Path, trained: TrainedEpisodes) -> None:

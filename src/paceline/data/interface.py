@@ -84,6 +84,10 @@ class Samples(Protocol):
     def describe(self) -> str:
         """The banner's words about the cache."""
 
+    def episodes_of(self, indices: np.ndarray) -> np.ndarray:
+        """The place of each sample's episode. Where there are none, each sample counts as one."""
+        return indices
+
     def corrections(self) -> list[str]:
         """How these samples differ from those that a run of format 1 was given."""
 
@@ -160,6 +164,10 @@ class Dataset(Protocol):
 
     def describe(self) -> str:
         """The banner's words about the data."""
+
+    def episode_digests(self) -> list[str] | None:
+        """By which a checkpoint knows what it was trained on, in any dataset. None if there are no episodes."""
+        return None
 
     def frames_identity(self, key: str) -> str:
         """Changes whenever a camera's pixels might. Asked only if `is_cacheable`."""

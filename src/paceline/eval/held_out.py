@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _LOCATION = ("repo_id", "root", "revision", "sources")
 _SELECTION = ("episodes", "exclude_episodes")
+_READING = ("trim_idle", "joint_map", "cache_gb")
 _UNCHECKED = "--require_held_out=false scores the episodes that you name without this check."
 
 
@@ -54,19 +55,20 @@ class HeldOut:
     def open(self, policy: PolicyConfig, saved: Pretrained) -> tuple[PolicyConfig, LeRobotDataset]:
         """The settings to load the checkpoint with, and the data in the form that it was trained on."""
         renames = self._config.rename_map | policy.data_renames()
-        dataset = open_dataset(self._data, rename_map=renames, inherited=Inherited(saved.robot))
-        dataset = dataset.holding_out(lambda digest: digest not in self._trained)
+        whole = open_dataset(self._data, rename_map=renames, inherited=Inherited(saved.robot))
+        dataset = whole.holding_out(lambda digest: digest not in self._trained)
         if dataset.held_out is None:
             raise UserError(
-                "A checkpoint was trained on every one of these episodes, so none is held out.\n"
-                "Name other data with --dataset.root, or train with --dataset.eval_split=0.1.\n" + _UNCHECKED
+                "A checkpoint was trained on every one of these episodes, so none is held out.\nName a simulator with "
+                "--env.type or other data with --dataset.root, or train with --dataset.eval_split=0.1.\n"
+                + _UNCHECKED
             )
         episodes = [(source, index) for source, index, _ in dataset.held_out_episodes]
         if self._episodes is None:
             self._episodes = episodes
             kind = "held out" if self._config.require_held_out else "NOT checked to be held out"
             logger.info("Episodes   %d, %s: %s", len(episodes), kind, abridge((i for _, i in episodes), 12))
-            if left_out := dataset.num_episodes - len(episodes):
+            if left_out := whole.num_episodes - len(episodes):
                 logger.info("Left out   %s that a checkpoint was trained on", counted(left_out, "episode"))
         elif episodes != self._episodes:
             raise UserError("The checkpoints make their actions of different columns. Score each by itself.")
@@ -114,7 +116,7 @@ def _trained_on(checkpoints: Sequence[Pretrained]) -> set[str]:
         if (trained := read_trained_episodes(saved.folder)) is None:
             raise UserError(
                 f"{saved.folder} doesn't say which episodes it was trained on, so none is known to be held out.\n"
-                + _UNCHECKED
+                "Name a simulator with --env.type. " + _UNCHECKED
             )
         if not trained.is_complete:
             logger.warning(
@@ -133,9 +135,12 @@ def _dataset_config(asked: HeldOutConfig, folder: Path) -> DatasetConfig:
         return DatasetConfig(**given)
     file = next((folder / name for name in (OUR_NAME, LEROBOT_NAME) if (folder / name).is_file()), None)
     saved = (read_json(file).get("dataset") if file else None) or {}
-    names = [*_LOCATION, *(() if given.keys() & {*_SELECTION} else _SELECTION)]
-    data = decode(DatasetConfig, {name: saved[name] for name in names if saved.get(name)} | given, "dataset")
+    names = [*_LOCATION, *_READING, *(() if given.keys() & {*_SELECTION} else _SELECTION)]
+    data = decode(
+        DatasetConfig, {name: saved[name] for name in names if saved.get(name) is not None} | given, "dataset"
+    )
     for source in data.each_source():
+        source.eval_episodes = None  # the checkpoints tell which are held out
         # Someone else's file doesn't decide where a download goes.
         if source.repo_id and source.root and not Path(source.root).expanduser().exists():
             source.root = None

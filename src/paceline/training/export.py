@@ -7,7 +7,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from paceline.checkpoint.paths import WEIGHTS
+from paceline.checkpoint.paths import WEIGHTS, step_folders
+from paceline.checkpoint.run_folder import CHECKPOINTS
 from paceline.checkpoint.state import scored_weights
 from paceline.compat.files import Base
 from paceline.compat.formats import format_of
@@ -15,6 +16,7 @@ from paceline.compat.lora import save_adapter
 from paceline.compat.pretrained import SCORED, Pretrained, read_pretrained
 from paceline.compat.robot import write_robot
 from paceline.compat.settings.train_config import write_train_config
+from paceline.compat.trained_episodes import TrainedEpisodes, after_training, write_trained_episodes
 from paceline.errors import UserError
 from paceline.policies.processor import Processor
 from paceline.robot import Robot
@@ -39,6 +41,9 @@ class Exporter:
             write_robot(folder.with_name(ADAPTER), config.policy, context.dataset.robot)
         format_of(config.policy).save(folder, self.train_step.policy, merged(weights, config.peft), processor)
         write_robot(folder, config.policy, context.dataset.robot)
+        if self._trained is not None:
+            for each in filter(Path.is_dir, (folder, folder.with_name(ADAPTER))):
+                write_trained_episodes(each, self._trained)
         if folder.name == scored_weights(config.ema):
             folder.with_name(SCORED).symlink_to(folder.name)
         has_moved = context.dataset.split_has_moved
@@ -57,6 +62,17 @@ class Exporter:
             reshapes=_reshapes(context.dataset.robot)
             or bool(self._start and self._start.processing and _reshapes(self._start.processing.robot)),
         )
+
+    @cached_property
+    def _trained(self) -> TrainedEpisodes | None:
+        """With those of the run so far, whose data may have been another, or else of the weights it began with."""
+        if (digests := self.context.dataset.episode_digests()) is None:
+            return None
+        if saved := [each for each in step_folders(self.context.folder / CHECKPOINTS) if int(each.name)]:
+            return after_training(digests, [saved[-1] / WEIGHTS])
+        if self.context.config.policy.pretrained_path:
+            return after_training(digests, [self._start.folder if self._start else None])
+        return after_training(digests, [])
 
     @cached_property
     def _start(self) -> Pretrained | None:

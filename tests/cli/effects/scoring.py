@@ -60,6 +60,7 @@ def rollouts(demo, pusht):
             ("--env.kwargs='{swap_instructions: true}'", episodes("prompts"), ["Move to the blue disc."] * 2),
             ("--eval.n_episodes=3", episodes("lengths"), [6, 6, 6]),
             ("--eval.n_videos=1", files("**/*.mp4"), 1),
+            ("--eval.film_failures=true", files("**/*.mp4"), 1),
             ("--eval.batch_size=1", simulators, 1),
         ),
         *table(demo, ("--eval.use_async_envs=true", simulators, 0)),
@@ -86,7 +87,35 @@ IN_TRAINING = [
 
 PLAY = f"--env.type=demo {SHORT} --policy.device=cpu"
 EVAL = f"eval --policy.path=player {PLAY}"
+DATA = "eval --policy.path=scorer --policy.device=cpu"
+ANY_DATA = f"{DATA} --require_held_out=false"
+
+
+def scored(run):
+    assert run.code == 0, run.output
+    return [episode["episode_index"] for episode in run.json(run.folder / "held_out.json")["per_episode"]]
+
+
+_LIBERO = "libero/test_libero.py::test_the_same_actions_give_the_same_trajectory_and_pictures_after_any_other_episode"
+_METAWORLD = "envs/test_suites.py::test_pictures_have_the_size_asked_for_and_outlast_another_tasks_scene"
+IN_SUITES = {
+    "env.task_ids": "envs/test_suites.py::test_mt10_is_a_list_of_tasks_and_a_part_of_it_keeps_its_one_hot",
+    **{f"env.observation_{side}": _METAWORLD for side in ("height", "width")},
+    **{f"env.{name}": _LIBERO for name in ("camera_name", "camera_name_mapping", "control_mode")},
+    **{f"env.{name}": _LIBERO for name in ("init_states", "hard_reset")},
+}
 IN_EVAL = [
+    *table(DATA, ("--require_held_out=false", code, 0)),
+    *table(
+        ANY_DATA,
+        ("--dataset.root=short", scored, [0]),
+        ("--dataset.repo_id=me/data", scored, [0]),
+        ("--dataset.episodes=[1]", scored, [1]),
+        ("--dataset.exclude_episodes=[0]", scored),
+    ),
+    *table(f"{ANY_DATA} --dataset.repo_id=me/data", ("--dataset.revision=long", scored)),
+    *table(EVAL, ("--compare=[denoiser]", files(f"*/{INFO}"), 2), ("--latency.steps=2", rewards)),
+    *table(f"{EVAL} --latency.steps=1", ("--latency.join=switch", rewards)),
     *rollouts(EVAL, f"eval --policy.path=pusher --policy.device=cpu {KEYPOINTS}"),
     *table(
         EVAL,

@@ -1,6 +1,7 @@
 """One LeRobot dataset or several, read in place."""
 
 import hashlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -197,6 +198,21 @@ class LeRobotDataset(Dataset):
         _report(self._sources)
         weights = self._weights.runs, self._weights.of_losses(windows)
         return LeRobotSamples(self._table, self._episodes, windows, frames, *weights)
+
+    def episode_digests(self) -> list[str]:
+        """Of the actions alone, in any order of the joints: copies differ in what else they keep, and how."""
+        bits = self._table.vectors[ACTION].view(np.uint32)
+        rows = (bits[episode.rows].reshape(episode.length, -1).sum(1) for episode in self._episodes)
+        return [hashlib.sha256(each.astype("<u8").data).hexdigest()[:16] for each in rows]
+
+    def holding_out(self, is_unseen: Callable[[str], bool]) -> "LeRobotDataset":
+        """Split anew, by the episodes' digests. If all are unseen, they stand for the training episodes too."""
+        unseen = dict.fromkeys(itertools.compress(self._episodes, map(is_unseen, self.episode_digests())))
+        dataset = replace(self, _episodes=[e for e in self._episodes if e not in unseen] or self._episodes)
+        if unseen:
+            dataset.held_out = replace(self, _episodes=list(unseen), _training=dataset)
+            dataset.held_out_episodes = [identify(episode, self._table, self._sources) for episode in unseen]
+        return dataset
 
     def frames_identity(self, key: str) -> str:
         """Unlike the fingerprint, it changes even with a copy."""

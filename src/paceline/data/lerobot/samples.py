@@ -138,6 +138,9 @@ class LeRobotSamples(Samples):
             batch[SAMPLE_WEIGHT] = torch.from_numpy(self._loss_weights[self._first_slots[episodes] + anchors])
         return batch
 
+    def episodes_of(self, indices: np.ndarray) -> np.ndarray:
+        return self.anchors.locate(indices)[0]
+
     def unpadded(self, key: str, indices: np.ndarray) -> int:
         offsets = self._offsets[key]
         if offsets is None or self._loss_weights is not None:  # a weighted sample's entries count as one
