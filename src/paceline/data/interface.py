@@ -4,14 +4,13 @@ A `Dataset` describes the data. Told which frames a policy reads, it gives `Samp
 supply the `Sampler` that orders them. An implementation subclasses these to inherit the defaults.
 """
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from paceline.data.cache.background import Work
 from paceline.features import Batch, Feature, Stats, Windows
 from paceline.robot import Robot
 
@@ -107,8 +106,8 @@ class Samples(Protocol):
         """Like `gather`, at any time, but pictures that would have to be downloaded are made up."""
         return self.gather(indices, position, as_slots)
 
-    def fill(self, part: int, parts: int) -> Work:
-        """Decode this part of what the cache has room for, ahead of the batches that would."""
+    def fill(self, part: int, parts: int) -> Generator[None, None, None]:
+        """Decode this part of what the cache has room for, ahead of the batches. Yields where it may stop."""
         yield from ()
 
     def cached_frames(self) -> Mapping[str, CachedFrames]:
