@@ -22,7 +22,7 @@ from tests.cli.effects.lab import (
     table,
     trains,
 )
-from tests.cli.effects.policies import ACT, ACT_CAMERAS, compiled, cosine, near, recomputes
+from tests.cli.effects.policies import ACT, ACT_CAMERAS, DIFFUSION, compiled, cosine, near, recomputes
 from tests.tracking.test_trackers import offline_records
 from tests.training.support import weights
 
@@ -168,6 +168,10 @@ OPTIMIZATION = [
         ("--optimizer.dampening=0.8", gradients, near(1 + 0.7)),
         ("--optimizer.nesterov=true", gradients, near(1.5 + 1.75)),
     ),
+    *table(
+        f"{DIFFUSION} --steps=2 --optimizer.type=muon", ("--optimizer.include_convolutions=true", distance)
+    ),
+    *table(ACT, ("--extra_losses='{examples.extra_losses:smoothness: 9}'", loss)),
     *table(
         FOUR,
         ("--scheduler.type=diffuser", *of_peak(*(cosine(1, 0, done / 4) for done in range(4)))),
