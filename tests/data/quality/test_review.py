@@ -179,6 +179,12 @@ def test_cameras():
     ]
 
 
+def test_a_video_of_another_motion():
+    episodes = clean(20, cameras=[TOP])
+    episodes[6][TOP] = episodes[6][TOP][::-1]
+    assert found(episodes) == [(6, "swapped_camera", 0, length(episodes[6]))]
+
+
 def test_a_camera_may_stand_still_with_the_robot_or_in_a_task_that_it_does_not_see():
     episodes = clean(4, cameras=(TOP, WRIST))
     episodes[0] = replayed(episodes[0], np.r_[:20, [20] * 20, 20 : length(episodes[0])])

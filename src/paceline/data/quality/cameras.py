@@ -4,6 +4,7 @@ import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,61 +14,65 @@ from paceline.data.quality.joints import Joints
 from paceline.data.quality.motion import Take, despiked, spans, spread
 from paceline.data.quality.peers import by_task, far_above
 
-_CELLS = 32
+_CELLS = 36
 _DARK = 20  # of 255, in the brightest cell
 _BLANK = 2
 _UNCHANGED = 12  # compression alone can move a cell by some levels
-_FROZEN_S = 0.5
-_UNSEEN_SHARE = 0.05  # of a joint's reach
+_LEAP = 28
+_FROZEN_S = 0.8
+_UNSEEN_SHARE = 0.08  # of a joint's reach
+_GLIMPSES = 16
 _THUMBNAILS, _THUMBNAIL_SIZE = 8, (128, 96)
+_SURVEYED = 300
+_FOLDS = 5
+_RIDGE = 0.01
+
+
+class Still(NamedTuple):
+    """A stretch in which the picture doesn't change."""
+
+    first: int
+    end: int
+    may_be_frozen: bool
+    """It ends with a leap, or never. A picture that only changed slowly goes on so."""
 
 
 @dataclass(frozen=True, slots=True)
 class Footage:
-    """What is kept of one episode in one camera."""
+    """What is kept of one episode in one camera: about 7 kB, however long it is."""
 
-    look: np.ndarray
-    """uint8: the mean picture, in 8×8 cells."""
-    change: np.ndarray
-    """float16: how much each frame differs from the one before."""
+    glimpses: np.ndarray
+    """uint8 (frames, 12 × 12 × 3), evenly spaced."""
     dark: list[tuple[int, int]]
-    still: list[tuple[int, int]]
-
-    @property
-    def never_changes(self) -> bool:
-        return any(end - first >= 0.95 * len(self.change) for first, end in self.still)
-
-    def leaps_at(self, frame: int) -> bool:
-        """A frozen camera catches up at once, or never. A picture that only changed slowly goes on so."""
-        following = self.change[frame + 1 : frame + 5]
-        return not len(following) or bool(self.change[frame] > 1.5 * np.median(following))
+    still: list[Still]
+    never_changes: bool
 
 
 def watch(frames: Iterable[np.ndarray], length: int, fps: float) -> tuple[Footage, dict[int, bytes]]:
-    """Also gives JPEG thumbnails by frame: evenly spaced ones, and the first of the few dark stretches."""
-    change, dark = np.zeros(length, np.float16), np.zeros(length, bool)
-    total = np.zeros((_CELLS, _CELLS, 3), np.int64)
-    wanted, thumbnails, changes = set(spread(range(length), _THUMBNAILS)), {}, [0]
-    held = previous = total
+    """Also gives JPEG thumbnails by frame: evenly spaced ones, and the first of a few dark stretches."""
+    dark, glimpses, thumbnails = np.zeros(length, bool), [], {}
+    glimpsed, shown = (set(spread(range(length), most)) for most in (_GLIMPSES, _THUMBNAILS))
+    changes, held = {}, None
     for number, pixels in enumerate(frames):
         stride = max(1, min(pixels.shape[:2]) // _THUMBNAIL_SIZE[1])
         image = Image.fromarray(pixels[::stride, ::stride])
-        cells = np.asarray(image.resize((_CELLS, _CELLS), Image.Resampling.BOX)).astype(np.int16)
+        small = image.resize((_CELLS, _CELLS), Image.Resampling.BOX)
+        cells = np.asarray(small).astype(np.int16)
         dark[number] = cells.max() < _DARK or np.abs(cells - cells[0, 0]).max() < _BLANK
-        if not number:
-            held = previous = cells
         # Against the first frame of the stretch, so that a slow motion adds up.
-        elif np.abs(cells - held).max() > _UNCHANGED:
-            held = cells
-            changes.append(number)
-        change[number], previous = np.abs(cells - previous).mean(), cells
-        total += cells
-        if number in wanted or (dark[number] and not dark[number - 1] and len(thumbnails) < _THUMBNAILS):
+        if (change := 255 if held is None else int(np.abs(cells - held).max())) > _UNCHANGED:
+            held, changes[number] = cells, change
+        if number in glimpsed:
+            glimpses.append(np.asarray(small.reduce(3)).ravel())
+        if number in shown or (dark[number] and not dark[number - 1] and len(thumbnails) < _THUMBNAILS):
             thumbnails[number] = _jpeg(image)
-    look = (total.reshape(8, 4, 8, 4, 3).mean(axis=(1, 3)) / length).astype(np.uint8)
-    stretches = itertools.pairwise([*changes, length])
-    still = [(a, b) for a, b in stretches if b - a >= max(4, _FROZEN_S * fps) and not dark[a:b].any()]
-    return Footage(look, change, spans(dark), still), thumbnails
+    still = [
+        Still(first, end, end + 3 > length or max(changes.get(end + late, 0) for late in range(3)) > _LEAP)
+        for first, end in itertools.pairwise([*changes, length])
+        if end - first >= max(4, _FROZEN_S * fps) and not dark[first:end].any()
+    ]
+    never_changes = any(each.end - each.first >= 0.95 * length for each in still)
+    return Footage(np.array(glimpses), spans(dark), still, never_changes), thumbnails
 
 
 def _jpeg(image: Image.Image) -> bytes:
@@ -80,17 +85,15 @@ def camera_flaws(
     cameras: Mapping[str, Mapping[int, Footage]], takes: Sequence[Take], joints: Joints
 ) -> list[Flaw]:
     """`cameras` have the footage of each take, by its index."""
-    flaws = []
+    flaws: list[Flaw] = []
     for camera, footage in cameras.items():
-        own = [*_black(camera, footage, takes), *_frozen(camera, footage, takes, joints)]
-        flawed = {flaw.episode for flaw in own}
-        flaws += [
-            *own,
-            *_unrelated(camera, footage, [take for take in takes if take.index not in flawed], joints),
-        ]
-    flawed = {flaw.episode for flaw in flaws if flaw.remedy == "exclude" and flaw.kind != "swapped_camera"}
+        flaws += [*_black(camera, footage, takes), *_frozen(camera, footage, takes, joints)]
+    blind = {flaw.episode for flaw in flaws if flaw.remedy == "exclude"}
     for pair in itertools.combinations(cameras, 2):
-        flaws += _exchanged(pair, cameras, [take for take in takes if take.index not in flawed])
+        flaws += _exchanged(pair, cameras, [take for take in takes if take.index not in blind])
+    flawed = {flaw.episode for flaw in flaws}
+    for camera, footage in cameras.items():
+        flaws += _foreign(camera, footage, [take for take in takes if take.index not in flawed], joints)
     return flaws
 
 
@@ -111,12 +114,12 @@ def _frozen(
     camera: str, footage: Mapping[int, Footage], takes: Sequence[Take], joints: Joints
 ) -> Iterator[Flaw]:
     """The picture stands still while joints move that this camera usually shows. One arm's may not show the other."""
-    used = _watched(joints)
+    used = joints.pose
     reach = joints.motion.reach[used]
     travels, moved = {}, {}
     for take in takes:
         path = despiked(take.joints)[:, used] / reach
-        travels[take] = np.array([np.ptp(path[a:b], axis=0) for a, b in footage[take.index].still])
+        travels[take] = np.array([np.ptp(path[a:b], axis=0) for a, b, _ in footage[take.index].still])
         moved[take] = np.ptp(path, axis=0) > 0.3
 
     def limits(group: Sequence[Take]) -> np.ndarray:
@@ -129,58 +132,73 @@ def _frozen(
         return np.maximum(_UNSEEN_SHARE, 3 * usual)
 
     is_dead = all(footage[take.index].never_changes for take in takes)
-    overall = np.full(len(reach), 0.3) if is_dead else limits(spread(takes, 200))
+    overall = np.full(len(reach), 0.3) if is_dead else limits(spread(takes, _SURVEYED))
     for group in by_task(takes):
-        limit = overall if len(group) < 3 or is_dead else limits(spread(group, 200))
+        limit = overall if len(group) < 3 or is_dead else limits(spread(group, _SURVEYED))
         needed = max(1, np.count_nonzero(limit < 1) / 5)
         for take in group:
-            for span, travel in zip(footage[take.index].still, travels[take], strict=True):
-                if np.count_nonzero(travel > limit) >= needed and footage[take.index].leaps_at(span[1]):
+            for still, travel in zip(footage[take.index].still, travels[take], strict=True):
+                if np.count_nonzero(travel > limit) >= needed and still.may_be_frozen:
                     yield _flaw(
-                        "frozen_camera", camera, take, span, "shows one picture while the robot moves"
+                        "frozen_camera", camera, take, still[:2], "shows one picture while the robot moves"
                     )
-
-
-def _unrelated(
-    camera: str, footage: Mapping[int, Footage], takes: Sequence[Take], joints: Joints
-) -> Iterator[Flaw]:
-    """Where the picture usually changes as the robot moves, a video that doesn't is another episode's."""
-    used, fits = _watched(joints), {}
-    window = np.ones(joints.motion.frames(0.3, 2))
-    for take in takes:
-        if len(take) > 10 * len(window):
-            steps = np.diff(despiked(take.joints)[:, used], axis=0) / joints.motion.reach[used]
-            series = np.linalg.norm(steps, axis=1), footage[take.index].change[1:].astype(float)
-            # By rank, since a picture changes more with speed, but by no fixed law.
-            ranks = [np.convolve(each, window, "valid").argsort().argsort() for each in series]
-            fits[take] = float(np.corrcoef(ranks)[0, 1])
-    if len(fits) < 3 or np.median(values := np.array([*fits.values()])) < 0.6:
-        return
-    least = min(0.4, -far_above(-values, 4, 0.35))
-    for take, fit in fits.items():
-        if fit < least:
-            what = "doesn't move when the robot does: the video may be another episode's"
-            yield _flaw("swapped_camera", camera, take, (0, len(take)), what)
 
 
 def _exchanged(
     pair: tuple[str, str], cameras: Mapping[str, Mapping[int, Footage]], takes: Sequence[Take]
 ) -> Iterator[Flaw]:
-    """Each of two cameras looks as the other usually does."""
+    """Two cameras differ in the opposite of their usual way. What both see of a scene cancels."""
+
+    def difference(take: Take) -> np.ndarray:
+        one, other = (cameras[camera][take.index].glimpses.mean(axis=0) for camera in pair)
+        return one - other
+
     if len(takes) < 3:
         return
-    looks = np.array(
-        [[cameras[camera][take.index].look.ravel() for camera in pair] for take in takes], np.int16
-    )
-    usual = np.median(looks, axis=0).astype(np.int16)
-    straight, crossed = (np.abs(looks - each).mean(axis=(1, 2)) for each in (usual, usual[::-1]))
-    if np.abs(usual[0] - usual[1]).mean() <= 1.5 * np.median(straight):
+    usual = np.median([difference(take) for take in spread(takes, _SURVEYED)], axis=0)
+    if np.abs(usual).mean() < 1:
         return  # the two can't be told apart
-    for take in itertools.compress(takes, crossed < 0.7 * straight):
+    likeness = np.array([difference(take) @ usual for take in takes]) / (
+        usual @ usual
+    )  # 1 as usual, -1 swapped
+    if np.mean(np.abs(likeness) < 0.4) > 0.1:
+        return  # too many episodes lie in between
+    for take in itertools.compress(takes, likeness < -0.5):
         yield _flaw("swapped_camera", pair[0], take, (0, len(take)), f"and {pair[1]} have changed places")
 
 
-def _watched(joints: Joints) -> np.ndarray:
-    """The joints whose motion a camera might show: the state's, if it has any that move."""
-    in_state = joints.positions & (np.arange(len(joints.positions)) >= joints.motion.n_actions)
-    return in_state if in_state.any() else joints.positions
+def _foreign(
+    camera: str, footage: Mapping[int, Footage], takes: Sequence[Take], joints: Joints
+) -> Iterator[Flaw]:
+    """Where the other episodes teach how to read the joints off the picture, a video may show another motion.
+
+    The reader is a ridge regression, which never judges an episode that it was fitted to.
+    """
+    used = joints.pose
+    if len(takes) < 2 * _FOLDS or not used.any():
+        return
+
+    def examples(group: Sequence[Take]) -> tuple[np.ndarray, np.ndarray]:
+        poses = [take.joints[spread(range(len(take)), _GLIMPSES)][:, used] for take in group]
+        pictures = np.concatenate([footage[take.index].glimpses for take in group])
+        return pictures / 255, np.concatenate(poses) / joints.motion.reach[used]
+
+    errors, guesses = {}, []
+    for fold in range(_FOLDS):
+        pictures, poses = examples(spread([t for i, t in enumerate(takes) if i % _FOLDS != fold], _SURVEYED))
+        picture, pose = pictures.mean(axis=0), poses.mean(axis=0)
+        gram = (pictures - picture).T @ (pictures - picture)
+        ridge = (_RIDGE * gram.diagonal().mean() + 1e-9) * np.eye(len(gram))
+        reader = np.linalg.solve(gram + ridge, (pictures - picture).T @ (poses - pose))
+        for take in takes[fold::_FOLDS]:
+            seen, recorded = examples([take])
+            errors[take] = np.median(np.linalg.norm((seen - picture) @ reader + pose - recorded, axis=1))
+            guesses.append(np.median(np.linalg.norm(pose - recorded, axis=1)))
+    usual, blind = np.median([*errors.values()]), np.median(guesses)
+    if usual > 0.55 * blind:
+        return  # this camera tells too little of the joints
+    limit = max(0.6 * blind, 2 * usual, far_above(np.array([*errors.values()]), 5, 0))
+    for take in takes:
+        if errors[take] > limit:
+            what = "doesn't show the recorded motion: it is another episode's video, or another view"
+            yield _flaw("swapped_camera", camera, take, (0, len(take)), what)

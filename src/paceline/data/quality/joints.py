@@ -50,6 +50,10 @@ class Joints:
             self.switches[follower.joint] |= self.switches[joint] and not follower.integrates
         self.positions = ~(self.deltas | self.switches | motion.jitters) & (motion.reach > motion.scale / 2)
         """Those that do the work, and can be expected to move smoothly."""
+        moving = ~self.deltas & (motion.reach > motion.scale / 2)
+        choices = self.positions & ~is_command, moving & ~is_command, self.positions
+        self.pose = next((each for each in choices if each.any()), self.positions)
+        """Those that best say where the robot is."""
         self._roughness = np.median([_roughness(path) for path in paths], axis=0)
         self._holds = np.median([_longest_holds(path, motion) for path in paths], axis=0)
 
@@ -97,14 +101,14 @@ class Joints:
 
     def _forgive_flicks(self, joints: np.ndarray, steps: np.ndarray, reach: np.ndarray) -> None:
         """An operator's quick command, which the robot then carries out, is no jump unless it is vast."""
-        second = self.motion.frames(1, 3)
+        horizon = self.motion.frames(3)
         for frame, joint in np.argwhere(
             (steps > _JUMP_SHARE * reach) & (steps < _FLICK_SHARE * reach)
         ).tolist():
             if (follower := self.followers.get(joint)) is not None:
                 gaps = joints[:, joint] - joints[:, follower.joint]
-                change = gaps[frame : frame + second] - np.median(gaps[:frame])
-                if abs(np.median(change[len(change) // 3 :])) < steps[frame, joint] / 2:
+                change = gaps[frame : frame + horizon] - np.median(gaps[:frame])
+                if np.quantile(np.abs(change), 0.3) < steps[frame, joint] / 2:
                     steps[frame, joint] = 0
 
     def _saturations(self, take: Take, first: int, end: int) -> Iterator[tuple[Flaw, bool]]:
@@ -113,7 +117,7 @@ class Joints:
         least = np.maximum(motion.frames(_SATURATED_S, 4), 2 * self._holds)
         commands = {each.joint: joint for joint, each in self.followers.items() if not each.integrates}
         taken = np.zeros(len(take), bool)
-        for side, extreme in (("lowest", joints.min(axis=0)), ("highest", joints.max(axis=0))):
+        for side, sign, extreme in (("lowest", -1, joints.min(axis=0)), ("highest", 1, joints.max(axis=0))):
             gaps = np.abs(joints - extreme) / motion.scale
             flat = gaps <= _FLAT_SHARE
             for joint in np.flatnonzero(self.positions & (flat.sum(axis=0) >= least)).tolist():
@@ -121,7 +125,9 @@ class Joints:
                     if stop - start < least[joint] or start <= first + 1 or stop >= end - 1:
                         continue  # at either end it is a joint that hasn't yet moved, or is done
                     moves = np.ptp(joints[start:stop], axis=0) > motion.tolerance
-                    is_pushed = joint in commands and bool(moves[commands[joint]])
+                    command = commands.get(joint, joint)
+                    beyond = (sign * (joints[start:stop, command] - extreme[joint])).max()
+                    is_pushed = bool(moves[command] and beyond > motion.tolerance[joint])
                     sides = gaps[stop - 1 :, joint], gaps[start::-1, joint]
                     is_cut = (any if is_pushed else all)(
                         _leaves_abruptly(each, stop - start) for each in sides

@@ -89,9 +89,7 @@ def odd_paths(
 
     `oddness` gets each episode's distance from its peers, where 1 would be flagged.
     """
-    motion = joints.motion
-    is_state = np.arange(len(joints.positions)) >= motion.n_actions
-    used = joints.positions & is_state if (joints.positions & is_state).any() else joints.positions
+    motion, used = joints.motion, joints.pose
     if len(active) < _FEWEST_PEERS or not used.any():
         return
     paths = (despiked(take.joints)[:, used] for take in spread(list(active), _REFERENCES))

@@ -18,6 +18,7 @@ from paceline.data.quality.motion import Motion, Take
 
 OUTLIER_WEIGHT = 0.25
 """An unusual episode may be a rare and valuable one, so it is drawn less often, and not left out."""
+_COMPRESSION_NOISE = 32  # of 255
 
 
 class Film:
@@ -136,5 +137,7 @@ class Review:
 
     def _look_alike(self, one: Take, other: Take) -> bool:
         """A script may make the same motion in another scene."""
-        looks = ((each[one.index].look, each[other.index].look) for each in self.film.footage.values())
-        return all(np.abs(first.astype(int) - second).max() <= 4 for first, second in looks)
+        looks = (
+            (each[one.index].glimpses, each[other.index].glimpses) for each in self.film.footage.values()
+        )
+        return all(np.abs(first.astype(int) - second).max() <= _COMPRESSION_NOISE for first, second in looks)
