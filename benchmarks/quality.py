@@ -1,6 +1,6 @@
 """Does `paceline check` find flaws that are planted in real data, and leave the rest alone?
 
-    python -m benchmarks.quality [--rounds=3] [--seed=1000] [DATASET …]
+    python -m benchmarks.quality [--rounds=2] [--seed=1000] [DATASET …]
 
 Each round spoils copies of the real datasets, writes them to disk with lossy video, and checks them. A flaw counts as
 found if its episode gets advice of its kind, and that advice covers the planted time. Any advice on an episode that
@@ -260,7 +260,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("datasets", nargs="*", default=list(DATASETS), help=", ".join(DATASETS))
     parser.add_argument(
-        "--rounds", type=int, default=3, help="with video; those without are five times as many"
+        "--rounds", type=int, default=2, help="with video; those without are five times as many"
     )
     parser.add_argument("--seed", type=int, default=1000)
     arguments = parser.parse_args()

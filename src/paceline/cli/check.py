@@ -65,7 +65,7 @@ def run(argv: list[str]) -> None:
         progress=lambda total, label: progress_bar(0, total, not config.json, unit=label),
     )
     content = report.as_json()
-    content["page"] = _write_page(config, report, content["train_flags"]) if report.reviews else None
+    content["page"] = _write_page(config, report) if report.reviews else None
     print(json.dumps(content, indent=2) if config.json else "\n".join(_lines(report, content)))
     if not report.trainable:
         raise UserError("" if config.json else "This can't be trained on as it is.")
@@ -87,7 +87,7 @@ def _lies_in(path: Path, roots: list[Path]) -> bool:
     return any(path.resolve().is_relative_to(root.resolve()) for root in roots)
 
 
-def _write_page(config: CheckConfig, report: "Report", flags: list[str]) -> str | None:
+def _write_page(config: CheckConfig, report: "Report") -> str | None:
     """A page that can't be written mustn't cost the findings, or change the exit code."""
     from paceline.data.quality.page import render
 
@@ -98,7 +98,7 @@ def _write_page(config: CheckConfig, report: "Report", flags: list[str]) -> str 
         if _lies_in(path, report.roots):
             path = Path(tempfile.mkdtemp(prefix="paceline-check-"), name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(render(report.reviews, report.findings, flags), encoding="utf-8")
+        path.write_text(render(report.reviews, report.findings, report.train_flags), encoding="utf-8")
     except OSError as error:
         log.warning("Can't write %s: %s. Choose another --output.", path, error.strerror)
         return None

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from paceline.cli.flags import parse_train
-from paceline.config.dataset import DatasetConfig
+from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.data.findings import Findings
 from paceline.data.lerobot.check import check_dataset
 from paceline.data.lerobot.dataset import open_dataset
@@ -18,7 +18,7 @@ from paceline.data.media.video import Video
 from paceline.data.quality.cameras import watch
 from paceline.data.quality.motion import Take
 from paceline.data.quality.page import render
-from paceline.data.quality.review import Film, Review
+from paceline.data.quality.review import Film, Review, train_flags
 from paceline.features import ACTION, STATE, TASK, Windows
 from tests.data.quality.robots import FPS, NAMES, TOP, WRIST, demonstrate, replayed, waiting
 from tests.data.synthetic import make_episodes, write_dataset
@@ -36,6 +36,10 @@ def review(episodes):
 
 def found(episodes):
     return [(flaw.episode, flaw.kind, flaw.first, flaw.end) for flaw in review(episodes).flaws]
+
+
+def flags_for(result):
+    return train_flags(result.findings.config, [result])
 
 
 def clean(count=8, **options):
@@ -199,9 +203,9 @@ def test_a_dead_camera_is_dropped_and_not_every_episode(picture):
     episodes = clean(4, cameras=(TOP, WRIST))
     for each in episodes:
         each[WRIST][:] = each[WRIST][0] if picture is None else picture
-    assert review(episodes).flags() == [f"""--dataset.drop_features='["{WRIST}"]'"""]
+    assert flags_for(review(episodes)) == [f"""--dataset.drop_features='["{WRIST}"]'"""]
     alone = review([{key: value for key, value in each.items() if key != TOP} for each in episodes])
-    assert len(alone.flaws) == 4 and alone.flags() == []
+    assert len(alone.flaws) == 4 and flags_for(alone) == []
 
 
 def test_the_printed_flags_train_around_the_flaws_in_lossy_video(tmp_path, monkeypatch):
@@ -229,6 +233,18 @@ def test_the_printed_flags_train_around_the_flaws_in_lossy_video(tmp_path, monke
     assert len(open_dataset(config).samples(Windows({ACTION: None}))) == kept - 21 - 15
 
 
+def test_the_flags_for_several_datasets_are_one_list_of_sources(tmp_path):
+    first, second = clean(3), clean(3)
+    second[1] = waiting(second[1], before=20)
+    sources = [
+        MixedSourceConfig(root=str(write_dataset(tmp_path / name, episodes, fps=FPS)), weight=2)
+        for name, episodes in (("it's $(first)", [*first, first[0]]), ("second", second))
+    ]
+    (flag,) = check_dataset(DatasetConfig(sources=sources), quality=True).train_flags
+    sources[0].exclude_episodes, sources[1].trim_idle = [3], True
+    assert parse_train(["--policy.type=act", *shlex.split(flag)]).dataset.sources == sources
+
+
 ROWS = st.integers(1, 40).flatmap(
     lambda frames: arrays(np.float32, (frames, 12), elements=st.sampled_from([0, 1, -3, 2.0**-100, 2.0**100]))
 )
@@ -243,4 +259,4 @@ def test_any_rows_give_flaws_inside_their_episodes_and_leave_something_to_train_
     assert all(0 <= flaw.first < flaw.end <= len(tables[flaw.episode]) for flaw in own)
     assert len({flaw.episode for flaw in own if flaw.remedy == "exclude"}) < len(tables)
     json.dumps([result.described(flaw) for flaw in result.flaws], allow_nan=False)
-    render([result], [], result.flags())
+    render([result], [], flags_for(result))

@@ -21,7 +21,7 @@ from paceline.data.lerobot.source import Source, check_limits, open_source
 from paceline.data.lerobot.table import Table, load_table
 from paceline.data.prefetch import on_all_cores
 from paceline.data.quality.cameras import Footage, watch
-from paceline.data.quality.review import Film, Review
+from paceline.data.quality.review import Film, Review, train_flags
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.robot import Robot
@@ -40,6 +40,8 @@ class Report:
     exclude_flags: list[str] = field(default_factory=list)
     """For each dataset with faulty episodes, the flag that leaves them all out."""
     reviews: list[Review] = field(default_factory=list)
+    train_flags: list[str] = field(default_factory=list)
+    """Those that act on the reviews."""
     roots: list[Path] = field(default_factory=list)
 
     def as_json(self) -> dict[str, Any]:
@@ -50,7 +52,7 @@ class Report:
             "findings": self.findings,
             "exclude_flags": self.exclude_flags,
             "advice": [review.described(flaw) for review in self.reviews for flaw in review.flaws],
-            "train_flags": [flag for review in self.reviews for flag in review.flags()],
+            "train_flags": self.train_flags,
         }
 
     def add(self, findings: Findings) -> None:
@@ -91,6 +93,7 @@ def check_dataset(
                 findings.fault("unreadable", str(error), "")
         report.add(findings)
 
+    report.train_flags = train_flags(config, report.reviews)
     if len(sources) == len(config.each_source()):
         together = Findings(config)
         for check in (

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.config.dataset import DatasetConfig, MixedSourceConfig
 from paceline.data.findings import Findings
 from paceline.data.quality import peers
 from paceline.data.quality.cameras import Footage, camera_flaws
@@ -95,8 +96,8 @@ class Review:
             "remedy": flaw.remedy,
         }
 
-    def flags(self) -> list[str]:
-        """Each takes the place of the same flag in the command, and so includes what that said."""
+    def settings(self) -> dict[str, Any]:
+        """The fields of the dataset's config that act on its flaws and faults. Each includes what it held before."""
         findings, config, flaws = self.findings, self.findings.config, self.flaws
         excluded = {flaw.episode for flaw in flaws if flaw.remedy == "exclude" and flaw.episode is not None}
         remedies = defaultdict(list)
@@ -104,18 +105,17 @@ class Review:
             if flaw.episode not in excluded:
                 remedies[flaw.remedy].append(flaw)
         excluded |= {episode for fault in findings.faults for episode in fault.episodes}
-        flags = [findings.exclude_flag(excluded)] if excluded else []
-        if cameras := sorted({flaw.camera for flaw in flaws if flaw.remedy == "drop_camera" and flaw.camera}):
-            flags.append(findings.drop_flag(*cameras))
+        settings: dict[str, Any] = {}
+        if excluded:
+            settings["exclude_episodes"] = sorted({*excluded, *(config.exclude_episodes or ())})
         if remedies["trim"]:
-            flags.append(findings.flag("trim_idle", True))
+            settings["trim_idle"] = True
         if lowered := sorted({flaw.episode or 0 for flaw in remedies["lower_weight"]}):
-            weights = dict.fromkeys(lowered, OUTLIER_WEIGHT) | config.episode_weights
-            flags.append(findings.flag("episode_weights", weights))
+            settings["episode_weights"] = dict.fromkeys(lowered, OUTLIER_WEIGHT) | config.episode_weights
         if skipped := {(flaw.episode, flaw.first, flaw.end, 0) for flaw in remedies["skip_frames"]}:
             given = config.frame_weights if isinstance(config.frame_weights, list) else []
-            flags.append(findings.flag("frame_weights", sorted({*skipped, *map(tuple, given)})))
-        return flags
+            settings["frame_weights"] = sorted({*skipped, *map(tuple, given)})
+        return settings
 
     def _affordable(self, flaws: list[Flaw], n_episodes: int) -> list[Flaw]:
         """A remedy mustn't cost most of the data: a dead camera goes instead, and other such flaws are only told."""
@@ -141,3 +141,21 @@ class Review:
             (each[one.index].glimpses, each[other.index].glimpses) for each in self.film.footage.values()
         )
         return all(np.abs(first.astype(int) - second).max() <= _COMPRESSION_NOISE for first, second in looks)
+
+
+def train_flags(config: DatasetConfig, reviews: Sequence[Review]) -> list[str]:
+    """Ready to paste. Each takes the place of the same flag in the command that was checked."""
+    whole, settings = Findings(config), {id(each.findings.config): each.settings() for each in reviews}
+    flags = [whole.flag(name, value) for name, value in settings.pop(id(config), {}).items()]
+    if any(settings.values()):
+        defaults = vars(MixedSourceConfig())
+        sources = [
+            {name: value for name, value in vars(each).items() if value != defaults[name]}
+            | settings.get(id(each), {})
+            for each in config.sources
+        ]
+        flags.append(whole.flag("sources", sources))
+    dead = {
+        flaw.camera for each in reviews for flaw in each.flaws if flaw.remedy == "drop_camera" and flaw.camera
+    }
+    return [*flags, whole.drop_flag(*sorted(dead))] if dead else flags
