@@ -13,7 +13,7 @@ COMMANDS = {
     "tune": "Find the fastest way to run a training here. Takes train's flags.",
     "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
     "record": "Record a simulator's scripted expert as a dataset.",
-    "check": "Read a whole dataset and report each fault.",
+    "check": "Find a dataset's faults and its bad demonstrations.",
     "cache": "List or clear what Paceline keeps on disk between runs.",
     "report": "Compare runs on one HTML page.",
     "serve": "Answer robots with a policy, in openpi's or LeRobot's protocol.",
