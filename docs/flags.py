@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from paceline.cli.help import GROUPS, Flag, command_flags, flags_of, group_of
+from paceline.cli.record import RecordConfig
 from paceline.compat.settings.flags import ALIASES, NO_EFFECT, UNSUPPORTED
 from paceline.config.fields.schema import settings
 from paceline.config.registry import POLICY_TYPES, config_class
@@ -37,6 +38,9 @@ def reference() -> str:
         "## paceline eval",
         "It takes the `--policy.*`, `--env.*` and `--eval.*` flags above, and these.",
         _flags(flag for flag in command_flags("eval") if flag not in shared),
+        "## paceline record",
+        "It takes the `--env.*` flags above, and these.",
+        _flags(flag for flag in flags_of(settings(RecordConfig)) if not flag.name.startswith("env.")),
         "## paceline slurm",
         "It takes the flags of `paceline train`, and these.",
         _flags(flags_of(settings(SlurmConfig, "slurm."))),

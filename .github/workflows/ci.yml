@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         # test-hosts and test-slurm need root, so they are left to .ci/run.
-        target: [lint, test, test-oracle, test-slow, test-kills, test-install]
+        target: [lint, test, test-oracle, test-libero, test-slow, test-kills, test-install]
     env:
       PYTHON: python3.11
       KILLS: 10

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from paceline.config.dataset import DatasetConfig as DatasetConfig
     from paceline.config.evaluation import EnvConfig as EnvConfig
     from paceline.config.evaluation import EvalRunConfig as EvalRunConfig
+    from paceline.config.evaluation import HeldOutConfig as HeldOutConfig
     from paceline.config.finetune import PeftConfig as PeftConfig
     from paceline.config.optimizer import OptimizerConfig as OptimizerConfig
     from paceline.config.optimizer import SchedulerConfig as SchedulerConfig
@@ -58,6 +59,7 @@ _HOMES = {
     "EnvConfig": "config.evaluation",
     "EpisodeStart": "envs.interface",
     "EvalRunConfig": "config.evaluation",
+    "HeldOutConfig": "config.evaluation",
     "Feature": "features",
     "FeatureType": "features",
     "LossTerm": "policies.interface",

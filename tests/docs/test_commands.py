@@ -42,7 +42,9 @@ def shrinking(words):
     text = " ".join(words)
     rollouts = ["--eval.n_episodes=2", "--eval.n_videos=0", "--env.episode_length=3"]
     if "eval" in words:
-        return rollouts
+        return [] if "--dataset." in text else rollouts
+    if "record" in words:
+        return ["--dataset.num_episodes=1", "--num_workers=1"]
     if "tune" in words:
         return [
             *shrinking([word.replace("tune", "train") for word in words]),

@@ -24,6 +24,7 @@ EARLIER_RUNS = {
     "outputs/act": "--dataset.root=my_dataset --policy.type=act",
     "outputs/diffusion": "--dataset.root=my_dataset --policy.type=diffusion",
     "outputs/pusht": "--dataset.repo_id=lerobot/pusht --policy.type=diffusion --env.type=pusht",
+    "outputs/pusht_act": "--dataset.repo_id=lerobot/pusht --policy.type=act",
 }
 
 

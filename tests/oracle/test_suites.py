@@ -87,6 +87,8 @@ def test_the_same_actions_give_the_same_trajectory_after_any_other_episode(name,
         ours.step(ours.expert_action())
     ours.reset(EpisodeStart(1003))
     raw, _ = theirs.reset(seed=1003)
+    for drawn in ("site_xpos", "geom_xpos"):
+        np.testing.assert_array_equal(getattr(ours.env.data, drawn), getattr(theirs._env.data, drawn))
     for _ in range(150):
         np.testing.assert_array_equal(ours.observe([ENV_STATE])[ENV_STATE][:39], np.float32(raw))
         raw, reward, ended, _, info = theirs.step(action := ours.expert_action())

@@ -11,7 +11,7 @@ from paceline.launch.processes import errors_as_exits
 COMMANDS = {
     "train": "Train a policy, on one process or many. Takes lerobot-train's flags.",
     "tune": "Find the fastest way to run a training here. Takes train's flags.",
-    "eval": "Score a policy in a simulator. Takes lerobot-eval's flags.",
+    "eval": "Score or compare policies. Takes lerobot-eval's flags.",
     "record": "Record a simulator's scripted expert as a dataset.",
     "check": "Find a dataset's faults and its bad demonstrations.",
     "cache": "List or clear what Paceline keeps on disk between runs.",

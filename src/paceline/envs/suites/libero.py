@@ -12,7 +12,7 @@ from paceline.envs.gym_packages import offered
 from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.opengl import select_egl_device
 from paceline.envs.suites import libero_files as files
-from paceline.envs.suites.selection import chosen_ids, listed
+from paceline.envs.suites.common import chosen_ids, listed
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE, Feature, FeatureType, Observation
 

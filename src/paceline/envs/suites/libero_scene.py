@@ -1,7 +1,6 @@
 """One of LIBERO's scenes, built once. It plays as a new one would, bit for bit, with less work."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ from libero.libero.envs.env_wrapper import ControlEnv
 from robosuite.utils.errors import RandomizationError
 from robosuite.utils.observables import Observable, sensor
 from robosuite.utils.transform_utils import quat2axisangle
+
+from paceline.envs.suites.common import seeded_globally
 
 _IDLE, _SETTLING_STEPS = (0, 0, 0, 0, 0, 0, -1), 10
 _PROPRIOCEPTION = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
@@ -24,7 +25,7 @@ class Scene:
         self, problem: Path, cameras: Sequence[str], size: tuple[int, int], fps: int, *, single_pass: bool
     ) -> None:
         """`single_pass` needs a MuJoCo whose mj_forward changes nothing when it is repeated."""
-        with _seeded(0):
+        with seeded_globally(0):
             self._outer = ControlEnv(
                 str(problem),
                 use_camera_obs=False,
@@ -51,7 +52,7 @@ class Scene:
         for name in ("forward", "step"):
             vars(sim).pop(name, None)
         env.object_property_initializers = self._samplers * _BUILDS
-        with _seeded(seed):
+        with seeded_globally(seed):
             while not self._place():
                 env.object_property_initializers += self._samplers
         if state is not None:
@@ -150,14 +151,3 @@ class _Cameras:
         self._context = mujoco.MjrContext(self._model, mujoco.mjtFontScale.mjFONTSCALE_150)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         self._opengl = opengl
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """LIBERO draws from NumPy's global generator."""
-    before = np.random.get_state()
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(before)

@@ -13,8 +13,8 @@ from paceline.config.evaluation import EnvConfig
 from paceline.envs.gym_packages import offered
 from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.opengl import mend_viewer, select_egl_device
+from paceline.envs.suites.common import chosen_ids, listed, options, seeded_globally
 from paceline.envs.suites.metaworld_tasks import BY_DIFFICULTY, INSTRUCTIONS
-from paceline.envs.suites.selection import chosen_ids, listed, options
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
@@ -26,6 +26,7 @@ _OBS_TYPES = {
     "pixels_task": (IMAGE, STATE, ENV_STATE),
 }
 _STEPS, _SIZE, _RAW = 500, 480, 39
+_LEROBOTS_SEED = 42
 # Over all fifty, so that a policy can be scored on any part of the tasks that it learnt.
 _ONE_HOT = sorted(INSTRUCTIONS)
 _JOINTS = {
@@ -73,6 +74,10 @@ class MetaWorld(Simulator):
         if (name := self.spec.tasks[start.task].name) != self._name:
             self.close()
             self.env, self._name = self._make(name), name
+        # The first picture's markers depend on the episode before, so that is always the same one.
+        self.env._freeze_rand_vec, self.env._last_rand_vec = True, self._first_goal
+        self.env.reset()
+        self.env._freeze_rand_vec = False
         self.env.seed(start.seed)  # its reset ignores a seed
         self._raw, _ = self.env.reset()
         self._frame = None
@@ -107,10 +112,13 @@ class MetaWorld(Simulator):
     def _make(self, name: str) -> Any:
         height, width = self._size
         env = self._classes[name](render_mode="rgb_array", camera_name="corner2", height=height, width=width)
-        # What a task of metaworld.MT1 would set, which takes a second to draw fifty goals that nobody uses.
+        # What a task of metaworld.MT1 would set, which takes a second to draw fifty goals, of which one is used.
         env._set_task_called, env._partially_observable = True, False
         del env.sawyer_observation_space
-        env._freeze_rand_vec, env.seeded_rand_vec = False, True
+        env._freeze_rand_vec = False
+        with seeded_globally(_LEROBOTS_SEED):
+            env.reset()
+        self._first_goal, env.seeded_rand_vec = env._last_rand_vec, True
         env.max_path_length = sys.maxsize  # the player ends the episode
         env.model.camera("corner2").pos = [0.75, 0.075, 0.7]  # where the public datasets have it
         if self._fast_render:

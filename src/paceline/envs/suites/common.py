@@ -1,7 +1,10 @@
-"""The flags that every suite reads alike."""
+"""What the suites have in common."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from paceline.config.evaluation import EnvConfig
 from paceline.errors import UserError
@@ -33,3 +36,14 @@ def options(config: EnvConfig, **defaults: Any) -> dict[str, Any]:
         if not isinstance(value, kind := type(defaults[name])):
             raise UserError(f"{name} in --env.kwargs is {value!r}. Give a {kind.__name__}.")
     return defaults | config.kwargs
+
+
+@contextlib.contextmanager
+def seeded_globally(seed: int) -> Iterator[None]:
+    """For a simulator that draws from NumPy's global generator, which is then put back."""
+    before = np.random.get_state()
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(before)
