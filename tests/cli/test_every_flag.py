@@ -146,6 +146,7 @@ def lab(tmp_path_factory):
             write_checkpoints(lab)
         hub.publish("me/data", root / "vectors", repo_type="dataset", revisions=("long",))
         hub.publish("me/data", root / "short", repo_type="dataset", revisions=("main", "v3.0"))
+        hub.publish("me/cameras", root / "cameras", repo_type="dataset")
         hub.publish("me/resnet", root / "resnet")
         hub.publish("me/act", root / "player/checkpoints/last/pretrained_model")
         yield lab

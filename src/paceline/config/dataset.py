@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paceline.config.fields.properties import Needs, flag, needs_on, needs_other, needs_type
+from paceline.config.fields.properties import flag, needs_on, needs_other, needs_type
 from paceline.config.fields.section import Section, at_least
 from paceline.errors import UserError
 
@@ -11,7 +11,6 @@ REPO_ID = r"(\w[\w.-]*/)?\w[\w.-]*"
 _STRETCHES = "Give [[episode, first frame, frame after the last, weight], …], with weights of 0 or more."
 _RABC = needs_type("sample_weighting.type", "rabc")
 _STREAMS = needs_on("dataset.streaming")
-_CACHE = Needs("dataset.cache_gb", "Raise --dataset.cache_gb", refuse="never")
 
 
 @dataclass
@@ -133,10 +132,10 @@ class DatasetConfig(SourceConfig, prefix="dataset."):
     image_transforms: ImageTransformsConfig = flag(
         ImageTransformsConfig, needs_on("dataset.image_transforms.enable")
     )
-    cache_dir: str | None = flag(None, _CACHE, may_change=True, lerobot_can_omit=True)
-    """Where decoded frames are kept; by default $XDG_CACHE_HOME/paceline/frames."""
+    cache_dir: str | None = flag(None, may_change=True, lerobot_can_omit=True)
+    """Where decoded frames and a stream's files are kept; by default under $XDG_CACHE_HOME/paceline."""
     cache_gb: float = flag(50.0, min=0, may_change=True, lerobot_can_omit=True)
-    """The most that cache_dir may hold. Frames that don't fit are decoded when needed; 0 caches none."""
+    """The most that frames may take in cache_dir. Those that don't fit are decoded when needed; 0 caches none."""
     streaming: bool = False
     """Download the cameras' files during training, and delete them again, to train on more than the disk holds."""
     streaming_byte_budget_gb: float = flag(8.0, _STREAMS, min=1e-9, may_change=True, lerobot_can_omit=True)

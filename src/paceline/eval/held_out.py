@@ -135,6 +135,11 @@ def _dataset_config(asked: HeldOutConfig, folder: Path) -> DatasetConfig:
         return DatasetConfig(**given)
     file = next((folder / name for name in (OUR_NAME, LEROBOT_NAME) if (folder / name).is_file()), None)
     saved = (read_json(file).get("dataset") if file else None) or {}
+    if saved.get("streaming") and saved.get("root") is None and "episodes" not in given:
+        raise UserError(
+            "The checkpoint's data was streamed, and scoring it would download all of it. Name the held-out "
+            "episodes with --dataset.episodes, other data with --dataset.root, or a simulator with --env.type."
+        )
     names = [*_LOCATION, *_READING, *(() if given.keys() & {*_SELECTION} else _SELECTION)]
     data = decode(
         DatasetConfig, {name: saved[name] for name in names if saved.get(name) is not None} | given, "dataset"

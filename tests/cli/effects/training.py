@@ -244,6 +244,7 @@ def cached(run):
 
 AUGMENTED = f"{ACT_CAMERAS} --dataset.image_transforms.enable=true"
 FROM_HUB = f"{ACT} --dataset.root=null --dataset.repo_id=me/data"
+CAMERAS_FROM_HUB = f"{ACT_CAMERAS} --dataset.root=null --dataset.repo_id=me/cameras"
 STATE_IN = shape("encoder_robot_state_input_proj.weight")
 JOINED = f"--dataset.concat_features='{{{ENV_STATE}: [{ENV_STATE}, {STATE}]}}'"
 DATA = [
@@ -273,6 +274,12 @@ DATA = [
         ("--sample_weighting.extra_params='{fallback_weight: 0}'", loss),
     ),
     *table(FROM_HUB, ("--dataset.revision=long", *frames(36))),
+    *table(CAMERAS_FROM_HUB, ("--dataset.streaming=true", said("streamed through"), True)),
+    *table(
+        f"{CAMERAS_FROM_HUB} --dataset.streaming=true",
+        ("--dataset.streaming_episode_pool_size=1", loss),
+        ("--dataset.streaming_byte_budget_gb=1e-6", code, 2),
+    ),
     *table(
         ACT_CAMERAS,
         ("--dataset.image_size=[24,24]", loss),

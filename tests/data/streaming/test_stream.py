@@ -56,7 +56,7 @@ def error_of(cache, budget=ENOUGH, **flags):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("layout", ["uneven", "v2", "images"])
+@pytest.mark.parametrize("layout", [pytest.param("uneven", marks=pytest.mark.slow), "v2", "images"])
 def test_ten_times_the_budget_from_an_unreliable_hub(hub, large, cache, layout):
     root = large(layout)
     hub.publish("me/large", root, repo_type="dataset")

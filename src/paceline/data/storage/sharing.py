@@ -4,6 +4,7 @@ Its arrays lie in a file that exists only in memory and has no name, so no kill 
 """
 
 import contextlib
+import ctypes
 import io
 import logging
 import mmap
@@ -105,12 +106,15 @@ def _write(file: io.BufferedWriter, outline: bytes, buffers: list[pickle.PickleB
     pickle.dump((outline, spans), file)
     file.write(end.to_bytes(8))
     file.flush()
+    with contextlib.suppress(AttributeError):  # glibc would keep the memory of the many small ones
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _map(address: str) -> memoryview | None:
     try:
         with Path(address).open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE  # so that no batch meets a page fault
+            return memoryview(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ))
     except OSError as error:
         log.warning(
             "This rank keeps its own copy of the rows, since it can't open %s (%s).", address, error.strerror

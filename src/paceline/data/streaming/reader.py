@@ -1,5 +1,6 @@
 """One rank's way through the stream: windows are downloaded in order, ahead of need, and let go once read."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,7 +10,10 @@ from paceline.data.streaming.order import WindowSampler
 from paceline.data.streaming.remote import Cancelled
 from paceline.data.streaming.shards import Shards
 
+log = logging.getLogger(__name__)
+
 _MOST_WINDOWS = 64
+_WORTH_A_NOTICE_BYTES = 100e6
 
 
 class Reader:
@@ -81,6 +85,8 @@ class Reader:
         self._check_open()
         shards = self.order.shards_of(window)
         names = self._shards.files_of(shards)
+        if window == self._windows[0] and (size := self._store.cost(names)) > _WORTH_A_NOTICE_BYTES:
+            log.info("The first step waits for a window of %.1f GB.", size / 1e9)
         with ExitStack() as held:
             pin = until(lambda: self._store.pin_window(window, names, self._limit), self._check_open)
             held.enter_context(pin)

@@ -103,10 +103,12 @@ def look_up(repo_id: str, revision: str | None, timeout_s: float) -> Repo:
     from huggingface_hub.hf_api import RepoFile
 
     check_name(repo_id)
-    retries = _Retries(repo_id, INFO, timeout_s, threading.Event(), revision)
+    # A machine without a network shouldn't take ten minutes to say so.
+    retries = _Retries(repo_id, INFO, min(timeout_s, _FIRST_CONTACT_S), threading.Event(), revision)
     while True:
         try:
             name, commit = find_commit(repo_id, revision)
+            retries.timeout_s = timeout_s
             tree = HfApi().list_repo_tree(repo_id, recursive=True, revision=commit, repo_type="dataset")
             files = {
                 each.path: RemoteFile(each.size, each.blob_id, each.lfs.sha256 if each.lfs else None)
@@ -116,8 +118,8 @@ def look_up(repo_id: str, revision: str | None, timeout_s: float) -> Repo:
             }
             break
         except Exception as error:
-            # A machine without a network shouldn't take ten minutes to say so.
-            retries.timeout_s = timeout_s if _status(error) else min(timeout_s, _FIRST_CONTACT_S)
+            if _status(error):
+                retries.timeout_s = timeout_s
             retries.pause_after(error)
     require_info(repo_id, name, files)
     return Repo(repo_id, commit, files, timeout_s)
