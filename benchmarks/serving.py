@@ -2,9 +2,9 @@
 
     python -m benchmarks.serving [--rounds=5] [--requests=200]
 
-The server and the client are two processes. The figure is a round trip, less the time inside the predictor: packing,
-both transfers, unpacking, checks and the hand-over between threads. The policy is a mean of a few pixels, since
-its own time is taken off anyway.
+Each side is timed from observation to action, less the time inside the predictor, in a process of its own. What
+serving adds is a client's time less the local agent's: packing, both transfers, unpacking and the hand-over between
+threads. The policy is a mean of a few pixels, since its own time is taken off anyway.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 
@@ -20,15 +21,17 @@ from benchmarks import harness
 
 CAMERAS = ("observation.images.top", "observation.images.wrist")
 JOINTS, CHUNK = 14, 50
+SIDES = ("local", "AsyncAgent", "openpi-client")
 TARGET_MS = 3.0
 
 
-def run_server() -> None:
+def make_agent():
     from dataclasses import dataclass
 
     import torch
 
     import paceline
+    from paceline.device.selection import take_device
     from paceline.inference.predictor import PolicyPredictor
 
     class Glance(paceline.Policy):
@@ -58,12 +61,31 @@ def run_server() -> None:
         normalization_mapping=dict.fromkeys(["VISUAL", "STATE", "ACTION"], "IDENTITY"),
     )
     torch.set_num_threads(1)
-    predictor = Timed(policy, policy.config.build_processor({}), torch.device("cpu"))
-    paceline.serve(paceline.Agent(predictor), paceline.ServeConfig(port=0))
+    predictor = Timed(policy, policy.config.build_processor({}), take_device("cpu"))
+    return paceline.Agent(predictor)
 
 
-def added(ask, requests: int) -> harness.Figures:
-    rng = np.random.default_rng(0)
+def run_server() -> None:
+    import paceline
+
+    paceline.serve(make_agent(), paceline.ServeConfig(port=0))
+
+
+def asker(side: str, url: str):
+    """The function from an observation to the first number of its action."""
+    if side == "openpi-client":
+        from openpi_client.websocket_client_policy import WebsocketClientPolicy
+
+        policy = WebsocketClientPolicy(url)
+        return lambda frame: policy.infer(frame)["actions"][0, 0]
+    import paceline
+
+    agent = make_agent() if side == "local" else paceline.AsyncAgent(url, join="wait")
+    return lambda frame: agent.reset() or agent.act(frame)[0]
+
+
+def run_client(side: str, url: str, requests: int) -> None:
+    ask, rng = asker(side, url), np.random.default_rng(0)
     frame = {name: rng.integers(256, size=(480, 640, 3), dtype=np.uint8) for name in CAMERAS}
     frame["observation.state"] = rng.normal(size=JOINTS).astype(np.float32)
     times = []
@@ -71,23 +93,19 @@ def added(ask, requests: int) -> harness.Figures:
         started = time.perf_counter()
         inside = ask(frame)
         times.append(1000 * (time.perf_counter() - started - float(inside)))
-    return {"median_ms": statistics.median(times[10:]), "p99_ms": float(np.percentile(times[10:], 99))}
+    harness.report(median_ms=statistics.median(times[10:]), p99_ms=float(np.percentile(times[10:], 99)))
 
 
 def measure(url: str, rounds: int, requests: int) -> None:
-    from openpi_client.websocket_client_policy import WebsocketClientPolicy
+    def side(name: str) -> harness.Figures:
+        program = f"from benchmarks.serving import run_client; run_client({name!r}, {url!r}, {requests})"
+        return harness.run("paceline", "-c", program, env={"no_proxy": "*"}).figures
 
-    import paceline
-
-    theirs = WebsocketClientPolicy(url)
-    with paceline.AsyncAgent(url, join="wait") as ours:
-        sides = {
-            "openpi-client": lambda: added(lambda frame: theirs.infer(frame)["actions"][0, 0], requests),
-            "AsyncAgent": lambda: added(lambda frame: ours.reset() or ours.act(frame)[0], requests),
-        }
-        results = harness.alternate(sides, rounds)
+    results = harness.alternate({name: partial(side, name) for name in SIDES}, rounds)
+    local = harness.median(results.pop("local"), "median_ms")
+    print(f"The local agent spends {local:.2f} ms outside the predictor")
     for name, figures in results.items():
-        median, worst = harness.median(figures, "median_ms"), harness.median(figures, "p99_ms")
+        median, worst = (harness.median(figures, key) - local for key in ("median_ms", "p99_ms"))
         print(f"{name}: serving adds {median:.2f} ms (target {TARGET_MS:g}); 99th percentile {worst:.2f} ms")
 
 

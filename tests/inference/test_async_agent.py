@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import paceline
 from paceline.errors import PacelineError, UserError
 from paceline.features import ACTION, STATE
-from paceline.inference.chunks import LeftOver, Request
+from paceline.inference.chunks import LeftOver, Pending, Request
 from paceline.inference.host import Host
 from paceline.inference.plan import Plan
 from paceline.robot import Origin, Robot
@@ -129,6 +129,18 @@ def test_a_reset_forgets_the_chunk_that_is_on_its_way():
     ahead.act(frames[8])
     gate.set()
     np.testing.assert_array_equal(played(ahead, frames[4:]), expected)
+
+
+def test_a_chunk_that_is_too_late_is_waited_for_and_nothing_is_repeated(caplog, monkeypatch):
+    agent, gate = make_agent(**LONG), threading.Event()
+    frames, policy, ahead = observations(agent, 17), agent.parts[0].policy, paceline.AsyncAgent(agent)
+    first, second = played(agent, frames[:16]), played(agent, frames[8:])
+    actions, predict, result = [ahead.act(frames[0])], policy.predict, Pending.result
+    policy.predict = lambda *given: gate.wait() and predict(*given)
+    monkeypatch.setattr(Pending, "result", lambda pending: gate.set() or result(pending))
+    actions += [ahead.act(frame) for frame in frames[1:]]
+    np.testing.assert_array_equal(actions, [*first, second[8]])
+    assert ahead.stalls == 1 and "has had to wait" in caplog.text
 
 
 def test_it_copies_a_frame_before_the_camera_reuses_it():

@@ -69,6 +69,7 @@ class AsyncAgent:
             self._source.close()
             raise
         self._delays: deque[int] = deque(maxlen=_REMEMBERED_DELAYS)
+        self._first_delay = 0
         self.reset()
 
     def reset(self, seed: int = 0) -> None:
@@ -108,7 +109,7 @@ class AsyncAgent:
         if asks or about.history > 1:
             self._history.extend([self._frame(observation)] * (1 if self._history else about.history))
         if asks:
-            left_over = self._plan.left_over(max(self._delays, default=0))
+            left_over = self._plan.left_over(max(self._delays, default=self._first_delay))
             request = Request(list(self._history), observation.get(TASK), self._seed, self._step, left_over)
             self._pending = Pending(self._source, request, self._timeout_s)
             if not self._plan:
@@ -127,8 +128,12 @@ class AsyncAgent:
         self._plan.add(pending.result(), late)
         self._pending = None
         # Steps stand still while the agent waits, so then only the clock can tell the delay.
-        self._delays.append(max(late, math.ceil(pending.seconds * self.fps)) if waits and self.fps else late)
-        if waits and self._step and self.join != "wait":
+        delay = max(late, math.ceil(pending.seconds * self.fps)) if waits and self.fps else late
+        if not self._step:
+            self._first_delay = delay  # only a guess, since it may include a warm-up
+            return
+        self._delays.append(delay)
+        if waits and self.join != "wait":
             self.stalls += 1
             if self.stalls == 1:
                 logger.warning(

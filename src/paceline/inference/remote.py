@@ -5,7 +5,9 @@ import socket
 import ssl
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -35,7 +37,7 @@ class RemoteSession:
     ) -> None:
         check_url(url)
         self._url, self._stack, self._is_closed = url, contextlib.ExitStack(), False
-        self._turn = threading.Lock()
+        self._requests: SimpleQueue[tuple[Request, Future[np.ndarray]] | None] = SimpleQueue()
         token, tls = find_token(token), _tls(url, ca_file, cert_file, key_file)
         try:
             opened = connect(
@@ -56,29 +58,30 @@ class RemoteSession:
             if isinstance(error, OSError | WebSocketException):
                 raise UserError(f"Can't connect to {url}: {_cause(error)}") from None
             raise
+        # An executor's thread would keep the program from ending while a server hangs.
+        threading.Thread(target=self._work, name="remote-policy", daemon=True).start()
 
     def submit(self, request: Request) -> "Future[np.ndarray]":
         if self._is_closed:
             raise PacelineError(f"The connection to {self._url} has ended. Make a new agent.")
         future: Future[np.ndarray] = Future()
-
-        def exchange() -> None:
-            try:
-                with self._turn:
-                    future.set_result(self._exchange(request))
-            except Exception as error:
-                future.set_exception(error)
-
-        # An executor's thread would keep the program from ending while a server hangs.
-        threading.Thread(target=exchange, name="remote-policy", daemon=True).start()
+        self._requests.put((request, future))
         return future
 
     def close(self) -> None:
         self._is_closed = True
+        self._requests.put(None)
         # A server that hangs answers no farewell, and leaves a thread stuck in a send or a receive.
         with contextlib.suppress(OSError):
             socket.socket.shutdown(self._connection.socket, socket.SHUT_RDWR)
         self._stack.close()
+
+    def _work(self) -> None:
+        for request, future in iter(self._requests.get, None):
+            try:
+                future.set_result(self._exchange(request))
+            except Exception as error:
+                future.set_exception(error)
 
     def _exchange(self, request: Request) -> np.ndarray:
         *earlier, present = request.frames
@@ -99,10 +102,10 @@ class RemoteSession:
                 f"The server at {self._url} has gone{cause}. Stop the robot, and make a new agent once it is back."
             ) from None
         about = self.description
-        fits = isinstance(actions, np.ndarray) and actions.shape[1:] == (about.action_dim,)
-        if not fits or len(actions := np.array(actions, np.float32)) < about.n_action_steps:
+        shape = actions.shape if isinstance(actions, np.ndarray) else ()
+        if shape[1:] != (about.action_dim,) or shape[0] < about.n_action_steps:
             raise PacelineError(f"The server at {self._url} has answered with no chunk of actions.")
-        return actions
+        return np.array(actions, np.float32)
 
 
 def _reply(data: str | bytes) -> dict[str, Any]:
@@ -118,9 +121,8 @@ def _description(metadata: dict[str, Any], url: str) -> Description:
         name: Feature(FeatureType(each["type"]), tuple(each["shape"]))
         for name, each in metadata["features"].items()
     }
-    return Description(
-        **{name: metadata[name] for name in Description.__annotations__} | {"features": features}
-    )
+    about = Description(**{name: metadata[name] for name in Description.__annotations__})
+    return replace(about, features=features)
 
 
 def _tls(url: str, ca_file: File, cert_file: File, key_file: File) -> ssl.SSLContext | None:

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import threading
-from collections import deque
 from unittest import mock
 
 import numpy as np
@@ -126,8 +125,6 @@ def played_late(agent, frames, latency, join, remote=False):
             actions.append(ahead.act(frame))
             if step == 0:
                 gate.clear()
-                ahead._delays = deque(
-                    [latency], maxlen=1
-                )  # in place of what the clock said of the first chunk
+                ahead._first_delay = latency  # in place of what the clock said of the first chunk
         assert ahead.stalls == 0
     return np.array(actions)

@@ -90,7 +90,7 @@ class LeRobotServer:
             f"{instance}/open": self._open,
             f"{self._sessions}/*/control": self._control,
         }
-        self._declared = [
+        self._declared: list[Any] = [
             *(
                 self._zenoh.declare_queryable(key, partial(self._on_query, each))
                 for key, each in queries.items()
@@ -234,7 +234,7 @@ class LeRobotServer:
             return
         steps = self._contract["prediction_steps" if client.is_guided else "execution_steps"]
         chunk = done.result()[:steps].astype("<f4")
-        actions = {_KIND: "tensor", "dtype": "float32", "endianness": "little"}
+        actions: Message = {_KIND: "tensor", "dtype": "float32", "endianness": "little"}
         actions |= {"shape": chunk.shape, "data": chunk.tobytes()}
         body = {name: request["body"].get(name) for name in _ECHOED}
         body |= {"artifact_identity": self._instance, "canonical_actions": actions, "execution_steps": steps}
