@@ -12,10 +12,10 @@ from paceline.cli import tune
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
 from paceline.training import checkpointer
-from paceline.training.speedups import tuning
-from paceline.training.speedups.installation import check_resume
 from paceline.training.speedups.isolation import Disagreement, Outcome
 from paceline.training.speedups.trial import Result
+from paceline.training.tune import tuning
+from paceline.training.tune.installation import check_resume
 from tests.training.support import ROOT, flags, run
 
 NO_COMPILER = "--accelerator.compile.enable=false"

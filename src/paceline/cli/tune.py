@@ -38,11 +38,11 @@ _SECRET = re.compile(
 
 @dataclass
 class TuneFlags(Section, prefix=""):
-    """Usage: paceline tune [--json] [--minutes=5] [the flags of paceline train]"""
+    """Usage: paceline tune [--json] [--minutes=8] [the flags of paceline train]"""
 
     json: bool = False
     """Print the report as one JSON object, for a script or a bug report."""
-    minutes: float = flag(5.0, min=0.1)
+    minutes: float = flag(8.0, min=0.1)
     """The time for the trials. Variants that it leaves no room for are listed as not tried."""
 
 
@@ -74,7 +74,7 @@ def _tune(config: TrainConfig, minutes: float) -> dict[str, Any] | None:
 
 
 def _tune_rank(*arguments: Any) -> None:
-    from paceline.training.speedups.tuning import tune_rank  # the launcher's process imports no torch
+    from paceline.training.tune.tuning import tune_rank  # the launcher's process imports no torch
 
     tune_rank(*arguments)
 

@@ -116,11 +116,13 @@ def test_the_cache_is_by_gpu_versions_and_shapes(start):
         assert start(results)[1]
 
 
-def test_what_may_pass_is_not_cached(start):
+def test_what_may_pass_is_tried_again(start, cache):
     assert start({"plain": Result("crashed")}) == ("none, since the plain path's own trial failed", ["plain"])
     results = {GRAPHS: Result("out of memory"), COMPILED: Result("crashed")}
     assert start(results)[1] == ["plain", GRAPHS, COMPILED]
     assert start(results)[1] == ["plain", GRAPHS]
+    os.utime(*cache.iterdir(), (0, 0))
+    assert start(results)[1] == ["plain", GRAPHS, COMPILED]
 
 
 @pytest.mark.parametrize(

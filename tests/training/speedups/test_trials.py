@@ -14,6 +14,8 @@ from paceline.launch.supervisor import run_on_ranks
 from paceline.training.speedups import verdicts
 from paceline.training.speedups.variants import VARIANTS
 from tests.api.support import settings
+from tests.data.streaming.support import write_uneven
+from tests.mock_hub import serve_hub
 from tests.training.speedups.support import Faulty, SluggishConfig, Taped, trials_of
 from tests.training.support import FSDP, around_steps, assert_identical, flags, run, series
 
@@ -178,3 +180,24 @@ def test_a_variants_frozen_outputs_never_reach_the_cache(tmp_path):
 
     with trials_of(Taped("graphs")), around_steps(untouched), pytest.raises(KeyboardInterrupt):
         run([*arguments, f"--output_dir={tmp_path / 'run'}"])
+
+
+@pytest.mark.slow
+def test_a_trial_shares_the_runs_stream(tmp_path):
+    with serve_hub(tmp_path / "home") as hub:
+        hub.publish("me/small", write_uneven(tmp_path / "data", 24), repo_type="dataset")
+
+        def streamed(name):
+            arguments = [
+                f"--output_dir={tmp_path / name}",
+                f"--policy.type={SluggishConfig.type}",
+                "--steps=6",
+            ]
+            stream = ["--dataset.repo_id=me/small", "--dataset.streaming=true"]
+            return run([*arguments, *stream, "--log_freq=1", "--policy.device=cpu"])
+
+        plain = streamed("plain")
+        with trials_of(Taped("graphs"), steps_left=10_000):
+            tried = streamed("tried")
+    assert verdict(tried)["variant"] == "graphs"
+    assert_identical(tried, plain)

@@ -1,1 +1,1 @@
-"""Speed-ups that must prove themselves where they run: `auto`, and `paceline tune`."""
+"""Speed-ups that must prove themselves where they run: their trials, and the choice that `auto` makes."""

@@ -370,8 +370,8 @@ class _Rehearsal:
             self._check_predictions()
 
     def _check_predictions(self) -> None:
-        context, world, size = self._context, self._world, self._context.batching.size
-        config = context.config
+        context, world = self._context, self._world
+        config, size = context.config, self._trial.batch_size or context.batching.size
         policy = whole_copy(config.policy, merged(self._step.weights(), config.peft), world)
         plain = make_predictor(policy, self._processor, world.device, context.precision.autocast)
         graphed = plain.with_graphs(True)

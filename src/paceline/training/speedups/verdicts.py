@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import time
 import uuid
 from dataclasses import asdict
 from importlib import metadata
@@ -30,6 +31,8 @@ Results = dict[str, Result]
 """By the variant's name."""
 
 _VERSION = 1  # raise it whenever a trial or a variant changes
+_FAILURES_LAST_S = 7 * 86400
+"""A compiler may have been installed since, or a disk have had a bad day."""
 _SAME_KERNELS = re.compile(
     r"seed$|scheduler\.|finetune\.|dataset\.(?!image_)|optimizer\.(lr|weight_decay)"
     r"|policy\.(optimizer|scheduler|pretrained)_"
@@ -89,6 +92,8 @@ def load(key: str | None) -> Results:
         return {}
     try:
         results = decode(dict[str, Result], load_json(_path(key).read_bytes(), key))
+        if time.time() - _path(key).stat().st_mtime > _FAILURES_LAST_S:
+            results = {name: result for name, result in results.items() if result.status == "ok"}
     except (OSError, UserError, RuntimeError):  # the last if there is no home folder
         return {}
     is_sound = all(result.status != "ok" or result.step_s > 0 for result in results.values())

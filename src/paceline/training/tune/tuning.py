@@ -33,7 +33,7 @@ from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups import verdicts
 from paceline.training.speedups.agreement import Evidence
 from paceline.training.speedups.choice import builds_on_a_failure, fastest
-from paceline.training.speedups.installation import check_collectives, check_resume
+from paceline.training.tune.installation import check_collectives, check_resume
 from paceline.training.speedups.isolation import run_isolated
 from paceline.training.speedups.trial import Result, Trial, limit_for, opened, run_trial, settling_steps
 from paceline.training.speedups.variants import COMPILE, PLAIN, Variant, candidates, open_switches
@@ -180,7 +180,11 @@ class _Tuning:
         ]
         self._report["best"] = (row := self._row(survey, precision, best))["name"]
         self._report["expected_s"] = row["expected_s"]
-        self._changes |= {switch: switch in best.switches for switch in sorted(survey.switches)}
+        # What there was no time to try stays at auto.
+        tried = {
+            switch for each in variants if each.name in self._results[precision] for switch in each.switches
+        }
+        self._changes |= {switch: switch in best.switches for switch in sorted(tried)}
         self._changes |= {PRECISION: precision} if precision != own else {}
         if row["data_wait"] > 0.1:
             self._notes.append(
