@@ -56,10 +56,10 @@ class Rig:
         return self.processor.on_host(self.samples.gather(indices)), draws
 
 
-def _open_unshared(cache: Cache, name: str, size: int, build: object) -> BinaryIO:
+def _open_unshared(cache: Cache, name: str, size: int, build: object = None) -> BinaryIO:
     """An empty entry, without the lock that a shared cache folder needs filelock for."""
     cache.folder.mkdir(exist_ok=True)
-    entry = (cache.folder / name).open("wb")
+    entry = (cache.folder / name).open("w+b")
     entry.truncate(size)
     return entry
 

@@ -58,7 +58,7 @@ JPEG = "--dataset.image_transforms.tfs=" + json.dumps({"blocky": {"type": "JPEGC
     ],
 )
 def test_graphs_are_refused_where_they_cannot_work(two_cameras, tmp_path, extra, contexts, cause):
-    with pytest.raises(UserError, match=f"--accelerator.cuda_graphs {cause}.*Leave it out"):
+    with pytest.raises(UserError, match=f"--accelerator.cuda_graphs {cause}.*cuda_graphs=false"):
         run(flags(two_cameras, tmp_path, GRAPHS, *extra), *contexts)
     assert metrics(tmp_path) == []
 

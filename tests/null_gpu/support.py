@@ -71,7 +71,7 @@ def observe(arguments, *contexts):
 
 
 def faults(seen):
-    """The first step may wait for cuDNN's autotuner. Torch itself waits once before it records a graph."""
+    """The first step may wait for cuDNN's autotuner. To record, torch waits at the start and for its generator."""
     later = enumerate(seen.steps[1:], 2)
-    waiting = [number for number, asked in later if asked["syncs"] > bool(asked["recorded"])]
+    waiting = [number for number, asked in later if asked["syncs"] > 2 * bool(asked["recorded"])]
     return [f"step {number} waits" for number in waiting] + ["an illegal call"] * seen.whole_run["illegal"]

@@ -1,4 +1,4 @@
-"""All of pi0.5 trains on one 48 GB GPU. The mock counts memory as torch's allocator does, without cuDNN's workspaces."""
+"""All of pi0.5 trains on one 48 GB GPU. The mock's memory is torch's own, without cuDNN's workspaces."""
 
 import gc
 import re

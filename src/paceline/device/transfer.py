@@ -1,7 +1,7 @@
 """Copies between host and device. While a GPU computes on one batch, the next arrives on a stream of its own."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import torch
@@ -21,13 +21,13 @@ def moved(batch: T, device: torch.device) -> T:
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(device, widest_float(device) if tensor.dtype == torch.float64 else None)
 
-    return tree_map_only(Tensor, move, batch)
+    return _each_tensor(move, batch)
 
 
 def pinned(batch: T, device: torch.device) -> T:
     # A new thread starts on GPU 0, where pinning would create a context.
     with torch.cuda.device(device):
-        return tree_map_only(Tensor, Tensor.pin_memory, batch)
+        return _each_tensor(Tensor.pin_memory, batch)
 
 
 def pinned_like(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -61,7 +61,7 @@ def on_gpu(batches: Iterator[T], device: torch.device, lead: int) -> Iterator[T]
         if (batch := next(batches, None)) is None:
             return None
         with torch.cuda.stream(copies):
-            return tree_map_only(Tensor, move, batch), copies.record_event()
+            return _each_tensor(move, batch), copies.record_event()
 
     reached: deque[torch.cuda.Event] = deque()
     upcoming = send()
@@ -73,3 +73,11 @@ def on_gpu(batches: Iterator[T], device: torch.device, lead: int) -> Iterator[T]
             reached.popleft().synchronize()
         upcoming = send()
         yield batch
+
+
+def _each_tensor(change: Callable[[Tensor], Tensor], batch: T) -> T:
+    # Visiting each sample's task would take a third of the host's time in a graphed step.
+    def is_texts(node: object) -> bool:
+        return type(node) is list and set(map(type, node)) == {str}
+
+    return tree_map_only(Tensor, change, batch, is_texts)
