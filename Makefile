@@ -59,13 +59,13 @@ test-old-libraries: .venv-oldest/installed
 	$(OLDEST)/python $(PYTEST) $(ARGS)
 
 test-gpu:
-	PYTHONPATH=src $(GPU_PYTHON) -m pytest -q -rs -m gpu tests/gpu $(ARGS)
+	PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON) -m pytest -q -rs -m gpu tests/gpu $(ARGS)
 
 test-null-gpu: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu.null_gpu -m pytest -q -rs -m null_gpu tests/null_gpu $(ARGS)
 
 benchmark-gpu:
-	PYTHONPATH=src $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 # For a borrowed machine with Python 3.12 and no network.
 gpu-wheels: | $(BIN)/python
