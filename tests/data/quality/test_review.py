@@ -97,6 +97,15 @@ def test_idle_starts_and_ends(deltas):
     ]
 
 
+def test_the_ticks_of_a_coarse_sensor_do_not_hide_a_wait():
+    episodes = clean(deltas=True)
+    episodes[1] = waiting(episodes[1], before=40)
+    episodes[1][ACTION][:40, :5] = 0
+    for episode in episodes:
+        episode[ACTION][:, 3] = 0.01 * (np.arange(length(episode)) // 6 % 2)
+    assert found(episodes) == [(1, "idle_start", 0, 40)]
+
+
 def test_jumps():
     episodes = clean()
     episodes[1][STATE][20, 0] += 120

@@ -91,8 +91,9 @@ class Motion:
         self.scale: np.ndarray = np.maximum(np.maximum(self.reach, self.floor), 1e-9)
         """The reach, or more for a joint that hardly moves, whose every twitch would otherwise seem vast."""
         noise = 3 * np.quantile(np.concatenate(quiet), 0.1, axis=0) if quiet else 0 * self.reach
-        self.jitters: np.ndarray = (noise > _JITTER_SHARE * self.reach) & (self.reach < 2 * self.floor)
-        """It moves little and never settles, as an unused joint that shows only its sensor's noise."""
+        is_restless = (noise > _JITTER_SHARE * self.reach) & (self.reach < 2 * self.floor)
+        self.jitters: np.ndarray = is_restless | (self.reach < self.floor / 10)
+        """It shows only its sensor's noise: it moves little and never settles, or next to nothing at all."""
         slack = np.where(self.jitters, 2 * self.reach, np.minimum(noise, 3 * _STILL_SHARE * self.scale))
         self.tolerance: np.ndarray = np.maximum(slack, _STILL_SHARE * self.scale)
         """How far it may stray while the robot is at rest."""
