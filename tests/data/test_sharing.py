@@ -15,7 +15,7 @@ from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.storage import sharing
 from paceline.data.storage.sharing import Sharing
 from tests.data.support import all_samples, assert_batches_equal, assert_twins, load, make_v3
-from tests.training.support import around_steps, flags, run_all
+from tests.training.support import around_steps, complete, flags, run_all
 
 
 def on_threads(count, work):
@@ -102,3 +102,10 @@ def test_real_ranks_map_the_same_memory(tmp_path):
     run_all(2, [(line, partial(around_steps, partial(note_files, tmp_path)))])
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
     assert first == second and [name for name, _ in first] == ["/memfd:paceline"] * 2
+
+
+@pytest.mark.slow
+def test_a_fault_that_the_builder_finds_is_said_once(v3, tmp_path):
+    next(v3.glob("videos/*/*/*")).unlink()
+    code, output = complete(flags(v3, tmp_path / "run", "--nproc=2"))
+    assert (code, output.count("is missing"), "Traceback" in output) == (2, 1, False), output

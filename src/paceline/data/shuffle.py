@@ -48,7 +48,7 @@ class Shuffle:
         generator, below, kept, indices = _generator(size, *self._name), 0, [], []
         for start in range(0, size, _WORDS_AT_ONCE):
             words = generator.random_raw(min(_WORDS_AT_ONCE, size - start))
-            below += np.count_nonzero(is_below := words < low)
+            below += int(np.count_nonzero(is_below := words < low))
             places = np.flatnonzero(~is_below & (words <= high))
             kept.append(words[places])
             indices.append(start + places)

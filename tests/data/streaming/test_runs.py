@@ -9,6 +9,7 @@ import pytest
 
 from paceline import evaluate
 from paceline.cli.flags import parse_eval
+from paceline.cli.main import main
 from paceline.errors import RankFailed, UserError
 from paceline.launch.supervisor import run_on_ranks
 from tests.data.streaming.support import DiskWatch, size_of
@@ -63,6 +64,16 @@ def test_a_run_that_the_hub_stops_resumes_bit_for_bit_on_its_commit(hub, large, 
     assert validation(tmp_path / "resumed")[-1] == validation(tmp_path / "whole")[-1]
     with pytest.raises(UserError, match="was streamed"):
         evaluate(parse_eval([f"--policy.path={tmp_path / 'whole'}", f"--output_dir={tmp_path / 'scores'}"]))
+
+
+def test_a_dry_run_reads_one_group_of_files_and_paceline_cache_clears_it(hub, streaming, cache, capsys):
+    run(streaming("dry", "--dry_run=true"))
+    assert [name[-12:] for name in hub.downloads if name.endswith(".mp4")] == ["file-000.mp4"] * 2
+    capsys.readouterr()
+    main(["cache", f"--dataset.cache_dir={cache}"])
+    assert "me/small" in capsys.readouterr().out
+    main(["cache", "clear", f"--dataset.cache_dir={cache}"])
+    assert not list(cache.glob("*.stream"))
 
 
 def hold_up_rank_1(step):

@@ -27,7 +27,7 @@ from tests.data.streaming.support import (
     size_of,
     streamed,
 )
-from tests.data.support import assert_batches_equal, load, refusal
+from tests.data.support import assert_batches_equal, load, refusal, shared
 from tests.data.synthetic import all_stats
 from tests.mock_hub import Trouble, unreliable
 
@@ -56,7 +56,9 @@ def error_of(cache, budget=ENOUGH, **flags):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("layout", [pytest.param("uneven", marks=pytest.mark.slow), "v2", "images"])
+@pytest.mark.parametrize(
+    "layout", ["v2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("uneven", "images"))]
+)
 def test_ten_times_the_budget_from_an_unreliable_hub(hub, large, cache, layout):
     root = large(layout)
     hub.publish("me/large", root, repo_type="dataset")
@@ -271,3 +273,15 @@ def test_what_cannot_be_streamed(hub, small, cache, tmp_path, monkeypatch):
     hub.requests.clear()
     with streamed(cache, ENOUGH, **SMALL, root=str(small)) as dataset:
         assert dataset.fingerprint == load(small).fingerprint and not hub.requests
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pusht", "pusht_png_v30", "g1_v30", "cr5_v21"])
+def test_real_datasets(hub, cache, monkeypatch, name):
+    monkeypatch.setattr(folder, "_GAP_BYTES", 2000)
+    hub.publish("me/real", root := shared(name), repo_type="dataset")
+    hub.trouble, reference = unreliable(3, bytes_per_s=None), load(root)
+    with streamed(cache, 10**8, repo_id="me/real", streaming_episode_pool_size=1) as dataset:
+        for indices, batch in batches(samples_of(dataset), range(0, 2000, 500), 2):
+            assert_batches_equal(batch, samples_of(reference).gather(indices))
+        np.testing.assert_equal(all_stats(dataset), all_stats(reference))

@@ -97,7 +97,8 @@ def _tasks(source: Source, rows: Rows) -> tuple[list[str], np.ndarray | int]:
     own, findings = rows.entry.task, source.findings
     if rows.task_indices is None:
         return [own], 0
-    indices, inverse = rows.task_indices[:1], 0
+    indices = rows.task_indices[:1]
+    inverse: np.ndarray | int = 0
     if (rows.task_indices != indices).any():
         indices, inverse = np.unique(rows.task_indices, return_inverse=True)
     texts = [source.catalog.tasks.get(index) for index in indices.tolist()]
