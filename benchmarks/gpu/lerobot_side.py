@@ -16,6 +16,7 @@ from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.scripts.lerobot_train import update_policy
 from lerobot.utils.logging_utils import AverageMeter, MetricsTracker
 
+from benchmarks.gpu import null_gpu
 from benchmarks.gpu.cases import EPOCH_STEPS, Case
 from benchmarks.gpu.rig import PREDICTED_AT_ONCE
 from paceline.compat.policy_config import write_policy_fields
@@ -33,7 +34,8 @@ def measure_lerobot(
     scratch: Path,
     seconds_each: Callable[..., float],
 ) -> Iterator[dict[str, float]]:
-    torch.backends.cuda.enable_cudnn_sdp(True)  # PyTorch's default, which Paceline alone turns off
+    # PyTorch's default, which Paceline alone turns off. The null GPU lacks cuDNN's attention.
+    torch.backends.cuda.enable_cudnn_sdp(not null_gpu.is_loaded())
     dataset = case.dataset()
     ours = case.policy(dataset, scratch)
     # This mode has its CUDA graphs. max-autotune, SmolVLA's own, would tune for longer than the benchmark may run.

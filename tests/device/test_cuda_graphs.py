@@ -14,6 +14,9 @@ from paceline.distributed.layout import resolve_layout
 from paceline.errors import UserError
 from paceline.inference.predictor import PolicyPredictor
 from paceline.launch.accelerate import LauncherSettings
+from tests.data.synthetic import make_dataset
+from tests.policies.vla.runs import write_base
+from tests.policies.vla.tiny import CAMERAS, write_vlm
 from tests.training.support import AUGMENT, assert_identical, flags, metrics, run, series
 
 GRAPHS = "--accelerator.cuda_graphs=true"
@@ -37,6 +40,23 @@ def test_a_graphed_run_scores_and_resumes_as_an_eager_one(vectors, tmp_path):
     assert errors[0] == errors[1]
     assert errors[0][-1] > 0
     assert min(series(graphed, "time/graph_s")) > 0
+
+
+@pytest.mark.slow
+def test_evaluations_one_graph_follows_the_weights_that_adapters_are_merged_into(tmp_path):
+    data = make_dataset(tmp_path / "data", cameras=tuple(CAMERAS), size=(24, 40))
+    base = write_base(tmp_path / "base", "smolvla", write_vlm(tmp_path / "vlm"))
+    common = [f"--policy.path={base}", "--policy.device=cpu", f"--dataset.root={data}", "--peft.r=2"]
+    common += ["--validation.at_start=false"]
+    common += ["--steps=4", "--eval_steps=1", "--batch_size=2", "--max_eval_samples=4", "--num_workers=0"]
+    common += ["--dataset.eval_split=0.3", "--optimizer.lr=0.125", "--scheduler.type=constant", AUGMENT]
+    eager = run([*common, f"--output_dir={tmp_path / 'eager'}"], taped)
+    with mock.patch.object(TapeRecorder, "record", autospec=True, side_effect=TapeRecorder.record) as record:
+        graphed = run([*common, f"--output_dir={tmp_path / 'graphed'}", GRAPHS], taped)
+    assert record.call_count == 1  # the steps are still warming up
+    errors = series(eager, "val/action_error")
+    assert len(set(errors)) == 4
+    assert series(graphed, "val/action_error") == pytest.approx(errors, rel=1e-5)
 
 
 def test_resident_frames_leave_a_run_as_it_is(two_cameras, tmp_path, capsys):

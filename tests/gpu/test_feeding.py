@@ -1,15 +1,18 @@
 """Resident frames and double buffering give the batches that the host has."""
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load, save
 
 from paceline.data.cache.resident_frames import ResidentFrames
 from paceline.device.transfer import on_gpu, pinned
+from paceline.distributed.shards import copy_to_main
 from paceline.training.frozen_cache import FrozenCache
 from tests.gpu.support import tiny_rig
 
@@ -70,6 +73,22 @@ def test_frames_beyond_the_reach_of_32_bits_are_found():
     for count in (8, 64):  # few and many take different kernels
         slots = torch.linspace(0, shape[0] - 1, count, device=device).long()
         assert (resident.fill({"top": slots})["top"].flatten(1) == shades[slots, None]).all()
+
+
+def test_the_pinned_copies_of_a_save_keep_their_values_and_do_not_overlap(world):
+    generator, empty = torch.Generator().manual_seed(0), torch.empty
+    shapes = [(), (0,), (3,), (65,), (40, 33), (5, 4, 3, 3), (700,), (64,), ()]
+    dtypes = itertools.cycle([torch.float32, torch.bfloat16, torch.int64, torch.bool])
+    tensors = {
+        str(number): (99 * torch.randn(shape, generator=generator)).to(world.device, next(dtypes))
+        for number, shape in enumerate(shapes)
+    }
+    tensors["kernel"] = tensors["5"].contiguous(memory_format=torch.channels_last)
+    pins = world.device.type == "cuda"
+    with mock.patch("torch.empty", lambda *given, **named: empty(*given, **named | {"pin_memory": pins})):
+        copies = copy_to_main(world, tensors, pinned=True)
+    torch.get_device_module(world.device).synchronize()
+    torch.testing.assert_close(load(save(copies)), tensors, rtol=0, atol=0, check_device=False)
 
 
 class Stream:

@@ -20,11 +20,11 @@ pytestmark = pytest.mark.null_gpu
 VALIDATED = ("--dataset.eval_episodes=[2]", "--ema.enable=true")
 
 
-@pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphed"])
+@pytest.mark.parametrize("graphs", [False, True], ids=["default", "graphed"])
 @pytest.mark.parametrize("kind", CASES)
 def test_no_step_waits_and_no_call_is_illegal(kind, graphs, data, vlm, tmp_path):
-    # Without augmentation, SmolVLA fills its cache of frozen outputs and then steps from that.
-    extra = (*(GRAPHED if graphs else EAGER), *VALIDATED, *[AUGMENT] * (kind != "smolvla"))
+    # So short a run holds no trial. Without augmentation, SmolVLA steps from its cache of frozen outputs.
+    extra = (*(GRAPHED if graphs else ()), *VALIDATED, *[AUGMENT] * (kind != "smolvla"))
     seen = observe(flags(kind, data, vlm, tmp_path, *extra))
     assert faults(seen) == []
     assert seen.train_step.precision.name == "bf16"
@@ -43,6 +43,7 @@ SETTINGS = {
         "--optimizer.moment_dtype=bfloat16",
         "--accelerator.activation_checkpointing.mode=full",
     ),
+    "traced": ("pi05", "--accelerator.compile.enable=true", "--accelerator.compile.backend=aot_eager"),
     "deterministic": ("pi05", "--cudnn_deterministic=true"),
 }
 

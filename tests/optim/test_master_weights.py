@@ -87,6 +87,14 @@ def test_the_last_layers_gradients_arrive_before_the_first_are_computed():
     assert all(type(each) is torch.nn.Parameter for each in policy.parameters())
 
 
+def test_the_layers_of_a_users_extra_loss_keep_their_own_weights():
+    with narrow_resnet(), tiny_rig("act", CPU, augment=False) as rig:
+        policy, head = rig.train_step.policy, torch.nn.Linear(2, 2)
+        policy.extra_losses.add("own", head, 1.0)
+        with MasterWeights(policy, torch.bfloat16).rounded():
+            assert (head.weight.dtype, policy.latent_in.weight.dtype) == (torch.float32, torch.bfloat16)
+
+
 def test_an_unused_weight_gets_no_gradient():
     used, unused = (torch.ones(3, requires_grad=True) for _ in range(2))
     _Cast.apply(torch.bfloat16, used, unused)[0].sum().backward()

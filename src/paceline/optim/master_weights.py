@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from paceline.policies.extra_losses import extra_losses_of
 from paceline.policies.interface import Policy
 from paceline.policies.precision import Head
 from paceline.policies.resnet.model import ConvNorm, FrozenBatchNorm
@@ -26,11 +27,12 @@ class MasterWeights:
         """For a built-in policy whose parameters are whole. Of any other's layers, the precision is unknown."""
         self._dtype = dtype
         scope = nn.ModuleList(policy.units()) if policy.units_take_cast_weights else policy
+        users_own = set(extra_losses_of(policy).modules())
         places = [
             ((layer._parameters, name), weight.numel())
             for layer in filter(_is_rounded_by_autocast, scope.modules())
             for name, weight in layer.named_parameters(recurse=False)
-            if weight.requires_grad
+            if weight.requires_grad and layer not in users_own
         ]
         self._buckets: list[list[tuple[dict[str, Any], str]]] = in_buckets(places, _BUCKET_ELEMENTS)
 

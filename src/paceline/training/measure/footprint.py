@@ -81,7 +81,9 @@ def _activations(context: RunContext, policy: Policy, sample: Batch) -> int:
                     fake.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
         with LiveBytes(apart_from=policy.parameters()) as live:
             batch, noise = (_repeated(one, context.batching.size) for one in (sample, draws))
-            with replace(context.precision, device_type="cpu").autocast():
+            with replace(context.precision, device_type="cpu").autocast(
+                keep_casts=not context.layout.recompute
+            ):
                 outputs = policy(batch, noise)
             torch.stack([outputs[name] for name in policy.loss_terms()]).sum().backward()
     return live.peak
