@@ -50,7 +50,8 @@ class Footage:
 
 def watch(frames: Iterable[np.ndarray], length: int, fps: float) -> tuple[Footage, dict[int, bytes]]:
     """Also gives JPEG thumbnails by frame: evenly spaced ones, and the first of a few dark stretches."""
-    dark, glimpses, thumbnails = np.zeros(length, bool), [], {}
+    dark, glimpses = np.zeros(length, bool), []
+    thumbnails: dict[int, bytes] = {}
     glimpsed, shown = (set(spread(range(length), most)) for most in (_GLIMPSES, _THUMBNAILS))
     changes, held = {}, None
     for number, pixels in enumerate(frames):

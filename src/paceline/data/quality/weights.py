@@ -89,8 +89,8 @@ def _frame_weights(recording: Recording, fps: float, trims: bool) -> Iterator[np
             raise UserError(f"{path} has a weight that is negative, infinite or missing. Use 0 or more.")
     else:
         by_episode = {}
-        for episode, *stretch in config.frame_weights or ():
-            stretches[episode].append(stretch)
+        for episode, first, end, weight in config.frame_weights or ():
+            stretches[episode].append((first, end, weight))
     _check_listed("frame_weights", [*by_episode, *stretches], lengths)
 
     motion = Motion(recording.every_take, fps) if trims or config.trim_idle else None
