@@ -66,6 +66,7 @@ def test_a_run_that_the_hub_stops_resumes_bit_for_bit_on_its_commit(hub, large, 
         evaluate(parse_eval([f"--policy.path={tmp_path / 'whole'}", f"--output_dir={tmp_path / 'scores'}"]))
 
 
+@pytest.mark.slow
 def test_a_dry_run_reads_one_group_of_files_and_paceline_cache_clears_it(hub, streaming, cache, capsys):
     run(streaming("dry", "--dry_run=true"))
     assert [name[-12:] for name in hub.downloads if name.endswith(".mp4")] == ["file-000.mp4"] * 2

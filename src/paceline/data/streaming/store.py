@@ -18,6 +18,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from paceline.disk import flush
 from paceline.errors import UserError
 
 BLOCK = 4096
@@ -128,7 +129,7 @@ class Store:
                 file.truncate(0)
                 file.writelines(chunks)
                 file.flush()
-                os.fsync(file.fileno())
+                flush(file.fileno())
                 partial.rename(path)
         return True
 
