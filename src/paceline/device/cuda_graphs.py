@@ -123,6 +123,7 @@ class CudaRecorder:
         except RuntimeError as error:
             # Ending a failed recording raises too, with less to say than the first error.
             first = error.__context__ or error
-            raise refusal(f"failed to record: {textwrap.shorten(str(first), 300)}") from error
+            cause = textwrap.shorten(str(first), 300)
+            raise UserError(f"{FLAG} failed to record: {cause}. Use {FLAG}=false.") from error
         torch._C._cuda_clearCublasWorkspaces()
         return graph.replay, result

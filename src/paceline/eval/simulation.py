@@ -131,7 +131,7 @@ class Simulation:
     ) -> dict[str, Any]:
         """Write eval_info.json and the videos to `folder`, and return what the file holds."""
         world, limit = self._world, self._config.eval.max_episode_steps
-        predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
+        predictor = predictor.with_graphs(bool(self._config.accelerator.cuda_graphs))
         latency = self._config.latency if isinstance(self._config, EvalRunConfig) else None
         started = time.monotonic()
         # Each rank's, since machines may not share a disk.

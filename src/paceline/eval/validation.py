@@ -92,7 +92,7 @@ class Validation:
                 still = baseline.still(frames)
             return HeldOutBatch(positions, processor.on_host(batch), still)
 
-        predictor = predictor.with_graphs(self._config.accelerator.cuda_graphs)
+        predictor = predictor.with_graphs(bool(self._config.accelerator.cuda_graphs))
         shown = set(evenly_spaced(len(self._indices), _EXAMPLES).tolist())
         batches = prefetch(load, self._own, workers=self._config.num_workers, depth=2)
 

@@ -163,7 +163,7 @@ class BatchLoader:
 
     def _upload_frames(self) -> None:
         asked, self._may_reside = self._resident_gb, False
-        budget = asked * 1e9 if asked else spare_bytes(self._world.device, self._weights)
+        budget = float(asked) * 1e9 if asked else spare_bytes(self._world.device, self._weights)
         with self._world.patient():
             self._resident.upload(self._samples.cached_frames(), budget, self._colours.cameras)
 

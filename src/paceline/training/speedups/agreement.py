@@ -5,6 +5,7 @@ repeats a step with each weight moved by one rounding, and a variant may be twic
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Evidence:
     @property
     def is_finite(self) -> bool:
         readings = [each for each in (self.before, self.updating, self.after, self.nudged) if each]
-        values = [value for each in readings for value in (each.loss, *each.gradients.values())]
+        values: list[Any] = [value for each in readings for value in (each.loss, *each.gradients.values())]
         values += [*self.update.values(), *([] if self.random is None else [self.random])]
         return all(np.isfinite(value).all() for value in values)
 
