@@ -1,6 +1,6 @@
 """`paceline eval` against `lerobot-eval`: seconds for an episode, on one checkpoint, in fp32.
 
-    python -m benchmarks.evaluation [pusht] [aloha] [metaworld] [libero] [--videos=off|default] [--rounds=3]
+    python -m benchmarks.evaluation [pusht] [aloha] [metaworld] [libero] [--videos=off|default] [--rounds=3] [--chunk=N]
 
 The weights are random, so every episode runs to its limit on both sides. LeRobot plays all episodes at once,
 in synchronous or asynchronous simulators, whichever a trial finds faster. The suites are measured without videos, and
@@ -14,7 +14,7 @@ import os
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,6 @@ SMALL_DIFFUSION = {
     "noise_scheduler_type": "DDIM",
     "num_inference_steps": 10,
 }
-CHUNKS_OF_TEN = {"chunk_size": 10, "n_action_steps": 10}
 CASES = {
     "pusht": Case(
         "Push-T from pixels, small Diffusion",
@@ -59,9 +58,9 @@ CASES = {
     ),
     "aloha": Case("ALOHA, full ACT", "act", {}, ("observation.images.top",), (3, 480, 640), 14, 1, 400),
     "metaworld": Case(
-        "Meta-World's push, full ACT with chunks of 10",
+        "Meta-World's push, full ACT",
         "act",
-        CHUNKS_OF_TEN,
+        {},
         ("observation.image",),
         (3, 480, 480),
         4,
@@ -71,9 +70,9 @@ CASES = {
         rounds=2,
     ),
     "libero": Case(
-        "LIBERO-Object's first task, full ACT with chunks of 10",
+        "LIBERO-Object's first task, full ACT",
         "act",
-        CHUNKS_OF_TEN,
+        {},
         ("observation.images.image", "observation.images.image2"),
         (3, 256, 256),
         7,
@@ -197,12 +196,18 @@ def main() -> None:
     parser.add_argument("--videos", choices=["off", "default"], help="by default, each in turn")
     parser.add_argument("--rounds", type=int, help="by default 3, and fewer for the suites")
     parser.add_argument("--steps", type=int, help="shorter episodes")
+    parser.add_argument("--chunk", type=int, default=10, help="actions for each prediction in the suites")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"no case is named {min(unknown)}")
     print_hardware()
     for name in arguments.cases:
         with tempfile.TemporaryDirectory() as checkpoint:
+            chunks = dict.fromkeys(("chunk_size", "n_action_steps"), arguments.chunk)
+            if CASES[name].suite_flags:
+                CASES[name] = replace(
+                    CASES[name], title=f"{CASES[name].title} with chunks of {arguments.chunk}", fields=chunks
+                )
             write_checkpoint(CASES[name], checkpoint)
             modes = [arguments.videos] if arguments.videos else ["off", "default"]
             for videos in ["off"] if CASES[name].suite_flags else modes:

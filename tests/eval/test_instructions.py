@@ -59,3 +59,31 @@ def test_training_prompts_with_the_datasets_only_task(vlm, tmp_path):
     assert json.loads((tmp_path / "eval_info.json").read_text())["per_task"][0]["metrics"]["prompts"] == [
         TASKS[0]
     ]
+
+
+@pytest.mark.slow
+def test_each_task_of_a_suite_gives_the_policy_its_own_instruction(vlm, tmp_path, monkeypatch):
+    config = tiny_config("smolvla", vlm, **features({"observation.image": (3, 32, 32)}, state=4, action=4))
+    save_pretrained(tmp_path / "policy", config, config.build().state_dict(), make_stats(config.features))
+    read, chunks = [], PolicyPredictor.chunks
+    monkeypatch.setattr(
+        PolicyPredictor,
+        "chunks",
+        lambda self, situations, width: (
+            read.extend(each.prompt for each in situations) or chunks(self, situations, width)
+        ),
+    )
+    flags = [
+        f"--policy.path={tmp_path / 'policy'}",
+        "--env.type=metaworld",
+        "--env.task=push-v3,door-open-v3",
+    ]
+    flags += ["--env.observation_height=32", "--env.observation_width=32", "--env.kwargs={fast_render: true}"]
+    flags += [
+        "--eval.n_episodes=1",
+        "--env.episode_length=1",
+        "--eval.n_videos=0",
+        "--policy.tokenizer_max_length=48",
+    ]
+    evaluate(parse_eval([*flags, f"--output_dir={tmp_path / 'scores'}"]))
+    assert read == ["Push the puck to a goal", "Open a door with a revolving joint"]

@@ -1,5 +1,6 @@
 """A stopped evaluation goes on where it was, and with nothing but its own episodes."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -12,9 +13,14 @@ import av
 import pytest
 
 from paceline.cli.flags import parse_eval
+from paceline.config.evaluation import EnvConfig, EvalConfig
+from paceline.config.train import TrainConfig
+from paceline.distributed.shared_work import ScoringAbandoned
+from paceline.distributed.world import join_world
 from paceline.envs.demo import IMAGE, Discs
 from paceline.eval.journal import Journal
 from paceline.eval.run import evaluate
+from paceline.eval.simulation import Simulation
 from paceline.features import ACTION, STATE, Feature, FeatureType
 from tests.eval.support import make_predictor, save
 
@@ -111,6 +117,23 @@ def test_a_comparison_goes_on_without_an_output_dir(policies, tmp_path, played, 
     score(policies[0], f"--compare=[{policies[1]}]")
     assert played == [1002, 1003, 1004]
     assert not [*tmp_path.rglob("episodes")]
+
+
+def test_an_evaluation_during_training_goes_on_too(tmp_path, played):
+    predictor = make_predictor("diffusion", FEATURES)
+    policy = predictor.policy.config
+    settings = EvalConfig(n_episodes=4, batch_size=1, n_videos=0)
+    config = TrainConfig(policy, env=EnvConfig("demo", episode_length=4), eval=settings)
+
+    def scores(folder, stopping=lambda: False):
+        with join_world("cpu") as world, contextlib.closing(Simulation(config, world, policy)) as simulation:
+            return simulation.score(predictor, 1, tmp_path / folder, stopping)
+
+    with pytest.raises(ScoringAbandoned):
+        scores("stopped", lambda: len(played) == 2)
+    resumed = scores("stopped")
+    assert len(played) == 4
+    assert resumed == scores("whole")
 
 
 def test_only_a_failure_is_drawn_and_only_if_its_actions_repeat_it(policies, tmp_path, monkeypatch, capsys):

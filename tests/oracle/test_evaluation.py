@@ -87,6 +87,7 @@ def test_whole_episodes_agree_within_the_interval_and_the_file_has_lerobots_shap
     (our_task,), (their_task,) = ours["per_task"], theirs["per_task"]
     assert their_task.pop("metrics").keys() <= our_task.pop("metrics").keys()
     assert their_task.pop("pc_success_ci95") == pytest.approx(our_task.pop("pc_success_ci95"), abs=1e-6)
+    assert our_task.pop("failure_video") is None
     assert their_task | {"task": their_task["task_group"], "task_group": "pusht"} == our_task
 
 
