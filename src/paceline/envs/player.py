@@ -101,15 +101,17 @@ class Player:
         random = np.random.default_rng([start.seed, start.task])
         prompt, frames, actions = *self.start(Episode(start), keys, depth=1), []
         while True:
-            actions.append(action := np.float32(self._simulator.expert_action()))
-            result = self.advance(np.float32([action + random.normal(0, noise, np.shape(action))]))
+            actions.append(action := np.asarray(self._simulator.expert_action(), np.float32))
+            result = self.advance(random.normal(action, noise)[None].astype(np.float32))
             if isinstance(result, Episode):
                 break
             frames += result
         if result.success is False:
             return None
         columns = {key: np.stack([frame[key] for frame in frames]) for key in keys}
-        columns = {key: each if each.dtype == np.uint8 else np.float32(each) for key, each in columns.items()}
+        columns = {
+            key: each if each.dtype == np.uint8 else each.astype(np.float32) for key, each in columns.items()
+        }
         return columns | {ACTION: np.stack(actions), TASK: prompt or self._spec.tasks[start.task].name}
 
     def flush(self) -> None:

@@ -46,12 +46,12 @@ def table_lines(info: dict[str, Any]) -> list[str]:
     if len(tasks) == 1 or not info["overall"]["reports_success"]:
         return []
     width = len(str(info["overall"]["n_episodes"]))
-    return [
-        "{:11}{pc_success:5.1f}% ({:5.1f} to {:5.1f})  {n_success:{w}} of {n_episodes:<{w}}  {}".format(
-            kind, *scores["pc_success_ci95"], name, w=width, **scores
-        )
-        for kind, scores, name in rows
-    ]
+    lines = []
+    for kind, scores, name in rows:
+        low, high = scores["pc_success_ci95"]
+        count = f"{scores['n_success']:{width}} of {scores['n_episodes']:<{width}}"
+        lines.append(f"{kind:11}{scores['pc_success']:5.1f}% ({low:5.1f} to {high:5.1f})  {count}  {name}")
+    return lines
 
 
 def success_line(overall: dict[str, Any]) -> str:

@@ -100,9 +100,10 @@ class MetaWorld(Simulator):
     def expert_action(self) -> np.ndarray:
         from metaworld.policies import ENV_POLICY_MAP
 
+        expert: Any = ENV_POLICY_MAP[self._name]
         with warnings.catch_warnings(action="ignore"):  # that its actions need clipping
             # A copy, since some experts write to what they are given.
-            return np.clip(ENV_POLICY_MAP[self._name]().get_action(self._raw.copy()), -1, 1)
+            return np.clip(expert().get_action(self._raw.copy()), -1, 1)
 
     def close(self) -> None:
         if self.env is not None:
