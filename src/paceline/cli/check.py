@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from paceline.cli.flags import parse
+from paceline.cli.flags import parse, with_positional
 from paceline.config.dataset import REPO_ID, DatasetConfig
 from paceline.config.fields.properties import flag
 from paceline.config.fields.section import Section
@@ -45,7 +45,7 @@ class CheckConfig(Section, prefix=""):
 def run(argv: list[str]) -> None:
     if {"-h", "--help"} & set(argv):
         print(_USAGE)
-    config = parse(CheckConfig, _as_flags(argv))
+    config = parse(CheckConfig, with_positional(CheckConfig, argv, _as_flag))
     if not (config.dataset.root or config.dataset.repo_id or config.dataset.sources):
         raise UserError(
             "No dataset is given. Use `paceline check DATASET`, with a folder or a name on the Hub."
@@ -105,16 +105,9 @@ def _write_page(config: CheckConfig, report: "Report") -> str | None:
     return str(path.absolute())
 
 
-def _as_flags(argv: list[str]) -> list[str]:
-    """The one word that is neither a flag nor a flag's value names the dataset."""
-    words = ["--json=true" if word == "--json" else word for word in argv]
-    for place, word in enumerate(words):
-        is_value = place > 0 and words[place - 1].startswith("-") and "=" not in words[place - 1]
-        if not word.startswith("-") and not is_value:
-            on_hub = "/" in word and re.fullmatch(REPO_ID, word) and not Path(word).exists()
-            words[place] = f"--dataset.{'repo_id' if on_hub else 'root'}={word}"
-            break
-    return words
+def _as_flag(dataset: str) -> str:
+    on_hub = "/" in dataset and re.fullmatch(REPO_ID, dataset) and not Path(dataset).exists()
+    return f"--dataset.{'repo_id' if on_hub else 'root'}={dataset}"
 
 
 def _lines(report: "Report", content: dict[str, Any]) -> list[str]:

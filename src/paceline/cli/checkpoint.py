@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from paceline.cli.flags import parse, read_flags
+from paceline.cli.flags import parse, read_flags, with_positional
 from paceline.config import dotted
 from paceline.config.fields.properties import flag
 from paceline.config.fields.section import Section
@@ -50,7 +50,7 @@ def parse_with_checkpoint(cls: type[T], command: str, argv: list[str]) -> tuple[
     """The command's own flags, and the policy that it names."""
     if {"-h", "--help"} & set(argv):
         parse(cls, ["--help"])
-    flags = read_flags(_as_flags(argv))
+    flags = read_flags(with_positional(cls, argv, "--policy.path={}".format))
     own = dotted.without(flags, "policy.")
     # A subclass of Text stands for a flag that was given no value.
     config = parse(
@@ -70,13 +70,3 @@ def parse_with_checkpoint(cls: type[T], command: str, argv: list[str]) -> tuple[
     settings["revision"] = None if is_null(revision) else str(revision)
     settings["trust_remote_code"] = trusted or config.trust_remote_code
     return config, Checkpoint(str(path), config.source, settings)
-
-
-def _as_flags(argv: list[str]) -> list[str]:
-    """The one word that is neither a flag nor a flag's value names the checkpoint."""
-    words = [f"{word}=true" if word == "--trust_remote_code" else word for word in argv]
-    for place, word in enumerate(words):
-        is_value = place > 0 and words[place - 1].startswith("-") and "=" not in words[place - 1]
-        if not word.startswith("-") and not is_value:
-            return [*words[:place], f"--policy.path={word}", *words[place + 1 :]]
-    return words

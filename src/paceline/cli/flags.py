@@ -1,9 +1,10 @@
 """From a command line to a config. Flags override --config_path, which overrides --policy.path's settings."""
 
 import contextlib
+import itertools
 import logging
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from paceline.config.evaluation import EvalRunConfig
 from paceline.config.fields.schema import Setting, alternatives, retired, settings, suggest
 from paceline.config.optimizer import EMA_TYPES
 from paceline.config.registry import config_class, import_config_class
-from paceline.config.serialization import decode, encode
+from paceline.config.serialization import BOOLEANS, decode, encode
 from paceline.config.text import Text, is_null
 from paceline.config.train import TrainConfig
 from paceline.envs.registry import SUITES, check_settings
@@ -98,6 +99,18 @@ def read_flags(argv: Sequence[str]) -> Dotted:
         else:
             flags[name] = Text(words.pop(0)) if words and not words[0].startswith("--") else _Bare("true")
     return flags
+
+
+def with_positional(cls: type, argv: Sequence[str], as_flag: Callable[[str], str]) -> list[str]:
+    """`argv`, with `as_flag` of the first word that is neither a flag nor a flag's value in its place."""
+    switches = {name for name, each in settings(cls).items() if bool in alternatives(each.annotation)}
+    for place, (before, word) in enumerate(itertools.pairwise(["", *argv])):
+        awaits_value = before.startswith("-") and "=" not in before
+        if before[2:].replace("-", "_") in switches:
+            awaits_value = word.lower() in BOOLEANS
+        if not word.startswith("-") and not awaits_value:
+            return [*argv[:place], as_flag(word), *argv[place + 1 :]]
+    return list(argv)
 
 
 def _stray(word: str, before: Dotted) -> str:

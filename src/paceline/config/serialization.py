@@ -18,8 +18,8 @@ from paceline.errors import UserError
 
 T = TypeVar("T")
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _NUMBER = re.compile(r"(?!.{400})[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")  # longer ones overflow
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
@@ -134,8 +134,8 @@ def _policy_class(declared: type[PolicyConfig], type_name: Any) -> type[PolicyCo
 def _scalar(kind: type, data: Any) -> Any:
     if kind is str and isinstance(data, str):
         return str(data)
-    if kind is bool and str(data).lower() in _BOOLEANS:
-        return _BOOLEANS[str(data).lower()]
+    if kind is bool and str(data).lower() in BOOLEANS:
+        return BOOLEANS[str(data).lower()]
     if kind in (int, float) and _NUMBER.fullmatch(text := str(data).strip()) and math.isfinite(float(text)):
         if kind is float:
             return float(text)

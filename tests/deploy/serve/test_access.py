@@ -59,6 +59,8 @@ def test_a_weak_or_unreadable_token_is_refused_unseen(tmp_path, content):
         ([], "No policy is given"),
         (["run", f"--token={TOKEN}"], "Did you mean --token_file"),
         (["run", "--token_file=/no/such/file"], "can't be read"),
+        (["--trust-remote-code", "run", "--port=70000"], "out of range"),
+        (["--trust_remote_code", "false", "--port", "1"], "No policy is given"),
         (["run", "--port"], "--port needs a value"),
         (["run", "--port=70000"], "out of range"),
         (["run", "--tls.client_ca_file=ca.pem"], "Give both"),
