@@ -39,6 +39,9 @@ class OnnxAgent:
             each.name: np.array(observation[each.name], np.float32 if each.type == "tensor(float)" else None)
             for each in self.sensors
         }
+        for name, values in frame.items():
+            if values.dtype == np.float32 and not np.isfinite(values).all():
+                raise ValueError(f"{name} is {values}, which isn't finite. Check the sensor.")
         self.history.extend([frame] * (1 if self.history else self.frames))
         if not self.queue:
             chunk = self.predict()
@@ -52,7 +55,7 @@ class OnnxAgent:
             inputs[each.name] = frames if self.frames > 1 else frames[0]
         (chunk,) = self.session.run(["action"], inputs)
         if not np.isfinite(chunk).all():
-            raise ValueError("The policy's actions aren't finite. Check the sensors.")
+            raise ValueError("The policy's actions aren't finite. Check the observation's units.")
         return chunk
 
     def ensemble(self, chunk):

@@ -10,6 +10,7 @@ from paceline.config.fields.properties import flag
 from paceline.errors import UserError
 
 _EXPORTABLE = ("act", "diffusion", "smolvla")
+_AS_TRACED = {"device": "cpu", "dtype": "float32", "use_amp": False}
 
 
 @dataclass
@@ -32,8 +33,11 @@ def run(argv: list[str]) -> None:
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise UserError("paceline export needs the ONNX packages. Run: pip install 'paceline[export]'")
     output = _writable(flags.output)
-    if checkpoint.settings.get("device", "cpu") != "cpu":
-        raise UserError("An export is made on the CPU, and runs anywhere. Leave out --policy.device.")
+    for name, value in _AS_TRACED.items():
+        if str(checkpoint.settings.get(name, value)).lower() != str(value).lower():
+            raise UserError(
+                f"An export is made on the CPU in float32, and runs anywhere. Leave out --policy.{name}."
+            )
     if (kind := checkpoint.config().type) not in _EXPORTABLE:
         raise UserError(
             f"A policy of the type {kind} can't be exported; {', '.join(_EXPORTABLE)} can. "
@@ -41,7 +45,7 @@ def run(argv: list[str]) -> None:
         )
     from paceline.deploy.export.run import export_policy
 
-    exported = export_policy(checkpoint.load(device="cpu"), output, flags.task, flags.target)
+    exported = export_policy(checkpoint.load(**_AS_TRACED), output, flags.task, flags.target)
     size = sum(file.stat().st_size for file in exported.files)
     print(f"Wrote {' and '.join(map(str, exported.files))} ({size / 1e6:,.1f} MB)")
     for name, shape in exported.inputs.items():

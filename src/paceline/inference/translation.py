@@ -40,7 +40,7 @@ class Translator:
             # Arrays carry no names, so a mixture's policy has one order: here, in eval and in LeRobot.
             logger.warning(
                 "The policy's datasets order their joints or cameras differently, and it takes the first one's "
-                "order. For the robot of another, use load_policy(…, source=N)."
+                "order. For the robot of another, use load_policy(…, source=N), or serve or export with --source=N."
             )
         self.action = reading.pop(ACTION, Origin({}))
         self.origins = reading

@@ -19,8 +19,10 @@ from paceline.envs.demo import IMAGE, Discs
 from paceline.envs.interface import EpisodeStart
 from paceline.features import ACTION, STATE
 from paceline.rng import draw
-from tests.policies.vla.runs import write_base
-from tests.policies.vla.tiny import write_vlm
+from tests.data.synthetic import make_dataset
+from tests.policies.vla.runs import SGD, write_base
+from tests.policies.vla.runs import flags as vla_flags
+from tests.policies.vla.tiny import CAMERAS, TASKS, write_vlm
 from tests.training.robots import (
     EPISODES,
     JOIN,
@@ -28,7 +30,7 @@ from tests.training.robots import (
     TOP,
     WRIST,
     as_flag,
-    fine_tuning,
+    first_frame,
     in_parts,
     record,
     record_shuffled,
@@ -92,10 +94,12 @@ def assert_acts_alike(agent, file, episode):
     np.testing.assert_allclose(ours, theirs, atol=1e-4 * EPISODES[0][ACTION].std(), rtol=0)
 
 
+@pytest.mark.slow
 def test_diffusion_with_a_hundred_steps_in_one_loop_takes_raw_frames(tmp_path, capsys):
     data = record(tmp_path / "data", lambda episode: in_parts(renamed(SWAP)(episode)))
     steps = ["--policy.num_train_timesteps=100", "--policy.num_inference_steps=100"]
     settings = [RESIZE, JOIN, as_flag("rename_map", SWAP), "--policy.crop_shape=[20,28]", *steps]
+    settings.append("--policy.sampling_temperature=0.5")
     run(flags(data, tmp_path / "run", "--steps=2", *settings, kind="diffusion"))
     file = export(tmp_path / "run", tmp_path / "new folder/policy.onnx")
 
@@ -124,21 +128,24 @@ def _without_weights(file):
 
 
 def test_act_with_reordered_joints_relative_actions_and_ensembling(tmp_path):
-    run(
-        flags(record(tmp_path / "data"), tmp_path / "base", "--steps=1", "--policy.use_relative_actions=true")
-    )
-    run(fine_tuning(record_shuffled(tmp_path / "other"), tmp_path / "base", tmp_path / "run"))
+    """It was trained in bf16, and as the second robot of a mixture."""
+    sources = [{"root": str(record(tmp_path / "data"))}, {"root": str(record_shuffled(tmp_path / "other"))}]
+    _, *usual = flags(tmp_path / "data", tmp_path / "run", "--steps=1", "--policy.dtype=bfloat16")
+    run([*usual, as_flag("dataset.sources", sources), "--policy.use_relative_actions=true"])
     settings = {"temporal_ensemble_coeff": 0.3, "n_action_steps": 1}
     file = export(
         tmp_path / "run",
         tmp_path / "act.onnx",
         "--target=gpu",
+        "--source=1",
         *(as_flag(f"policy.{k}", v) for k, v in settings.items()),
     )
-    agent = paceline.load_policy(tmp_path / "run", **settings)
+    agent = paceline.load_policy(tmp_path / "run", source=1, dtype="float32", **settings)
     assert_acts_alike(agent, file, shuffled(EPISODES[0]))
     notes = onnxruntime.InferenceSession(file).get_modelmeta().custom_metadata_map
     assert json.loads(notes["joints"])[ACTION] == ["roll", "pan", "grip", "lift"]
+    with pytest.raises(ValueError, match=f"{STATE} is .* finite"):
+        OnnxAgent(file).act(first_frame(shuffled) | {STATE: np.full(4, np.nan)})
 
     blocked = "import sys; sys.modules.update(torch=None, paceline=None, onnx=None); import runpy; "
     command = f"{blocked}sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
@@ -166,11 +173,14 @@ def test_other_diffusions(tmp_path, settings):
 
 
 @pytest.mark.slow
-def test_smolvla_holds_one_instruction(tmp_path, capsys):
-    base = write_base(tmp_path / "base", "smolvla", write_vlm(tmp_path / "vlm"))
-    assert "--task=" in refusal(capsys, 2, base, tmp_path / "policy.onnx")
-    file = export(base, tmp_path / "policy.onnx", "--task=pick up the cube")
-    agent, random = paceline.load_policy(base), np.random.default_rng(0)
+def test_smolvla_with_lora_holds_one_instruction(tmp_path, capsys):
+    base = write_base(tmp_path / "base", "smolvla", write_vlm(tmp_path / "vlm"), dtype="bfloat16")
+    data = make_dataset(tmp_path / "data", lengths=(5, 4), cameras=tuple(CAMERAS), size=(24, 40), tasks=TASKS)
+    tuned = run(vla_flags(data, base, tmp_path / "run", "--steps=2", "--peft.r=2", *SGD))
+    adapter = tuned / "checkpoints/last/pretrained_adapter"
+    assert "--task=" in refusal(capsys, 2, adapter, tmp_path / "policy.onnx")
+    file = export(adapter, tmp_path / "policy.onnx", "--task=pick up the cube")
+    agent, random = paceline.load_policy(tuned, dtype="float32"), np.random.default_rng(0)
     episode = {
         key: random.integers(256, size=(8, *each.shape[1:], 3), dtype=np.uint8)
         if each.type == "VISUAL"
@@ -220,6 +230,7 @@ def test_a_file_that_differs_is_not_written(tmp_path, vectors, capsys, monkeypat
         ("file/policy.onnx", [], "Can't write to"),
         ("policy.onnx", ["--task=go"], "act reads no instruction"),
         ("policy.onnx", ["--policy.device=cuda"], "--policy.device"),
+        ("policy.onnx", ["--policy.dtype=bfloat16"], "in float32"),
     ],
 )
 def test_mistakes_are_named(plain, tmp_path, capsys, output, extra, message):
