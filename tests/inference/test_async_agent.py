@@ -143,8 +143,9 @@ def test_a_chunk_that_is_too_late_is_waited_for_and_nothing_is_repeated(caplog, 
     assert ahead.stalls == 1 and "has had to wait" in caplog.text
 
 
-def test_it_copies_a_frame_before_the_camera_reuses_it():
-    agent = make_agent("diffusion")
+@pytest.mark.parametrize("kind", ["act", "diffusion"])
+def test_it_copies_a_frame_before_the_camera_reuses_it(kind, monkeypatch):
+    agent = make_agent(kind)
     frames, buffer = observations(agent, 9), observations(agent, 1)[0]
 
     def refilled():
@@ -153,9 +154,32 @@ def test_it_copies_a_frame_before_the_camera_reuses_it():
                 buffer[name][:] = frame[name]
             yield buffer
 
-    np.testing.assert_array_equal(
-        played(paceline.AsyncAgent(agent, join="wait"), refilled()), played(agent, frames)
-    )
+    def after_submitting(pending, *given, submit=Pending.__init__):
+        submit(pending, *given)
+        buffer[STATE][:] = np.nan
+
+    monkeypatch.setattr(Pending, "__init__", after_submitting)
+    with serving(agent) as url:
+        for policy in (agent, url):
+            with paceline.AsyncAgent(policy, join="wait", timeout_s=120) as waiting:
+                np.testing.assert_array_equal(played(waiting, refilled()), played(agent, frames))
+
+
+def test_a_broken_sensor_stops_it_at_that_very_frame():
+    agent = make_agent(**LONG)
+    frames, ahead = observations(agent, 3), paceline.AsyncAgent(agent)
+    ahead.act(frames[0])
+    with pytest.raises(UserError, match="Check the sensor"):
+        ahead.act(frames[1] | {STATE: [0, np.inf]})
+    np.testing.assert_array_equal(ahead.act(frames[2]), played(agent, frames[2:])[0])
+
+
+def test_changing_an_action_in_place_does_not_steer_the_next_chunk():
+    plan = Plan("rtc", 4)
+    plan.add(np.ones((8, 1)), 0)
+    left_over = plan.left_over(2)
+    plan.take(1)[0] *= 180
+    assert left_over.actions.max() == 1
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,12 @@
 """Choosing a device, and its settings."""
 
-import ctypes
 import os
-import platform
 
 import torch
 
+from paceline.device.heap import keep_heap
 from paceline.errors import UserError
 from paceline.formatting import counted
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def default_device(ranks: int = 1) -> str:
@@ -72,11 +69,3 @@ def tune_kernels(deterministic: bool, tf32: bool = True) -> None:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-
-
-def keep_heap() -> None:
-    """glibc hands large blocks back to the kernel, so every step would fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -59,6 +59,8 @@ class AsyncAgent:
             self._source = Host(policy).session()
         self._timeout_s, self._about = timeout_s, (about := self._source.description)
         self.fps, self.features, self.joints = about.fps, about.features, about.joints
+        # Cameras and robots reuse their buffers. A server's lone frame is packed at once, which copies it.
+        self._as_array = np.asarray if isinstance(policy, str) and about.history == 1 else np.array
         self.stalls = 0
         """How often the actions have run out before the next chunk was there."""
         try:
@@ -103,6 +105,7 @@ class AsyncAgent:
             raise UserError(
                 f"act takes a dict with {', '.join(self.features)}, not {type(observation).__name__}."
             )
+        self._check_sensors(observation)
         if self._pending and (self._pending.is_over or not self._plan):
             self._receive(self._pending)
         asks = not (self._pending or self._plan.due_in)
@@ -117,11 +120,18 @@ class AsyncAgent:
         self._step += 1
         return self._plan.take(1)[0]
 
+    def _check_sensors(self, observation: Mapping[str, Any]) -> None:
+        """At every frame, as in `Agent`. The policy sees few of them, and its error would come steps later."""
+        for name in observation.keys() & {*self.features, *self._about.aliases}:
+            values = np.asarray(observation[name])
+            if values.dtype.kind == "f" and values.ndim < 3 and not np.isfinite(values).all():
+                raise UserError(f"{name} is {values}, which isn't finite. Check the sensor.")
+
     def _frame(self, observation: Mapping[str, Any]) -> dict[str, Any]:
-        """Copies, because cameras and robots reuse their buffers. Unread cameras stay off the network."""
+        """Unread cameras stay off the network."""
         names = [name for name in observation if name in self.features or name in self._about.aliases]
         is_whole = self.features.keys() <= {self._about.aliases.get(name, name) for name in names}
-        return {name: np.asarray(observation[name]).copy() for name in (names if is_whole else observation)}
+        return {name: self._as_array(observation[name]) for name in (names if is_whole else observation)}
 
     def _receive(self, pending: Pending) -> None:
         waits, late = not pending.is_over, self._step - pending.step

@@ -39,7 +39,8 @@ class Plan:
 
     def left_over(self, delay: int) -> LeftOver | None:
         is_guided = self._join == "rtc" and len(self)
-        return LeftOver(self._actions, min(delay, len(self))) if is_guided else None
+        # A copy, since the caller may change an action in place while another thread reads these.
+        return LeftOver(self._actions.copy(), min(delay, len(self))) if is_guided else None
 
     def add(self, chunk: np.ndarray, late: int) -> None:
         """`late` actions have been taken since the observation behind `chunk`, so its first ones are past."""

@@ -14,6 +14,7 @@ import numpy as np
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
+from paceline.device.heap import keep_heap
 from paceline.errors import PacelineError, UserError
 from paceline.features import TASK, Feature, FeatureType
 from paceline.inference.chunks import Description, Request
@@ -37,7 +38,7 @@ class RemoteSession:
     ) -> None:
         check_url(url)
         self._url, self._stack, self._is_closed = url, contextlib.ExitStack(), False
-        self._requests: SimpleQueue[tuple[Request, Future[np.ndarray]] | None] = SimpleQueue()
+        self._requests: SimpleQueue[tuple[memoryview, Future[np.ndarray]] | None] = SimpleQueue()
         token, tls = find_token(token), _tls(url, ca_file, cert_file, key_file)
         try:
             opened = connect(
@@ -58,14 +59,16 @@ class RemoteSession:
             if isinstance(error, OSError | WebSocketException):
                 raise UserError(f"Can't connect to {url}: {_cause(error)}") from None
             raise
+        keep_heap()
         # An executor's thread would keep the program from ending while a server hangs.
         threading.Thread(target=self._work, name="remote-policy", daemon=True).start()
 
     def submit(self, request: Request) -> "Future[np.ndarray]":
+        """The frames have been copied when this returns."""
         if self._is_closed:
             raise PacelineError(f"The connection to {self._url} has ended. Make a new agent.")
         future: Future[np.ndarray] = Future()
-        self._requests.put((request, future))
+        self._requests.put((_message(request), future))
         return future
 
     def close(self) -> None:
@@ -77,24 +80,15 @@ class RemoteSession:
         self._stack.close()
 
     def _work(self) -> None:
-        for request, future in iter(self._requests.get, None):
+        for message, future in iter(self._requests.get, None):
             try:
-                future.set_result(self._exchange(request))
+                future.set_result(self._exchange(message))
             except Exception as error:
                 future.set_exception(error)
 
-    def _exchange(self, request: Request) -> np.ndarray:
-        *earlier, present = request.frames
-        ours: dict[str, Any] = {
-            "seed": request.seed,
-            "step": request.step,
-            "whole_chunk": True,
-            "earlier": earlier,
-        }
-        if request.left_over:
-            ours |= {"left_over": request.left_over.actions, "delay": request.left_over.delay}
+    def _exchange(self, message: memoryview) -> np.ndarray:
         try:
-            self._connection.send(pack({**present, TASK: request.task, OURS: ours}))
+            self._connection.send(message)
             actions = _reply(self._connection.recv()).get("actions")
         except ConnectionClosed as error:
             cause = f" ({error.rcvd.reason})" if error.rcvd and error.rcvd.reason else ""
@@ -106,6 +100,19 @@ class RemoteSession:
         if shape[1:] != (about.action_dim,) or shape[0] < about.n_action_steps:
             raise PacelineError(f"The server at {self._url} has answered with no chunk of actions.")
         return np.array(actions, np.float32)
+
+
+def _message(request: Request) -> memoryview:
+    *earlier, present = request.frames
+    ours: dict[str, Any] = {
+        "seed": request.seed,
+        "step": request.step,
+        "whole_chunk": True,
+        "earlier": earlier,
+    }
+    if request.left_over:
+        ours |= {"left_over": request.left_over.actions, "delay": request.left_over.delay}
+    return pack({**present, TASK: request.task, OURS: ours})
 
 
 def _reply(data: str | bytes) -> dict[str, Any]:

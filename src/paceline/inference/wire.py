@@ -26,8 +26,11 @@ SILENT = logging.Logger("websockets", logging.CRITICAL)
 """For the library, which would log the token among a handshake's headers, and a traceback for any port scan."""
 
 
-def pack(message: dict[str, Any]) -> bytes:
-    return msgpack.packb(message, default=_record)
+def pack(message: dict[str, Any]) -> memoryview:
+    """The packer's own buffer, which saves a copy of every image."""
+    packer = msgpack.Packer(default=_record, autoreset=False)
+    packer.pack(message)
+    return packer.getbuffer()
 
 
 def unpack(data: bytes, revive: Callable[[dict[Any, Any]], Any] | None = None) -> dict[Any, Any]:

@@ -11,6 +11,12 @@ def _plain_environment(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
 
 
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    """A busy machine mustn't end an episode."""
+    monkeypatch.setattr("paceline.deploy.serve.websocket_server._PAUSE_S", 1e6)
+
+
 @pytest.fixture(scope="session")
 def certificates(tmp_path_factory):
     return write_certificates(tmp_path_factory.mktemp("certificates"))

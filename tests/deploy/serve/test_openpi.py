@@ -118,6 +118,30 @@ def test_each_client_has_its_own_temporal_ensemble():
     np.testing.assert_array_equal(served, played(agent, frames))
 
 
+@pytest.mark.parametrize(("kind", "fields"), [("act", {"temporal_ensemble_coeff": 0.1}), ("diffusion", {})])
+def test_a_pause_ends_the_episode_of_a_client_that_sends_no_steps(kind, fields, monkeypatch):
+    agent = make_agent(kind, n_action_steps=1, **fields)
+    frames = observations(agent, 3)
+    with serving(agent) as url, client(url) as plain, client(url) as counting:
+        plain.infer(frames[0]), counting.infer(frames[0] | {"paceline": {"step": 0}})
+        monkeypatch.setattr("paceline.deploy.serve.websocket_server._PAUSE_S", 0)
+        afresh, continued = (each.infer(frames[1])["actions"] for each in (plain, counting))
+    np.testing.assert_array_equal(afresh, played(agent, frames[1:2]))
+    np.testing.assert_array_equal(continued, played(agent, frames[:2], seed=1)[1:])
+
+
+def test_the_server_keeps_no_frames_for_a_client_that_skips_some():
+    agent = make_agent("diffusion", n_action_steps=1)
+    frames = observations(agent, 2)
+    with serving(agent) as url, client(url) as policy:
+        policy.infer(frames[0])
+        for options in ({"step": 5}, {"whole_chunk": True}):
+            with pytest.raises(RuntimeError, match="skips some"):
+                policy.infer(frames[1] | {"paceline": options})
+        served = policy.infer(frames[1] | {"paceline": {"step": 1}})["actions"]
+    np.testing.assert_array_equal(served, played(agent, frames)[1:])
+
+
 def test_a_policy_that_reads_two_frames_gets_them_or_refuses():
     agent = make_agent("diffusion")
     frames = observations(agent, 8)
@@ -135,7 +159,7 @@ def array(data, dtype="<f4", shape=(2,)):
 
 
 def with_state(value, **more):
-    return pack({STATE: value, ENV_STATE: np.zeros(6), **more})
+    return bytes(pack({STATE: value, ENV_STATE: np.zeros(6), **more}))
 
 
 MALFORMED = {
@@ -164,6 +188,7 @@ MALFORMED = {
     "an array for a prompt": (with_state(np.zeros(2), prompt=np.zeros(2)), "must be text"),
     "a negative step": (with_state(np.zeros(2), paceline={"step": -1}), "whole number"),
     "an unknown option": (with_state(np.zeros(2), paceline={"sede": 1}), "map with some of"),
+    "a frame too many": (with_state(np.zeros(2), paceline={"earlier": [{}]}), "list of 0 observations"),
     "no use for it": (with_state(np.zeros(2), paceline={"left_over": np.zeros((1, 2))}), "no real-time"),
 }
 

@@ -126,6 +126,22 @@ def test_two_robots_each_get_their_own_noise_whatever_the_other_sends(vlm):
         assert "has ended" in first.infer(frames[0], 1)
 
 
+def test_the_server_carries_nothing_from_one_client_to_another():
+    """Zenoh would: a second client could see a robot's cameras, and answer in the server's place."""
+    agent, overheard = make_agent(), []
+    (frame,) = observations(agent, 1)
+    expected = played(agent, [frame] * 4)
+    with served(agent) as port, Robot(port) as robot, Robot(port) as other:
+        other.zenoh.declare_subscriber("**/obs", zenoh.handlers.Callback(overheard.append, indirect=False))
+        robot.open(), other.open()
+        for key in (f"{robot.key}/act", "**/act"):
+            other.zenoh.put(key, other.message({"message": "not from the server"}))
+        other.control("reset")  # its answer follows all that was sent before, in either direction
+        np.testing.assert_array_equal(robot.infer(frame), expected)
+        other.control("reset")
+    assert not overheard
+
+
 def test_it_decodes_jpeg_but_no_bomb(vlm):
     def jpeg(pixels):
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
@@ -168,6 +184,13 @@ def test_the_flags_shape_what_a_robot_must_be():
 )
 def test_what_its_client_cannot_drive_is_refused(kind, fields, flags, message):
     with pytest.raises(UserError, match=message), served(make_agent(kind, **fields), *flags):
+        pass
+
+
+def test_new_joint_names_may_not_move_a_recorded_one():
+    agent = make_agent()
+    agent.joints["action"] = ["x", "y"]
+    with pytest.raises(UserError, match="reorders action"), served(agent, "--zenoh.joints={action: [y, z]}"):
         pass
 
 

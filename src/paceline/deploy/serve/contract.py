@@ -32,9 +32,11 @@ def capabilities(about: Description, config: ServeConfig, chunk_size: int) -> di
             raise UserError(
                 f"--zenoh.joints doesn't fit {name}. Give distinct names for the joints of: {sizes}."
             )
-        if (recorded := about.joints.get(name, joints)) != joints and set(recorded) == set(joints):
+        recorded = about.joints.get(name, joints)
+        if any(new != old and new in recorded for new, old in zip(joints, recorded, strict=True)):
             raise UserError(
-                f"--zenoh.joints reorders {name}. Leave it out: the client orders its joints by name."
+                f"--zenoh.joints reorders {name}. Give the robot's names in the dataset's order: "
+                f"{', '.join(recorded)}. The client orders its joints by name."
             )
     theirs = {new: old for old, new in config.rename_map.items() if new != TASK and "/" not in old}
 

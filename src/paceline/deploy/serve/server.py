@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from paceline.config.fields.section import check_sections
 from paceline.deploy.serve.access import Access
 from paceline.deploy.serve.config import ServeConfig
+from paceline.device.heap import keep_heap
 from paceline.errors import UserError
 from paceline.formatting import counted
 from paceline.launch.signals import on_stop_signals
@@ -43,9 +44,7 @@ def check(config: ServeConfig) -> Access:
 
 
 def serve_with(agent: "Agent", config: ServeConfig, access: Access) -> None:
-    from paceline.device.selection import keep_heap
-
-    keep_heap()  # on any device, or each request's images would fault their pages in again
+    keep_heap()  # on any device, for the requests
     stop = threading.Event()
     with console(rank=0) as log, listening(agent, config, access), on_stop_signals(lambda _: stop.set()):
         log.setLevel(logging.CRITICAL)  # it has no file, and would keep every line in memory

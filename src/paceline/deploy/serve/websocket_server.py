@@ -25,6 +25,7 @@ from paceline.deploy.serve.observations import Reader
 from paceline.deploy.serve.reporting import explain
 from paceline.errors import UserError
 from paceline.features import Observation
+from paceline.formatting import counted
 from paceline.inference.chunks import LeftOver, Request
 from paceline.inference.host import Host, Session
 from paceline.inference.wire import OURS, SILENT, VERSION, pack, unpack
@@ -32,6 +33,7 @@ from paceline.inference.wire import OURS, SILENT, VERSION, pack, unpack
 logger = logging.getLogger(__name__)
 
 _OPTIONS = {"seed", "step", "whole_chunk", "earlier", "left_over", "delay"}
+_PAUSE_S = 2.0
 
 
 class _Connection(ServerConnection):
@@ -39,44 +41,56 @@ class _Connection(ServerConnection):
 
 
 class _Client:
-    """The protocol knows no episodes, so a connection is one, until its client sends the step 0."""
+    """The protocol knows no episodes, so a connection is one, until its client sends the step 0.
 
-    def __init__(self, session: Session, reader: Reader, seed: int) -> None:
-        self._session, self._reader, self._about = session, reader, session.description
-        self._seed, self._step = seed, 0
-        self._history: deque[Observation] = deque(maxlen=self._about.history)
+    For a client that never sends a step, a pause ends what the server remembers of its episode. Otherwise a robot
+    that has been put back to its start would get actions from the last episode's frames and chunks.
+    """
 
-    def answer(self, data: str | bytes) -> bytes:
+    def __init__(self, name: str, session: Session, reader: Reader, seed: int) -> None:
+        self._name, self._session, self._reader = name, session, reader
+        self._about = about = session.description
+        self._seed, self._step, self._answered = seed, 0, time.monotonic()
+        self._history: deque[Observation] = deque(maxlen=about.history)
+        self._pause_resets = about.frame_by_frame or (about.history > 1 and about.n_action_steps == 1)
+
+    def answer(self, data: str | bytes) -> memoryview:
         if isinstance(data, str):
             raise UserError("The message is text. Send a binary MessagePack map.")
         message, about = unpack(data), self._about
         options = message.pop(OURS, {})
         if not isinstance(options, dict) or options.keys() - _OPTIONS:
             raise UserError(f"{OURS} must be a map with some of: {', '.join(sorted(_OPTIONS))}.")
+        self._pause_resets &= "step" not in options
+        if self._pause_resets and self._step and time.monotonic() - self._answered > _PAUSE_S:
+            logger.info("%s has paused for over %g s, so a new episode starts.", self._name, _PAUSE_S)
+            self._step = 0
         seed, step = _count(options, "seed", self._seed), _count(options, "step", self._step)
         frame, task = self._reader.frame(message)
-        frames = self._frames(frame, options.get("earlier"), starts=step == 0)
+        frames = self._frames(frame, options, step)
         started = time.perf_counter()
         chunk = self._session.submit(Request(frames, task, seed, step, _left_over(options))).result()
         timing = {"infer_ms": 1000 * (time.perf_counter() - started)}
-        self._seed, self._step = seed, step + about.n_action_steps
+        self._seed, self._step, self._answered = seed, step + about.n_action_steps, time.monotonic()
         self._history.extend(frames)
         actions = chunk if options.get("whole_chunk") is True else chunk[: about.n_action_steps]
         return pack({"actions": actions, "server_timing": timing})
 
-    def _frames(self, frame: Observation, earlier: Any, starts: bool) -> list[Observation]:
+    def _frames(self, frame: Observation, options: dict[str, Any], step: int) -> list[Observation]:
         depth = self._about.history
-        if isinstance(earlier, list) and len(earlier) == depth - 1:
+        if (earlier := options.get("earlier")) is not None:
+            if not isinstance(earlier, list) or len(earlier) != depth - 1:
+                raise UserError(f"{OURS}.earlier must be a list of {counted(depth - 1, 'observation')}.")
             return [*(self._reader.frame(each)[0] for each in earlier), frame]
         if len(frames := self._reader.unstacked(frame)) == depth:
             return frames
-        if self._about.n_action_steps > 1:
+        if self._about.n_action_steps > 1 or options.get("whole_chunk") or step not in (0, self._step):
             raise UserError(
-                f"The policy reads the last {depth} frames, and a client that asks once a chunk skips them. "
+                f"The policy reads the last {depth} frames, and this client skips some. "
                 f"Stack {depth} of each value along a new first axis, oldest first. Or serve with "
-                "--policy.n_action_steps=1, and the server keeps each client's frames."
+                "--policy.n_action_steps=1 and ask at every step, and the server keeps each client's frames."
             )
-        return [frame] * depth if starts or not self._history else [*self._history, frame][-depth:]
+        return [*self._history, frame][-depth:] if step else [frame] * depth
 
 
 def _count(options: dict[str, Any], name: str, default: int) -> int:
@@ -164,13 +178,13 @@ class OpenpiServer:
 
     def _take_turns(self, connection: ServerConnection, session: Session, name: str) -> None:
         seed = next(self._seeds)
-        client, complaint = _Client(session, self._reader, seed), ""
+        client, complaint = _Client(name, session, self._reader, seed), ""
         logger.info("%s has come, and has the seed %d.", name, seed)
         connection.send(pack(self._metadata | {"seed": seed}))
         while True:
             data = connection.recv()
             try:
-                reply: bytes | str = client.answer(data)
+                reply: memoryview | str = client.answer(data)
             except Exception as error:
                 # A client that goes on at its control rate would fill the log.
                 reply = complaint = explain(error, name, quietly=bool(complaint))

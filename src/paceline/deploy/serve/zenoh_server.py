@@ -2,11 +2,8 @@
 
 import contextlib
 import io
-import json
 import logging
 import math
-import re
-import tempfile
 import threading
 import time
 import uuid
@@ -20,19 +17,17 @@ import numpy as np
 import zenoh
 from PIL import Image
 
-from paceline.deploy.serve.access import Access, expanded
+from paceline.deploy.serve.access import Access
 from paceline.deploy.serve.config import ServeConfig
 from paceline.deploy.serve.observations import Reader
 from paceline.deploy.serve.reporting import explain
+from paceline.deploy.serve.zenoh_transport import open_transport
 from paceline.errors import UserError
 from paceline.inference.chunks import LeftOver, Request
 from paceline.inference.host import MAX_IMAGE_SIDE, MAX_TASK_CHARS, Host, Session
 from paceline.inference.wire import pack, to_array, unpack
 
 logger = logging.getLogger(__name__)
-
-USER = "robot"
-"""The name that goes with the token, in Zenoh's `usrpwd`."""
 
 _KIND = "__lerobot_type__"
 _IDS = ("instance_id", "session_id", "generation", "request_id")
@@ -81,7 +76,7 @@ class LeRobotServer:
         self.endpoint = (
             f"{'tls' if access.tls.cert_file else 'tcp'}/{access.endpoint(config.zenoh.port or 0)}"
         )
-        self._zenoh = _open(self.endpoint, access, self._limit)
+        self._zenoh = open_transport(self.endpoint, access, self._limit)
         deployment = f"lerobot/inference/v1/deployments/{config.zenoh.deployment}"
         instance = f"{deployment}/instances/{self._instance}"
         self._sessions = f"{instance}/sessions"
@@ -263,7 +258,7 @@ class LeRobotServer:
     def _reply(self, request: Message, message_type: str, body: Message, **ids: str) -> bytes:
         own = {name: request.get(name, 0 if name == "generation" else "") for name in _IDS}
         own["instance_id"] = own["instance_id"] or self._instance
-        return pack({"version": 1, "message_type": message_type, **own, **ids, "body": body})
+        return bytes(pack({"version": 1, "message_type": message_type, **own, **ids, "body": body}))
 
     def _error(self, request: Message, error: BaseException) -> bytes:
         code = getattr(error, "code", "malformed") if isinstance(error, UserError) else "execution"
@@ -285,33 +280,3 @@ def _array(record: Any) -> np.ndarray:
         return array.byteswap() if record.get("endianness") == "big" else array
     except (ValueError, TypeError, LookupError, OSError, Image.DecompressionBombError) as error:
         raise _Refusal("malformed", f"An array or an image is malformed: {error!r:.200}") from None
-
-
-def _open(endpoint: str, access: Access, limit: int) -> zenoh.Session:
-    settings: dict[str, Any] = {
-        "mode": "peer",
-        "listen/endpoints": [endpoint],
-        "scouting/multicast/enabled": False,
-        "scouting/gossip/enabled": False,
-        "transport/shared_memory/enabled": False,
-        # Zenoh ends the link of a client that sends more.
-        "transport/link/rx/max_message_size": max(2 * limit, 2**22),
-    }
-    tls = access.tls
-    files = {"listen_certificate": tls.cert_file, "listen_private_key": tls.key_file}
-    files["root_ca_certificate"] = tls.client_ca_file
-    settings |= {f"transport/link/tls/{name}": expanded(file) for name, file in files.items() if file}
-    settings["transport/link/tls/enable_mtls"] = tls.client_ca_file is not None
-    # Zenoh takes passwords only from a file, which it reads once. Only this user can read it meanwhile.
-    with tempfile.NamedTemporaryFile("w") as passwords:
-        if access.token:
-            print(f"{USER}:{access.token}", file=passwords, flush=True)
-            settings["transport/auth/usrpwd/dictionary_file"] = passwords.name
-        config = zenoh.Config()
-        for name, value in settings.items():
-            config.insert_json5(name, json.dumps(value))
-        try:
-            return zenoh.open(config)
-        except zenoh.ZError as error:
-            cause = re.sub(r" at /\S+", "", str(error)).rstrip(".")
-            raise UserError(f"Can't listen on {endpoint}: {cause}. Choose another --zenoh.port.") from None
