@@ -114,7 +114,7 @@ benchmark-evaluation: export PACELINE_LIBERO_ASSETS = $(LIBERO_ASSETS)
 	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip compile -q pyproject.toml --python $(OLDEST)/python --resolution lowest-direct \
 		--only-binary :all: --extra vla --extra peft --extra gym -o .venv-oldest/pins.txt
-	$(BIN)/uv pip install -q --python $(OLDEST)/python -c .venv-oldest/pins.txt -e '.[vla,peft,pusht,aloha]' \
+	$(BIN)/uv pip install -q --python $(OLDEST)/python -c .venv-oldest/pins.txt -e '.[vla,peft,pusht,aloha,metaworld,export,zenoh]' \
 		hypothesis pytest pytest-timeout pytest-xdist
 	$(BIN)/uv pip install -q --python $(OLDEST)/python $(OPENPI)
 	touch $@

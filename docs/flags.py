@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from paceline.cli.export import ExportFlags
 from paceline.cli.help import GROUPS, Flag, command_flags, flags_of, group_of
 from paceline.cli.record import RecordConfig
+from paceline.cli.serve import ServeFlags
+from paceline.cli.tune import TuneFlags
 from paceline.compat.settings.flags import ALIASES, NO_EFFECT, UNSUPPORTED
 from paceline.config.fields.schema import settings
 from paceline.config.registry import POLICY_TYPES, config_class
@@ -41,6 +44,15 @@ def reference() -> str:
         "## paceline record",
         "It takes the `--env.*` flags above, and these.",
         _flags(flag for flag in flags_of(settings(RecordConfig)) if not flag.name.startswith("env.")),
+        "## paceline tune",
+        "It takes the flags of `paceline train`, and these.",
+        _flags(flags_of(settings(TuneFlags))),
+        "## paceline serve",
+        "It takes a checkpoint, the `--policy.*` flags above, and these.",
+        _flags(flags_of(settings(ServeFlags))),
+        "## paceline export",
+        "It takes a checkpoint, the `--policy.*` flags above, and these.",
+        _flags(flags_of(settings(ExportFlags))),
         "## paceline slurm",
         "It takes the flags of `paceline train`, and these.",
         _flags(flags_of(settings(SlurmConfig, "slurm."))),
