@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from paceline.envs.pool import Call, ProcessPool
 from paceline.envs.registry import open_simulator, prepare_simulator
 from paceline.envs.suites import libero_files
 from paceline.envs.suites.metaworld import IMAGE
+from paceline.envs.suites.metaworld_tasks import INSTRUCTIONS_FILE, trained_instructions
 from paceline.errors import UserError
 from paceline.features import ENV_STATE
 from tests.mock_hub import serve_hub
@@ -53,11 +55,7 @@ def test_pictures_have_the_size_asked_for_and_outlast_another_tasks_scene():
             return prompt, frame
 
         prompt, first = look(0, 0)
-        assert (prompt, first[IMAGE].shape, first[ENV_STATE].shape) == (
-            "Reach a goal position",
-            (32, 48, 3),
-            (50,),
-        )
+        assert (prompt, first[IMAGE].shape, first[ENV_STATE].shape) == ("reach", (32, 48, 3), (50,))
         assert first[IMAGE].std() > 10
         look(1, 1), look(1, 3)
         np.testing.assert_equal(look(0, 0)[1], first)
@@ -84,6 +82,7 @@ def test_a_policy_trains_on_recorded_experts_and_is_scored_by_task(tmp_path, cap
     ("settings", "message"),
     [
         ({"task": "push-v2"}, "such as push-v3, or one of: easy, .*MT10"),
+        ({"task": "MT10,push-v3"}, "push-v3 in both MT10 and push-v3"),
         ({"task": " , "}, "names nothing"),
         ({"task": "hard", "task_ids": [6]}, "ids from 0 to 5"),
         ({"task": "hard", "task_ids": []}, "ids from 0 to 5"),
@@ -96,6 +95,60 @@ def test_a_policy_trains_on_recorded_experts_and_is_scored_by_task(tmp_path, cap
 def test_meta_world_refuses_wrong_settings(settings, message):
     with pytest.raises(UserError, match=message):
         open_simulator(EnvConfig("metaworld", **settings))
+
+
+PAIR, SENTENCES = (
+    ["push-v3", "door-open-v3"],
+    {"push-v3": "Shove.", "door-open-v3": "Sesame!", "reach-v3": "There."},
+)
+
+
+@pytest.fixture
+def lerobots_file(tmp_path, monkeypatch):
+    """In an installed LeRobot that can't be imported."""
+    (file := tmp_path / "lerobot/sim/integrations/metaworld_config.json").parent.mkdir(parents=True)
+    file.write_text(json.dumps({"TASK_DESCRIPTIONS": SENTENCES}))
+    (tmp_path / "lerobot/__init__.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lerobot", raising=False)
+    monkeypatch.delenv(INSTRUCTIONS_FILE, raising=False)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("trained", "given", "needs_the_file"),
+    [
+        ([], ["Shove.", "Sesame!"], True),  # a checkpoint of LeRobot's
+        (["Sesame!", "Shove."], ["Shove.", "Sesame!"], True),
+        (["There."], ["Shove.", "Sesame!"], True),
+        (["Shove.", "door open"], ["Shove.", "door open"], True),
+        (["push", "Fold the towel."], ["push", "door open"], True),
+        (["push", "door open", "Fold the towel."], ["push", "door open"], False),
+        (["reach"], ["push", "door open"], False),
+    ],
+)
+def test_a_policy_gets_the_wording_of_its_data_or_is_refused(
+    lerobots_file, monkeypatch, trained, given, needs_the_file
+):
+    assert trained_instructions(PAIR, trained) == given
+    copy = lerobots_file.rename(lerobots_file.with_name("copy.json"))
+    if needs_the_file:
+        with pytest.raises(UserError, match=f"install LeRobot 0.7.1, or set {INSTRUCTIONS_FILE}"):
+            trained_instructions(PAIR, trained)
+        monkeypatch.setenv(INSTRUCTIONS_FILE, str(copy))
+    assert trained_instructions(PAIR, trained) == given
+
+
+def test_an_unknown_wording_and_a_wrong_file_are_refused(lerobots_file, monkeypatch):
+    with pytest.raises(UserError, match="such as 'Push!', which are neither"):
+        trained_instructions(PAIR, ["Push!"])
+    with pytest.raises(UserError, match="has no instruction for soccer-v3"):
+        trained_instructions(["soccer-v3"], [])
+    lerobots_file.write_text(json.dumps(SENTENCES))
+    for path in (lerobots_file, lerobots_file.parent):
+        monkeypatch.setenv(INSTRUCTIONS_FILE, str(path))
+        with pytest.raises(UserError, match="is no file with a sentence for each task"):
+            trained_instructions(PAIR, [])
 
 
 @pytest.fixture

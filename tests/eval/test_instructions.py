@@ -8,14 +8,17 @@ import torch
 
 from paceline.cli.flags import parse_eval
 from paceline.compat.pretrained import save_pretrained
+from paceline.compat.robot import write_robot
 from paceline.config.evaluation import EvalConfig
 from paceline.config.train import TrainConfig
 from paceline.distributed.world import join_world
+from paceline.envs.suites.metaworld_tasks import INSTRUCTIONS_FILE
 from paceline.errors import UserError
 from paceline.eval.run import evaluate
 from paceline.eval.simulation import Simulation
 from paceline.features import STATE
 from paceline.inference.predictor import PolicyPredictor
+from paceline.robot import Robot
 from tests.eval.support import DRIFT
 from tests.policies.tiny import make_stats
 from tests.policies.vla.tiny import TASKS, features, tiny_config, write_vlm
@@ -85,5 +88,12 @@ def test_each_task_of_a_suite_gives_the_policy_its_own_instruction(vlm, tmp_path
         "--eval.n_videos=0",
         "--policy.tokenizer_max_length=48",
     ]
-    evaluate(parse_eval([*flags, f"--output_dir={tmp_path / 'scores'}"]))
-    assert read == ["Push the puck to a goal", "Open a door with a revolving joint"]
+    flags.append(f"--output_dir={tmp_path / 'scores'}")
+    sentences = {"push-v3": "Shove.", "door-open-v3": "Sesame!"}
+    (tmp_path / "theirs.json").write_text(json.dumps({"TASK_DESCRIPTIONS": sentences}))
+    monkeypatch.setenv(INSTRUCTIONS_FILE, str(tmp_path / "theirs.json"))
+    evaluate(parse_eval(flags))
+    assert read == ["Shove.", "Sesame!"]
+    write_robot(tmp_path / "policy", config, Robot(tasks=("door open", "push")))
+    evaluate(parse_eval(flags))
+    assert read[2:] == ["push", "door open"]

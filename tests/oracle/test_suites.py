@@ -11,8 +11,8 @@ from paceline.cli.main import main
 from paceline.config.evaluation import EnvConfig
 from paceline.envs.interface import EpisodeStart
 from paceline.envs.registry import open_simulator
-from paceline.envs.suites.metaworld import IMAGE
-from paceline.envs.suites.metaworld_tasks import INSTRUCTIONS
+from paceline.envs.suites.metaworld import IMAGE, MetaWorld
+from paceline.envs.suites.metaworld_tasks import NAMES
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType
 from tests.eval.support import make_predictor, save
 
@@ -57,11 +57,14 @@ def test_the_tasks_have_lerobots_groups_ids_instructions_and_limits():
     from lerobot.envs.configs import MetaworldEnvConfig
     from lerobot.sim.integrations.metaworld import env_fns, sim_settings
 
-    for names in ("easy, medium,hard,very_hard,reach-v3", MetaworldEnvConfig.task):
+    for names in ("easy, medium,hard,very_hard", "hard,reach-v3", MetaworldEnvConfig.task):
         spec = open_simulator(EnvConfig("metaworld", names if "," in names else None)).spec
         made = env_fns(names, 1)
         theirs = [(make(), group, place) for group in made for place, (make,) in made[group].items()]
-        assert [task[:5] for task in spec.tasks] == [
+        given = MetaWorld.instructions(spec.tasks, trained=())  # as for a checkpoint of LeRobot's
+        assert [
+            task._replace(instruction=text)[:5] for task, text in zip(spec.tasks, given, strict=True)
+        ] == [
             (env.task, env._max_episode_steps, env.task_description, group, place)
             for env, group, place in theirs
         ]
@@ -74,7 +77,7 @@ QUICK = ("door-open-v3", "peg-insert-side-v3")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in INSTRUCTIONS]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in NAMES]
 )
 def test_the_same_actions_give_the_same_trajectory_after_any_other_episode(name, monkeypatch):
     from lerobot.sim.integrations.metaworld import MetaworldEnv

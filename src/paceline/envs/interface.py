@@ -88,6 +88,11 @@ class Simulator(Protocol):
     def prepare(cls, config: EnvConfig) -> None:
         """Fetch what all instances need. Its first call comes before any worker starts, and has no time limit."""
 
+    @classmethod
+    def instructions(cls, tasks: Sequence[Task], trained: Sequence[str]) -> Sequence[str | None]:
+        """Each task's, for a policy whose data had those in `trained`. That is empty if the checkpoint doesn't say."""
+        return [task.instruction for task in tasks]
+
     def __init__(self, config: EnvConfig) -> None: ...
 
     @abstractmethod

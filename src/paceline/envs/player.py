@@ -20,7 +20,7 @@ class Episode:
     start: EpisodeStart
     video: Path | None = None
     prompt: str = ""
-    """The simulator's own instruction replaces this, and --env.prompt replaces both."""
+    """By default the task's. What `reset` returns replaces this, and --env.prompt replaces both."""
     max_steps: int | None = None
     rewards: list[float] = field(default_factory=list)
     success: bool | None = None
@@ -61,7 +61,7 @@ class Player:
         """Return the prompt too. The policy reads the features `keys` of the last `depth` frames."""
         task = self._spec.tasks[episode.start.task]
         own_prompt = self._simulator.reset(episode.start)
-        prompts = (self._config.prompt, own_prompt, task.instruction, episode.prompt)
+        prompts = (self._config.prompt, own_prompt, episode.prompt or task.instruction or "")
         episode.prompt = next(prompt for prompt in prompts if prompt is not None)
         limit = self._config.episode_length or task.episode_length
         self._length = min(limit, episode.max_steps or limit)

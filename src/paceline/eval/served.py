@@ -18,10 +18,12 @@ from paceline.inference.interface import Situation
 from paceline.inference.served import ServedConfig
 from paceline.robot import Robot
 
+REMOTE = "remote"
+
 
 def _described(about: Description) -> PolicyConfig:
     class Described(PolicyConfig):
-        type = "remote"
+        type = REMOTE
         capabilities = Capabilities(batched_rollouts=False, keeps_episode_state=about.frame_by_frame)
         reads_task = about.reads_task
         resizes_images = True  # the server judges their sizes

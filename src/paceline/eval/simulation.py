@@ -24,12 +24,14 @@ from paceline.envs.interface import EpisodeStart
 from paceline.envs.opengl import render_on
 from paceline.envs.player import Episode
 from paceline.envs.pool import Check
+from paceline.envs.registry import simulator_class
 from paceline.errors import UserError
 from paceline.eval.journal import Journal, fingerprint
 from paceline.eval.latency import executors
 from paceline.eval.matching import compare_frame_rates, match_features, without_unused_inputs
 from paceline.eval.results import eval_info, success_line, table_lines
 from paceline.eval.rollout import Simulators
+from paceline.eval.served import REMOTE
 from paceline.formatting import counted
 from paceline.inference.interface import Predictor
 from paceline.inference.translation import Translator
@@ -78,7 +80,8 @@ class Simulation:
         try:
             self.policy_config, self._translator = self.fit(policy_config, robot)
             compare_frame_rates(robot, config.env, self.spec.fps)
-            self._prompt = self._fallback_prompt(self.policy_config, tasks)
+            self._prompts = self.prompts(self.policy_config, tasks)
+            self._mention_prompts(tasks)
             self._n_videos, self._films_failures = self._choose_videos()
             self.starts = self._plan_episodes()
             films = self._n_videos > 0 or self._films_failures
@@ -116,7 +119,7 @@ class Simulation:
         if isinstance(self._config, TrainConfig):
             config = {name: config[name] for name in ("env", "tf32")}
         settings = {name: value for name, value in config.items() if name not in _BESIDE_THE_EPISODES}
-        settings |= {"limit": self._config.eval.max_episode_steps, "prompt": self._prompt}
+        settings |= {"limit": self._config.eval.max_episode_steps, "prompts": self._prompts}
         settings |= {"spec": self.spec, "reading": [self._translator.origins, self._translator.action]}
         with self._world.patient():
             return Journal(folder, self._world.from_main(partial(fingerprint, predictor, settings)), earlier)
@@ -143,7 +146,7 @@ class Simulation:
             Episode(
                 start,
                 self._video(folder, start) if start.number < self._n_videos else None,
-                self._prompt,
+                self._prompts[start.task],
                 limit,
             )
             for start in pending[world.rank :: world.size]
@@ -185,6 +188,14 @@ class Simulation:
             executors(policy_config, self._config.latency)
             policy_config = without_unused_inputs(policy_config, self.spec.features, robot, typed)
         return policy_config, match_features(policy_config, self._env, self.spec, robot, typed)
+
+    def prompts(self, policy_config: PolicyConfig, trained: Sequence[str]) -> list[str]:
+        """Each task's instruction, as the policy's data worded it. Refuses a policy for which that isn't known."""
+        given: Sequence[str | None] = [task.instruction for task in self._tasks]
+        if self._env.prompt is None and _may_read_task(policy_config, trained):
+            given = simulator_class(self._env).instructions(self._tasks, trained)
+        fallback = self._fallback_prompt(policy_config, trained)
+        return [fallback if text is None else text for text in given]
 
     def close(self) -> None:
         self._simulators.close()
@@ -263,6 +274,14 @@ class Simulation:
             )
         return ""
 
+    def _mention_prompts(self, trained: Sequence[str]) -> None:
+        if not self.policy_config.reads_task or self._env.prompt is not None or self.spec.gives_prompts:
+            return
+        logger.info("Prompt     %r%s", self._prompts[0], ", and others" * (len({*self._prompts}) > 1))
+        if trained and (unseen := [text for text in self._prompts if text not in trained]):
+            count = counted(len(unseen), "instruction")
+            logger.warning("The policy gets %s that its data didn't have, such as %r.", count, unseen[0])
+
     def _choose_videos(self) -> tuple[int, bool]:
         """How many first episodes of each task are filmed, and whether its first failure is."""
         asked, failures = self._config.eval.n_videos, self._config.eval.film_failures
@@ -274,3 +293,9 @@ class Simulation:
             remedy = "--eval.n_videos=0" if asked else "--eval.film_failures=false"
             raise UserError(f"{self._env.task or self._env.type} has no render mode rgb_array. Use {remedy}.")
         return 0, False
+
+
+def _may_read_task(policy: PolicyConfig, trained: Sequence[str]) -> bool:
+    """A user's own policy finds the instruction in its batch, and needn't say that it reads it."""
+    is_users_own = not policy.builtin and policy.type != REMOTE
+    return policy.reads_task or (is_users_own and bool(trained))

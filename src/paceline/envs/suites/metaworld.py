@@ -4,7 +4,7 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from paceline.envs.gym_packages import offered
 from paceline.envs.interface import EpisodeStart, Outcome, Simulator, SimulatorSpec, Task, camera
 from paceline.envs.opengl import mend_viewer, select_egl_device
 from paceline.envs.suites.common import chosen_ids, listed, options, seeded_globally
-from paceline.envs.suites.metaworld_tasks import BY_DIFFICULTY, INSTRUCTIONS
+from paceline.envs.suites.metaworld_tasks import BY_DIFFICULTY, NAMES, own_instruction, trained_instructions
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Observation
 
@@ -27,8 +27,6 @@ _OBS_TYPES = {
 }
 _STEPS, _SIZE, _RAW = 500, 480, 39
 _LEROBOTS_SEED = 42
-# Over all fifty, so that a policy can be scored on any part of the tasks that it learnt.
-_ONE_HOT = sorted(INSTRUCTIONS)
 _JOINTS = {
     STATE: ("eef.x", "eef.y", "eef.z", "gripper.opening"),
     ACTION: ("eef.delta.x", "eef.delta.y", "eef.delta.z", "gripper.command"),
@@ -36,6 +34,10 @@ _JOINTS = {
 
 
 class MetaWorld(Simulator):
+    @classmethod
+    def instructions(cls, tasks: Sequence[Task], trained: Sequence[str]) -> Sequence[str | None]:
+        return trained_instructions([task.name for task in tasks], trained)
+
     def __init__(self, config: EnvConfig) -> None:
         import mujoco
         from gymnasium.envs.mujoco.mujoco_rendering import OffScreenViewer
@@ -53,7 +55,7 @@ class MetaWorld(Simulator):
         features = {
             IMAGE: camera(*self._size),
             STATE: Feature(FeatureType.STATE, (4,)),
-            ENV_STATE: Feature(FeatureType.ENV, (self._shown + len(_ONE_HOT),)),
+            ENV_STATE: Feature(FeatureType.ENV, (self._shown + len(NAMES),)),
             ACTION: Feature(FeatureType.ACTION, (4,)),
         }
         groups = BY_DIFFICULTY | {"MT10": env_dict.MT10_V3, "MT50": env_dict.MT50_V3}
@@ -88,7 +90,8 @@ class MetaWorld(Simulator):
         return Outcome(float(reward), bool(info["success"]), bool(info["success"]))
 
     def observe(self, keys: Collection[str]) -> Observation:
-        which = np.arange(len(_ONE_HOT)) == _ONE_HOT.index(self._name)
+        # Over all fifty, so that a policy can be scored on any part of the tasks that it learnt.
+        which = np.arange(len(NAMES)) == NAMES.index(self._name)
         vectors = {STATE: self._raw[:4], ENV_STATE: np.concatenate([self._raw[: self._shown], which])}
         return {key: self.film() if key == IMAGE else vectors[key].astype(np.float32) for key in keys}
 
@@ -131,15 +134,20 @@ class MetaWorld(Simulator):
 
 def _tasks(config: EnvConfig, groups: dict[str, list[str]]) -> list[Task]:
     """As in LeRobot, a single task is a group of its own."""
-    tasks = []
+    tasks: dict[str, Task] = {}
     for group in listed("metaworld-push-v3" if config.task is None else config.task, "task"):
         names = groups.get(group) or groups.get(group.upper()) or [group.removeprefix("metaworld-")]
-        if names[0] not in INSTRUCTIONS:
-            (close,) = difflib.get_close_matches(names[0], INSTRUCTIONS, n=1, cutoff=0)
+        if names[0] not in NAMES:
+            (close,) = difflib.get_close_matches(names[0], NAMES, n=1, cutoff=0)
             raise UserError(
                 f"Meta-World has no task {group}. Give --env.task a task, such as {close}, or one of: "
                 f"{', '.join(groups)}."
             )
         for place in chosen_ids(config, group, len(names)):
-            tasks.append(Task(names[place], _STEPS, INSTRUCTIONS[names[place]], group, place))
-    return tasks
+            if (name := names[place]) in tasks:
+                raise UserError(
+                    f"--env.task has {name} in both {tasks[name].group} and {group}, so the same episodes would "
+                    "count twice. Score each by itself."
+                )
+            tasks[name] = Task(name, _STEPS, own_instruction(name), group, place)
+    return list(tasks.values())

@@ -1,67 +1,86 @@
-"""Meta-World's fifty tasks by difficulty, each with its instruction.
+"""Meta-World's fifty tasks, and the two wordings of their instructions: Paceline's and LeRobot's."""
 
-The instructions are those in the public Meta-World datasets, which a VLA must get word for word. A task's place in
-its group is its task_id in eval_info.json.
-"""
+import importlib.util
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
 
-BY_DIFFICULTY = {
-    "easy": {
-        "button-press-v3": "Press a button",
-        "button-press-topdown-v3": "Press a button from the top",
-        "button-press-topdown-wall-v3": "Bypass a wall and press a button from the top",
-        "button-press-wall-v3": "Bypass a wall and press a button",
-        "coffee-button-v3": "Push a button on the coffee machine",
-        "dial-turn-v3": "Rotate a dial 180 degrees",
-        "door-close-v3": "Close a door with a revolving joint",
-        "door-lock-v3": "Lock the door by rotating the lock clockwise",
-        "door-open-v3": "Open a door with a revolving joint",
-        "door-unlock-v3": "Unlock the door by rotating the lock counter-clockwise",
-        "drawer-close-v3": "Push and close a drawer",
-        "drawer-open-v3": "Open a drawer",
-        "faucet-close-v3": "Rotate the faucet clockwise",
-        "faucet-open-v3": "Rotate the faucet counter-clockwise",
-        "handle-press-v3": "Press a handle down",
-        "handle-press-side-v3": "Press a handle down sideways",
-        "handle-pull-v3": "Pull a handle up",
-        "handle-pull-side-v3": "Pull a handle up sideways",
-        "lever-pull-v3": "Pull a lever down 90 degrees",
-        "plate-slide-v3": "Slide a plate into a cabinet",
-        "plate-slide-back-v3": "Get a plate from the cabinet",
-        "plate-slide-back-side-v3": "Get a plate from the cabinet sideways",
-        "plate-slide-side-v3": "Slide a plate into a cabinet sideways",
-        "reach-v3": "Reach a goal position",
-        "reach-wall-v3": "Bypass a wall and reach a goal",
-        "window-close-v3": "Push and close a window",
-        "window-open-v3": "Push and open a window",
-        "peg-unplug-side-v3": "Unplug a peg sideways",
-    },
-    "medium": {
-        "basketball-v3": "Dunk the basketball into the basket",
-        "bin-picking-v3": "Grasp the puck from one bin and place it into another bin",
-        "box-close-v3": "Grasp the cover and close the box with it",
-        "coffee-pull-v3": "Pull a mug from a coffee machine",
-        "coffee-push-v3": "Push a mug under a coffee machine",
-        "hammer-v3": "Hammer a screw on the wall",
-        "peg-insert-side-v3": "Insert a peg sideways",
-        "push-wall-v3": "Bypass a wall and push a puck to a goal",
-        "soccer-v3": "Kick a soccer into the goal",
-        "sweep-v3": "Sweep a puck off the table",
-        "sweep-into-v3": "Sweep a puck into a hole",
-    },
-    "hard": {
-        "assembly-v3": "Pick up a nut and place it onto a peg",
-        "hand-insert-v3": "Insert the gripper into a hole",
-        "pick-out-of-hole-v3": "Pick up a puck from a hole",
-        "pick-place-v3": "Pick and place a puck to a goal",
-        "push-v3": "Push the puck to a goal",
-        "push-back-v3": "Push the puck back toward the robot to the goal",
-    },
-    "very_hard": {
-        "shelf-place-v3": "Pick and place a puck onto a shelf",
-        "disassemble-v3": "Pick a nut out of a peg",
-        "stick-pull-v3": "Grasp a stick and pull a box with the stick",
-        "stick-push-v3": "Grasp a stick and push a box using the stick",
-        "pick-place-wall-v3": "Pick a puck, bypass a wall and place the puck",
-    },
+from paceline.config.text import read_json
+from paceline.errors import UserError
+
+INSTRUCTIONS_FILE = "PACELINE_METAWORLD_INSTRUCTIONS"
+_IN_LEROBOT = "sim/integrations/metaworld_config.json"
+_SENTENCES = "TASK_DESCRIPTIONS"
+
+# The groups are those of Seo et al., "Masked World Models for Visual Control" (2022), as LeRobot 0.7.1 lists them.
+# A task's place in its group is its task_id in eval_info.json.
+_GROUPS = {
+    "easy": "button-press button-press-topdown button-press-topdown-wall button-press-wall coffee-button "
+    "dial-turn door-close door-lock door-open door-unlock drawer-close drawer-open faucet-close "
+    "faucet-open handle-press handle-press-side handle-pull handle-pull-side lever-pull plate-slide "
+    "plate-slide-back plate-slide-back-side plate-slide-side reach reach-wall window-close "
+    "window-open peg-unplug-side",
+    "medium": "basketball bin-picking box-close coffee-pull coffee-push hammer peg-insert-side push-wall soccer "
+    "sweep sweep-into",
+    "hard": "assembly hand-insert pick-out-of-hole pick-place push push-back",
+    "very_hard": "shelf-place disassemble stick-pull stick-push pick-place-wall",
 }
-INSTRUCTIONS = {name: text for group in BY_DIFFICULTY.values() for name, text in group.items()}
+BY_DIFFICULTY = {group: [f"{name}-v3" for name in names.split()] for group, names in _GROUPS.items()}
+NAMES = sorted(name for names in BY_DIFFICULTY.values() for name in names)
+
+
+def own_instruction(name: str) -> str:
+    return name.removesuffix("-v3").replace("-", " ")
+
+
+def trained_instructions(names: Sequence[str], trained: Sequence[str]) -> list[str]:
+    """For a policy whose data had the instructions `trained`. A checkpoint of LeRobot's lists none."""
+    known, ours = {*trained}, {*map(own_instruction, NAMES)}
+    own = [own_instruction(name) for name in names]
+    if known and (known <= ours or known >= {*own}):
+        return own
+    theirs = _lerobots_instructions(trained)
+    knows_theirs = not known or not known.isdisjoint(theirs.values())
+    if not knows_theirs and known.isdisjoint(ours):
+        raise UserError(
+            f"The policy was trained on instructions such as {trained[0]!r}, which are neither Paceline's nor "
+            f"LeRobot's for Meta-World. For one task, pass --env.prompt. For several, set {INSTRUCTIONS_FILE} to a "
+            f'file such as {{"{_SENTENCES}": {{"{names[0]}": "Its instruction"}}}}.'
+        )
+    if missing := [name for name in names if name not in theirs and own_instruction(name) not in known]:
+        raise UserError(
+            f"{_instructions_file()} has no instruction for {missing[0]}. Add it, or leave the task out."
+        )
+    return [
+        text if text in known or not knows_theirs else theirs[name]
+        for name, text in zip(names, own, strict=True)
+    ]
+
+
+def _instructions_file() -> Path | None:
+    """The user's, or else that of the installed LeRobot, whose import would take seconds."""
+    if chosen := os.environ.get(INSTRUCTIONS_FILE):
+        return Path(chosen).expanduser()
+    found = importlib.util.find_spec("lerobot")
+    files = (Path(folder, _IN_LEROBOT) for folder in (found and found.submodule_search_locations) or ())
+    return next(filter(Path.is_file, files), None)
+
+
+def _lerobots_instructions(trained: Sequence[str]) -> dict[str, str]:
+    copy = f"a copy of LeRobot's file lerobot/{_IN_LEROBOT}"
+    if (file := _instructions_file()) is None:
+        example = shlex.quote(trained[0] if trained else "ITS SENTENCE")
+        raise UserError(
+            "The policy needs the instructions that it was trained on, and they aren't Paceline's own. For those of "
+            f"LeRobot's Meta-World data, install LeRobot 0.7.1, or set {INSTRUCTIONS_FILE} to {copy}. "
+            f"For one task, a flag such as --env.prompt={example} will do."
+        )
+    content = read_json(file) if file.is_file() else None
+    sentences = content.get(_SENTENCES) if isinstance(content, dict) else None
+    if not isinstance(sentences, dict) or not all(isinstance(each, str) for each in sentences.values()):
+        raise UserError(
+            f"{file} is no file with a sentence for each task under {_SENTENCES}. "
+            f"Set {INSTRUCTIONS_FILE} to {copy}."
+        )
+    return sentences
