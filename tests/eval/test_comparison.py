@@ -45,6 +45,18 @@ def test_a_difference_that_holds_for_one_pair_may_be_chance_among_many():
     assert compare(named[:2], errors)["pairs"][0]["better"] == "a"
 
 
+@pytest.mark.parametrize("lower_is_better", [False, True])
+@pytest.mark.parametrize("broken", [np.nan, np.inf])
+def test_a_score_that_isnt_finite_loses_its_episode_and_no_more(broken, lower_is_better):
+    def verdict(first):
+        scores = [Scores("error", values, lower_is_better) for values in (first, [0.5] * 8)]
+        (pair,) = compare([{"name": "a"}, {"name": "b"}], scores)["pairs"]
+        return pair["better"], pair["p_value"]
+
+    assert verdict([broken] * 8) == ("b", 2 / 2**8)
+    assert verdict([broken] + [0.5] * 7) == ("b", 1)
+
+
 @pytest.mark.parametrize(
     ("paths", "names"),
     [

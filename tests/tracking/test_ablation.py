@@ -170,6 +170,25 @@ def test_evaluations_are_grouped_by_how_their_checkpoints_were_trained(tmp_path,
     assert (tmp_path / "table.html").read_text().count("This may be chance") == 3
 
 
+@pytest.mark.parametrize(
+    ("change", "shown"),
+    [
+        ({"latency": {"steps": 3}}, ["evaluation.latency.steps"]),
+        ({"seed": 1001}, ["evaluation.seed"]),  # nearly the same episodes, whose spread would say nothing
+        ({"nproc": 2, "output_dir": "b", "compare": ["c"]}, []),
+    ],
+)
+def test_evaluations_are_parted_by_their_own_settings_too(tmp_path, change, shown, caplog):
+    asked = {"checkpoint": "run/000100/pretrained_model", "training": {"seed": 1}, "seed": 1000}
+    asked |= {"policy": {"type": "act", "pretrained_path": "run"}, "latency": {"steps": 0}}
+    for name, own in (("a", {}), ("b", change)):
+        write_rollouts(tmp_path / name, {("toy", "reach"): [1, 0]}, filmed=0)
+        write_json(tmp_path / name / "eval_config.json", asked | own)
+    rows = table(tmp_path, tmp_path / "a", tmp_path / "b")
+    assert (len(rows), settings_shown(rows)) == (1 + len(shown), shown)
+    assert ("has a seed twice" in caplog.text) == (not shown)
+
+
 def test_held_out_errors_are_scores_too(tmp_path):
     write_json(tmp_path / "held/held_out.json", {"metrics": {"val/action_error": 0.25}})
     (row,) = table(tmp_path, tmp_path / "held")

@@ -58,17 +58,16 @@ def compare(checkpoints: Sequence[dict[str, Any]], scores: Sequence[Scores]) -> 
     """What comparison.json holds. Each of `checkpoints` has a name."""
     pairs: list[dict[str, Any]] = []
     for (first, ours), (second, theirs) in itertools.combinations(zip(checkpoints, scores, strict=True), 2):
-        differences = np.subtract(theirs.values, ours.values)
-        gains = -differences if ours.lower_is_better else differences
+        gains = _gains(ours, theirs)
         pairs.append(
             {
                 "first": first["name"],
                 "second": second["name"],
-                "difference": float(differences.mean()),
+                "difference": fmean(theirs.values) - fmean(ours.values),
                 "better": (second if gains.sum() > 0 else first)["name"] if gains.sum() else None,
                 "first_wins": int((gains < 0).sum()),
                 "second_wins": int((gains > 0).sum()),
-                "p_value": paired_p_value(differences.tolist()),
+                "p_value": paired_p_value(gains.tolist()),
             }
         )
     for pair, adjusted in zip(pairs, holm([pair["p_value"] for pair in pairs]), strict=True):
@@ -81,6 +80,15 @@ def compare(checkpoints: Sequence[dict[str, Any]], scores: Sequence[Scores]) -> 
         ],
         "pairs": pairs,
     }
+
+
+def _gains(first: Scores, second: Scores) -> np.ndarray:
+    """How much better the second is in each episode. If a score isn't finite it loses, and only wins are counted."""
+    merits = np.array([first.values, second.values]) * (-1 if first.lower_is_better else 1)
+    if np.isfinite(merits).all():
+        return merits[1] - merits[0]
+    before, after = np.where(np.isfinite(merits), merits, -np.inf)
+    return (after > before).astype(float) - (after < before)
 
 
 def comparison_lines(comparison: dict[str, Any]) -> list[str]:

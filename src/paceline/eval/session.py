@@ -47,6 +47,13 @@ class Session:
         self._names = short_names([str(policy.pretrained_path) for policy in policies])
         if len({_place_of(saved) for _, saved in self._checkpoints}) < len(policies):
             raise UserError("--compare names weights that are scored already. Name each checkpoint once.")
+        # Each rank has followed the links by itself. Only the ends are compared, as machines mount disks elsewhere.
+        opened = tuple(Path(_place_of(saved)).parts[-2:] for _, saved in self._checkpoints)
+        if len(set(world.gather(opened))) > 1:
+            raise UserError(
+                "The ranks have found different checkpoints, as they do if training saves one meanwhile. "
+                "Repeat the command, or name a step's folder."
+            )
         self._journals: list[Journal] = []
 
     def run(self) -> dict[str, Any]:
@@ -84,6 +91,7 @@ class Session:
             with contextlib.closing(simulation):
                 for other, its_weights in self._checkpoints[1:] if place == 0 else ():
                     simulation.fit(other, its_weights.robot)  # now, and not after hours
+                    simulation.prompts(other, its_weights.robot.tasks)
                 info = self._play(simulation, place)
             overall = info["overall"]
             for line in table_lines(info):

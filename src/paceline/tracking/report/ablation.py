@@ -1,6 +1,7 @@
 """An ablation's table: a row for the runs that differ only in seed, with their scores as mean and spread."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -14,6 +15,8 @@ from paceline.config.serialization import encode
 from paceline.config.train import TrainConfig
 from paceline.metrics import is_number
 from paceline.tracking.report.runs import Run
+
+logger = logging.getLogger(__name__)
 
 SUCCESS, MAX_REWARD, SUM_REWARD = "eval/pc_success", "eval/avg_max_reward", "eval/avg_sum_reward"
 _TITLES = {
@@ -105,6 +108,8 @@ def make_ablation(runs: Sequence[Run]) -> Ablation:
         key = run.is_evaluation, json.dumps(settings, sort_keys=True)
         by_settings.setdefault(key, Group([], settings)).runs.append(run)
     groups = list(by_settings.values())
+    for group in groups:
+        _warn_of_false_spread(group)
 
     def differs(name: str) -> bool:
         """Among the runs or among the evaluations, which have settings that runs lack."""
@@ -121,6 +126,21 @@ def spell(value: Any) -> str:
     if value is None:
         return "–"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _warn_of_false_spread(group: Group) -> None:
+    names = ", ".join(run.name for run in group.runs)
+    if len({*map(spell, group.seeds)}) < len(group.seeds):
+        logger.warning(
+            "The row of %s has a seed twice, so its spread isn't that of seeds. Leave one out.", names
+        )
+    if len(group.steps) > 1:
+        logger.warning(
+            "The row of %s mixes runs that end at steps from %d to %d.",
+            names,
+            group.steps[0],
+            group.steps[-1],
+        )
 
 
 def _deciding(config: dict[str, Any]) -> dict[str, Any]:
@@ -174,7 +194,7 @@ def _value(run: Run, column: Column) -> float | None:
         return None
     if not column.metric.startswith("eval/"):
         return min(row[column.metric] for row in rows)
-    # All of a simulator's scores come from one step, the one that checkpoints/best would choose.
+    # All of a simulator's scores come from one step, the one that checkpoints/best is by default.
     return max(rows, key=_merit)[column.metric]
 
 

@@ -19,6 +19,11 @@ logger = logging.getLogger(__name__)
 EVAL_INFO, HELD_OUT, EVAL_CONFIG = "eval_info.json", "held_out.json", "eval_config.json"
 FIRST_VIDEOS = 4
 VIDEO_BYTES = 20_000_000
+_READ_OR_IDLE = (
+    *("checkpoint", "training", "policy", "env", "eval", "ema"),
+    *("compare", "nproc", "output_dir", "job_name"),
+)
+"""Of eval_config.json, what is read by name or leaves the scores alone. All else parts two evaluations."""
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -157,5 +162,5 @@ def settings_of(folder: Path) -> dict[str, Any]:
             checkpoint = "best" if is_best else f"step {int(weights.parent.name):,}"
             checkpoint += ", averaged" * weights.name.endswith("_ema")
         own = {name: asked.get(name) for name in ("env", "eval")}
-        own["evaluation"] = {name: asked.get(name) for name in ("dataset", "rename_map", "accelerator")}
+        own["evaluation"] = {name: value for name, value in asked.items() if name not in _READ_OR_IDLE}
         return training | own | {"policy": training.get("policy", {}) | policy, "checkpoint": checkpoint}

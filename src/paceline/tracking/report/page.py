@@ -154,7 +154,10 @@ def _comparisons(folders: Sequence[Path]) -> list[dict[str, Any]]:
         with reading(file) as comparison:
             for pair in comparison["pairs"]:
                 names = {name: str(pair[name]) for name in ("first", "second")}
-                numbers = {name: float(pair[name]) for name in ("difference", "p_adjusted")}
+                numbers = {
+                    name: float("nan" if pair[name] is None else pair[name])
+                    for name in ("difference", "p_adjusted")
+                }
                 winner = pair["better"] if pair["significant"] else None
                 shared = {"metric": comparison["metric"], "episodes": int(comparison["n_episodes"])}
                 pairs.append(names | numbers | shared | {"winner": winner})

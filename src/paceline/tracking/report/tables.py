@@ -73,7 +73,9 @@ def as_latex(table: Ablation) -> str:
     columns = table.main_columns
     titles = [rf"\multicolumn{{{count}}}{{c}}{{{_latex(title)}}}" for title, count in headings(table)]
     lines = [
-        r"% Needs \usepackage{booktabs}. Scores are the mean and the standard deviation over n runs.",
+        r"% Needs \usepackage{booktabs}. Scores are the mean and the standard deviation over n runs."
+        + " Best is chosen on the episodes that measure it, and so is too high."
+        * any(c.when == "best" for c in columns),
         rf"\begin{{tabular}}{{{'l' * (len(labels) - 1)}{'r' * (1 + len(columns))}}}",
         r"\toprule",
         " & ".join([*[""] * len(labels), *titles]) + r" \\",
