@@ -96,7 +96,7 @@ class RemoteSession:
                 f"The server at {self._url} has gone{cause}. Stop the robot, and make a new agent once it is back."
             ) from None
         about = self.description
-        shape = actions.shape if isinstance(actions, np.ndarray) else ()
+        shape: tuple[int, ...] = actions.shape if isinstance(actions, np.ndarray) else ()
         if shape[1:] != (about.action_dim,) or shape[0] < about.n_action_steps:
             raise PacelineError(f"The server at {self._url} has answered with no chunk of actions.")
         return np.array(actions, np.float32)
