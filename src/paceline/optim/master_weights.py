@@ -44,7 +44,8 @@ class MasterWeights:
             for bucket, weights in zip(self._buckets, masters, strict=True):
                 copies = _Cast.apply(self._dtype, *weights)
                 # Autograd runs the oldest node last, which would hold every gradient back to the end.
-                copies[0].grad_fn._set_sequence_nr(_AS_SOON_AS_READY)
+                if copies[0].grad_fn is not None:  # a callback may have frozen them
+                    copies[0].grad_fn._set_sequence_nr(_AS_SOON_AS_READY)
                 _put(bucket, copies)
             yield
         finally:

@@ -1,6 +1,6 @@
 """A user's code at set points of a run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,9 +16,13 @@ class RunState:
     steps: int
     """Updates in all."""
     rank: int
-    policy: "nn.Module"
-    """The model in training. Under FSDP its parameters are shards."""
     folder: Path
+    _lend_policy: Callable[[], "nn.Module"]
+
+    @property
+    def policy(self) -> "nn.Module":
+        """The model in training. Under FSDP its parameters are shards."""
+        return self._lend_policy()
 
 
 class Callback:

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from torch import nn
+
 from paceline.distributed.shared_work import ScoringAbandoned, is_shared, shared_fault
 from paceline.errors import Interrupted
 from paceline.policies.processor import Processor
@@ -124,11 +126,20 @@ class Loop:
     def _notify(self, call: Callable[[Callback, RunState], None]) -> None:
         world, plan, progress = self.train_step.world, self.train_step.plan, self.train_step.progress
         for callback in self.context.inputs.callbacks:
-            run = RunState(
-                progress.step, plan.steps, world.rank, self.train_step.policy.unwrapped, self.folder
-            )
             with world.patient():
-                call(callback, run)
+                call(
+                    callback, RunState(progress.step, plan.steps, world.rank, self.folder, self._lend_policy)
+                )
+
+    def _lend_policy(self) -> nn.Module:
+        """A replay would miss any hook that a callback adds, and any attribute that it sets."""
+        if self.train_step.replays and not self.context.asked.accelerator.cuda_graphs:
+            logger.warning(
+                "A callback takes run.policy, so steps no longer use CUDA graphs. If it changes nothing but "
+                "the values of tensors, use --accelerator.cuda_graphs=true."
+            )
+            self.train_step.stop_replaying()
+        return self.train_step.policy.unwrapped
 
     @contextlib.contextmanager
     def _followed(self) -> Iterator[Callable[[], None]]:

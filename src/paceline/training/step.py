@@ -77,6 +77,14 @@ class TrainStep:
         self._rounded = MasterWeights(policy, precision.dtype).rounded if casts else contextlib.nullcontext
         self._graphed = Graphed(self._without_collectives, world.device) if layout.graphs else None
 
+    @property
+    def replays(self) -> bool:
+        return self._graphed is not None
+
+    def stop_replaying(self) -> None:
+        """The ranks still exchange gradients as under a graph, so each may do this by itself."""
+        self._graphed = None
+
     def run(self, loader: BatchLoader) -> None:
         """Nothing in here waits for the device."""
         self.progress.step += 1
@@ -84,10 +92,10 @@ class TrainStep:
         self._seed_dropout()
         ema_share = 1 - self.ema.decay(self.progress.step) if self.ema else 0.0
         pace = _Pace(float(self._rate_factor()), float(ema_share), is_first=self.progress.step == 1)
-        if self._graphed is None:
-            self._launch(loader, pace)
+        if self.layout.graphs:
+            self._replay(loader, pace)
         else:
-            self._replay(self._graphed, loader, pace)
+            self._launch(loader, pace)
         if self.world.size > 1 and not self.config.policy.capabilities.constant_buffers:
             broadcast_buffers(self.policy.unwrapped)
         self.meter.count_step()
@@ -105,14 +113,16 @@ class TrainStep:
         with self.meter.phase("optimizer"):
             self.meter.add(self._update(pace))
 
-    def _replay(self, graphed: Graphed, loader: BatchLoader, pace: _Pace) -> None:
+    def _replay(self, loader: BatchLoader, pace: _Pace) -> None:
         with self.meter.phase("data"):
             micros = [loader.take() for _ in range(self.plan.batching.accumulation)]
         for micro in micros:
             micro.batch.pop(TASK, None)  # it is in the batch as tokens, where it is read at all
         # Anything but a tensor asks the host for work, such as filling the cache of frozen outputs.
         on_device = all(isinstance(value, Tensor) for micro in micros for value in micro.batch.values())
-        run = graphed if on_device and not pace.is_first else self._without_collectives
+        run = (
+            self._graphed if self._graphed and on_device and not pace.is_first else self._without_collectives
+        )
         with self.meter.phase("graph"):
             rows, gradients = run(loader, micros, pace)
             for metrics in rows:
