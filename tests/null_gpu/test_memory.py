@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from benchmarks.gpu.cases import CASES
+from paceline.data.cache.resident_frames import spare_bytes
 from paceline.errors import UserError
 from tests.null_gpu.support import EAGER
 
-pytestmark = [pytest.mark.null_gpu, pytest.mark.slow]
+pytestmark = pytest.mark.null_gpu
 
 ROOM = 46.5e9
 """The smallest card of that name, the L40S, shows 47.7 GB, of which CUDA itself takes some."""
@@ -29,6 +30,7 @@ def small_gpu():
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.slow
 def test_the_flags_that_its_error_names_make_pi05_fit(small_gpu, tmp_path):
     from benchmarks.gpu import real_run
 
@@ -46,3 +48,11 @@ def test_the_flags_that_its_error_names_make_pi05_fit(small_gpu, tmp_path):
         peak_gb = train(*flags.split(), *batch.split())["peak_memory_gb"]
         print(f"{batch}: {peak_gb:.1f} GB in use, {torch.cuda.max_memory_reserved() / 1e9:.1f} GB reserved")
         assert 12 * 3.2 < peak_gb < ROOM / 1e9
+
+
+def test_frames_leave_evaluation_as_much_as_a_graph_keeps(small_gpu):
+    small_gpu()
+    device = torch.device("cuda", 0)
+    torch.empty(2**32, dtype=torch.uint8, device=device)  # which stays reserved, as a step's activations do
+    eager, graphed = (spare_bytes(device, 0, graphs) for graphs in (False, True))
+    assert eager - graphed == pytest.approx(2**31, rel=0.05)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -72,7 +73,8 @@ class BatchLoader:
 
         self._resident = ResidentFrames(world.device)
         self._resident_gb, self._taken = config.accelerator.resident_gb, 0
-        self._weights = sum(parameter.numel() for parameter in policy.parameters())
+        weights = sum(parameter.numel() for parameter in policy.parameters())
+        self._spare_bytes = partial(spare_bytes, world.device, weights, bool(config.accelerator.cuda_graphs))
         # Uploading costs as much as feeding this rank one epoch.
         pays = (plan.steps - start.step) * plan.batching.total > world.size * len(samples)
         wanted = pays if self._resident_gb in (None, AUTO) else bool(self._resident_gb)
@@ -163,7 +165,7 @@ class BatchLoader:
 
     def _upload_frames(self) -> None:
         asked, self._may_reside = self._resident_gb, False
-        budget = float(asked) * 1e9 if asked else spare_bytes(self._world.device, self._weights)
+        budget = float(asked) * 1e9 if asked else self._spare_bytes()
         with self._world.patient():
             self._resident.upload(self._samples.cached_frames(), budget, self._colours.cameras)
 

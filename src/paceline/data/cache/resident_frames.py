@@ -17,12 +17,16 @@ logger = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**26
 
 
-def spare_bytes(device: torch.device, weights: int) -> float:
+def spare_bytes(device: torch.device, weights: int, graphs: bool) -> float:
     """Half of what is free, beside the whole copy of the weights that evaluation may make.
 
     After a few steps this leaves out all that steps need, since PyTorch holds on to what they have used.
+    Evaluation reuses that, unless it is a graph's, and may then need as much again.
     """
-    return (torch.cuda.mem_get_info(device)[0] - 4 * weights) / 2 if device.type == "cuda" else 0
+    if device.type != "cuda":
+        return 0
+    of_graphs = graphs * (torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device))
+    return (torch.cuda.mem_get_info(device)[0] - 4 * weights - of_graphs) / 2
 
 
 def is_ready(frames: CachedFrames) -> bool:
