@@ -91,7 +91,7 @@ def _built_on_the_gpu(config_class: type) -> type:
     """A host would take most of a minute to draw pi0's weights, and once more for each of auto's trials."""
 
     def build(config: Any) -> Any:
-        with torch.device("cuda"):
+        with torch.device("meta" if torch.get_default_device().type == "meta" else "cuda"):
             return config_class.build(config)
 
     return type(config_class.__name__, (config_class,), {"builtin": True, "build": build})

@@ -15,6 +15,7 @@ from paceline.formatting import counted
 from paceline.training.context import RunContext
 from paceline.training.measure.banner import describe_policy, table
 from paceline.training.measure.footprint import estimate_footprint
+from paceline.training.measure.memory import gpu_gb, remedies
 from paceline.training.measure.profiler import check_profiler
 from paceline.training.plan import Plan
 from paceline.training.resume import find_resume, progress_at
@@ -23,6 +24,9 @@ from paceline.training.setup.starting_point import first_processor, first_weight
 from paceline.training.setup.user_inputs import UserInputs
 
 logger = logging.getLogger(__name__)
+
+_COMMON_GPU_GB = 48
+"""To judge by on a machine that has none."""
 
 
 def dry_run(config: TrainConfig, inputs: UserInputs, folder: Path) -> None:
@@ -51,6 +55,7 @@ def _examine(context: RunContext) -> str:
         weights(policy)  # which checks names and shapes
 
     batch = processor(processor.on_host(context.samples.gather(np.zeros(1, np.int64))))
+    memory, shortage = _memory(context, batch)
     rows = {
         "policy": describe_policy(context, policy),
         "data": dataset.describe(),
@@ -59,28 +64,31 @@ def _examine(context: RunContext) -> str:
         "batch": str(context.batching),
         "length": counted(plan.steps, "step"),
         "output": f"{context.folder}, " + (f"resuming from step {progress.step}" if resume else "a new run"),
-        "memory": _memory(context, batch),
+        "memory": memory,
     }
-    return (
-        f"{table(rows)}\nThe run is ready, and what it downloads is now cached. Nothing was trained or saved."
-    )
+    verdict = shortage or "The run is ready."
+    return f"{table(rows)}\n{verdict}\nWhat it downloads is now cached. Nothing was trained or saved."
 
 
-def _memory(context: RunContext, batch: Batch) -> str:
+def _memory(context: RunContext, batch: Batch) -> tuple[str, str]:
+    """The estimate, and what to do if it is too much."""
     config = context.config
     try:
         footprint = estimate_footprint(context, batch)
     except Exception as error:
         if config.policy.builtin:
             raise
-        return f"unknown, since the model doesn't run on tensors without values ({type(error).__name__})"
-    lines = [f"about {_gb(sum(footprint.on_device.values()))} on each rank, and what CUDA itself takes"]
+        return f"unknown, since the model doesn't run on tensors without values ({type(error).__name__})", ""
+    total = sum(footprint.on_device.values())
+    lines = [f"about {_gb(total)} on each rank, and what CUDA itself takes"]
     lines += [f"{_gb(size):>21}  {part}" for part, size in footprint.on_device.items() if size]
     if footprint.offloaded:
         lines.append(f"{_gb(footprint.offloaded):>21}  more in the host's memory")
     if config.save_checkpoint:
         lines.append(f"{_gb(footprint.checkpoint):>21}  more in the memory of rank 0's host, while it saves")
-    return "\n".join(lines)
+    room_gb = gpu_gb(context.world.device) or _COMMON_GPU_GB
+    shortage = f"The run is unlikely to fit a GPU of {room_gb:.0f} GB. {remedies(context)}"
+    return "\n".join(lines), shortage if total / 1e9 > room_gb else ""
 
 
 def _gb(size: float) -> str:

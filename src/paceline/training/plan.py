@@ -28,6 +28,11 @@ class Batching:
     def total(self) -> int:
         return self.size * self.ranks * self.accumulation
 
+    def split(self) -> "Batching":
+        """The same global batch in the next smaller passes, if there are any."""
+        size = next((size for size in range(self.size // 2, 0, -1) if self.size % size == 0), self.size)
+        return Batching(size, self.ranks, self.accumulation * self.size // size)
+
     def __str__(self) -> str:
         ranks = counted(self.ranks, "rank")
         return f"{self.total} = {self.size} per rank × {ranks} × {self.accumulation} accumulated"

@@ -27,7 +27,7 @@ from paceline.tracking.console import LogFile
 from paceline.training.checkpointer import is_disk_full, write_failure
 from paceline.training.context import RunContext
 from paceline.training.loop import Loop
-from paceline.training.measure.memory import is_out_of_memory, out_of_memory
+from paceline.training.measure.memory import check_state_fits, is_out_of_memory, out_of_memory
 from paceline.training.plan import Plan, Progress
 from paceline.training.resume import find_resume, progress_at
 from paceline.training.setup.starting_point import Resume, first_processor
@@ -71,6 +71,7 @@ def _train(context: RunContext, log_file: LogFile) -> Loop | None:
     if not owes_report and (progress.step >= plan.steps or evaluator.out_of_patience):
         logger.info("This run has already finished, %s", _outcome(context, progress))
         return None
+    check_state_fits(context)
     choose_speedups(context, resume, progress.step, plan.steps)
     loop = Loop(context, plan, progress, resume)
     if resume is not None and not logged:

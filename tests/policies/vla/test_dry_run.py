@@ -1,11 +1,16 @@
 import re
+from unittest import mock
 
 import pytest
 import torch
 
+from paceline.cli.flags import parse_train
 from paceline.errors import UserError
 from paceline.training import dry_run
 from paceline.training.measure.footprint import LiveBytes
+from paceline.training.setup.user_inputs import UserInputs
+from paceline.training.speedups.trial import Trial
+from paceline.training.tune.tuning import _survey
 from tests.policies.vla.runs import BF16, UNCACHED, flags
 from tests.policies.vla.tiny import TASKS, make_draws, make_stats, raw_batch
 from tests.training.support import FSDP, around_steps, run
@@ -99,3 +104,24 @@ def test_it_works_for_act_and_offloading(data, tmp_path, estimate):
 def test_it_refuses_what_training_would(flag, message, data, bases, tmp_path):
     with pytest.raises(UserError, match=message):
         run(flags(data, bases["smolvla"], tmp_path / "run", DRY, flag))
+
+
+@pytest.mark.slow
+def test_a_vla_that_cant_fit_is_told_its_flags_before_it_loads(data, bases, tmp_path, estimate, capsys):
+    arguments = flags(data, bases["pi05"], tmp_path / "run", "--steps=1")
+    parts = estimate(arguments).on_device
+    room_gb = 0.9 * (sum(parts.values()) - parts["activations"]) / 1e9
+    remedy = r"(--optimizer.moment_dtype=bfloat16 \S+)"
+    assert "The run is ready" in capsys.readouterr().out
+    with mock.patch.object(dry_run, "_COMMON_GPU_GB", room_gb):
+        estimate(arguments)
+    (advice,) = re.findall(remedy, capsys.readouterr().out)
+    with mock.patch("paceline.training.measure.memory.gpu_gb", return_value=room_gb):
+        with (
+            mock.patch("paceline.training.session.choose_speedups", None),
+            pytest.raises(UserError, match=remedy),
+        ):
+            run(arguments)
+        with pytest.raises(UserError, match=remedy):
+            _survey(Trial(parse_train(arguments), UserInputs(), tmp_path / "tune"))
+        run([*arguments, *advice.split()])

@@ -33,10 +33,21 @@ class Footprint:
 
 def estimate_footprint(context: RunContext, sample: Batch) -> Footprint:
     """`sample` is a processed batch of one."""
-    config, layout, precision = context.config, context.layout, context.precision
-    policy = build_trainable(config, precision, meta=True)
+    policy = build_trainable(context.config, context.precision, meta=True)
+    footprint = state_footprint(context, policy)
+    if context.layout.uses_fsdp:
+        footprint.on_device["gathered weights and gradients"] = _gathered(
+            policy, context.layout, context.precision
+        )
+    footprint.on_device["activations"] = _activations(context, policy, sample)
+    return footprint
+
+
+def state_footprint(context: RunContext, policy: Policy) -> Footprint:
+    """What doesn't depend on the batch, and is exact."""
+    config, layout = context.config, context.layout
     trainable = _bytes(weight for weight in policy.parameters() if weight.requires_grad)
-    unsharded = _bytes(weight for module in policy.skippable() for weight in module.parameters())
+    unsharded = _unsharded(policy)
     state = {
         "weights": (_bytes(policy.parameters()) - unsharded) / layout.shards,
         "gradients": trainable / layout.shards,
@@ -46,9 +57,6 @@ def estimate_footprint(context: RunContext, sample: Batch) -> Footprint:
     checkpoint = (sum(state.values()) - state["gradients"]) * layout.shards + unsharded
     on_device = {} if layout.cpu_offload else dict(state)
     on_device["weights"] = on_device.get("weights", 0) + unsharded
-    if layout.uses_fsdp:
-        on_device["gathered weights and gradients"] = _gathered(policy, unsharded, layout, precision)
-    on_device["activations"] = _activations(context, policy, sample)
     return Footprint(on_device, sum(state.values()) * layout.cpu_offload, checkpoint)
 
 
@@ -56,10 +64,14 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-def _gathered(policy: Policy, unsharded: int, layout: Layout, precision: Precision) -> int:
+def _unsharded(policy: Policy) -> int:
+    return _bytes(weight for module in policy.skippable() for weight in module.parameters())
+
+
+def _gathered(policy: Policy, layout: Layout, precision: Precision) -> int:
     """The root, the unit at work and the one prefetched, and the whole gradients of the root and of a unit."""
     units = sharded_units(policy)
-    root = _bytes(policy.parameters()) - unsharded - sum(_bytes(unit.parameters()) for unit in units)
+    root = _bytes(policy.parameters()) - _unsharded(policy) - sum(_bytes(unit.parameters()) for unit in units)
     itemsize = precision.dtype.itemsize if policy.units_take_cast_weights else 4
     sizes = sorted(sum(weight.numel() for weight in unit.parameters()) * itemsize for unit in units)
     gradients = [_bytes(weight for weight in unit.parameters() if weight.requires_grad) for unit in units]

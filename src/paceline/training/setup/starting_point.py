@@ -43,6 +43,11 @@ def base_config(config: TrainConfig) -> PolicyConfig | None:
     return None if config.policy.pretrained_path is None else _base(config).config
 
 
+def fetch_weights(config: TrainConfig, resume: Resume | None, world: World) -> None:
+    if resume is None and config.policy.pretrained_path is not None:
+        world.from_main(lambda: _base(config).fetch_tensors())
+
+
 def first_weights(config: TrainConfig, resume: Resume | None) -> WeightSource | None:
     plain, peft = _plain_weights(config, resume), config.peft
     if resume is not None and any(name.startswith("peft") for name in resume.changed):

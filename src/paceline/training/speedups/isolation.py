@@ -159,10 +159,9 @@ def _read(code: int, result: IO[bytes], log: IO[bytes]) -> Outcome[Any]:
 
 
 def _short(error: BaseException) -> str:
-    said = (
-        str(error) if isinstance(error, PacelineError | Disagreement) else f"{type(error).__name__}: {error}"
-    )
-    return textwrap.shorten(said, 600 if isinstance(error, UserError) else 300, placeholder=" …")
+    if isinstance(error, PacelineError | Disagreement):
+        return str(error)
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300, placeholder=" …")
 
 
 def _failure(error: Exception) -> Outcome[Any]:

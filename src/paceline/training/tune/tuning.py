@@ -27,17 +27,18 @@ from paceline.launch.placement import find_placement
 from paceline.tracking.console import console
 from paceline.training.context import RunContext
 from paceline.training.measure.footprint import estimate_footprint
+from paceline.training.measure.memory import check_state_fits, remedies
 from paceline.training.plan import Batching, Plan, Progress
-from paceline.training.setup.starting_point import first_processor
+from paceline.training.setup.starting_point import fetch_weights, first_processor
 from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups import verdicts
 from paceline.training.speedups.agreement import Evidence
 from paceline.training.speedups.choice import builds_on_a_failure, fastest
-from paceline.training.tune.installation import check_collectives, check_resume
 from paceline.training.speedups.isolation import run_isolated
 from paceline.training.speedups.trial import Result, Trial, limit_for, opened, run_trial, settling_steps
 from paceline.training.speedups.variants import COMPILE, PLAIN, Variant, candidates, open_switches
 from paceline.training.speedups.verdicts import Results
+from paceline.training.tune.installation import check_collectives, check_resume
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,8 @@ class _Survey:
     key: str | None
     sample_gb: float | None
     """An estimate of what one more sample in the batch takes."""
+    remedies: str
+    """For a lack of memory that a smaller batch doesn't mend."""
 
 
 def tune_rank(config: TrainConfig, minutes: float, scratch: Path, destination: Path) -> None:
@@ -80,6 +83,8 @@ def tune_rank(config: TrainConfig, minutes: float, scratch: Path, destination: P
 def _survey(trial: Trial) -> _Survey:
     with opened(trial) as context:
         config, device, own = context.config, context.world.device, context.precision.name
+        check_state_fits(context)
+        fetch_weights(config, None, context.world)
         precisions = ["no", "bf16"]
         if device.type == "cuda":
             precisions = ["no", *["bf16"] * torch.cuda.is_bf16_supported(including_emulation=False), "fp16"]
@@ -102,6 +107,7 @@ def _survey(trial: Trial) -> _Survey:
             switches=open_switches(context),
             key=verdicts.cache_key(trial.config, context),
             sample_gb=None if device.type == "cuda" else _sample_gb(context),
+            remedies=remedies(context, only_state=True),
         )
 
 
@@ -151,6 +157,9 @@ class _Tuning:
         plain = self._results[own][PLAIN.name]
         if plain.status != "ok":
             self._report["variants"] = [self._row(survey, own, PLAIN)]
+            self._notes += [f"The plain path doesn't fit. {survey.remedies}"] * (
+                plain.status == "out of memory"
+            )
             return
         self._check(
             "save_and_resume", partial(check_resume, self._config, self._scratch), 2 * limit_for(PLAIN, plain)
@@ -249,11 +258,10 @@ class _Tuning:
                 raise UserError(result.detail)
             if evidence is not None:
                 self._references[own] = evidence
-            old = survey.batching
-            size = next((size for size in range(old.size // 2, 0, -1) if old.size % size == 0), 0)
-            if result.status != "out of memory" or not size or self._left_s() < 0:
+            old, new = survey.batching, survey.batching.split()
+            if result.status != "out of memory" or new == old or self._left_s() < 0:
                 return survey
-            new = Batching(size, old.ranks, old.accumulation * old.size // size)
+            size = new.size
             self._notes.append(f"A batch of {old.size} doesn't fit. {size} at a time give the same training.")
             self._changes |= {"batch_size": size, "accelerator.gradient_accumulation.steps": new.accumulation}
             self._changes["global_batch_size"] = new.total
