@@ -46,6 +46,7 @@ class FrozenCache:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="frozen")
         self._pending: deque[Future[None]] = deque()
         self._can_write = True
+        self.acts_empty = False
 
     def watch(self, policy: Policy) -> None:
         policy.register_forward_pre_hook(self._look_again)
@@ -71,7 +72,7 @@ class FrozenCache:
         self._rows.close()
 
     def _read(self, indices: list[int]) -> Tensor | None:
-        rows = self._rows.read(indices)
+        rows = None if self.acts_empty else self._rows.read(indices)
         return None if rows is None else torch.from_numpy(rows).view(self._dtype).view(-1, *self._stage.shape)
 
     def _look_again(self, _policy: Policy, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -135,8 +136,9 @@ def find_frozen_cache(
 ) -> tuple[FrozenCache | None, str]:
     """The cache, which keeps nothing until it watches a policy; or why there is none."""
     frozen, refusal = None, ""
-    if dataset.is_cacheable:
+    if dataset.is_cacheable or dataset.stream:  # others don't know all their tasks
         processor.expect(dataset.tasks)
+    if dataset.is_cacheable:
         try:
             frozen = _open(config, dataset, samples, policy, processor, precision)
         except NotCached as reason:

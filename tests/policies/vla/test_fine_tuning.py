@@ -16,6 +16,7 @@ from paceline.compat.lora import choose_modules
 from paceline.compat.policy_config import write_policy_fields
 from paceline.compat.pretrained import read_pretrained
 from paceline.config.finetune import PeftConfig
+from paceline.data.lerobot.dataset import LeRobotDataset
 from paceline.errors import UserError
 from paceline.features import ACTION, STATE
 from paceline.policies.flow.pretrained import read_config
@@ -248,3 +249,11 @@ def test_a_stored_run_whose_prompts_are_cut_resumes(data, bases, tmp_path, monke
     assert len(series(run([*arguments, "--steps=2"]))) == 2
     with pytest.raises(UserError, match="Prompts would be cut to 2 tokens"):
         run([*arguments, f"--output_dir={tmp_path / 'new'}"])
+
+
+def test_a_streams_prompts_are_checked_too(data, bases, tmp_path, monkeypatch):
+    monkeypatch.setattr(SmolVLAConfig, "tokenizer_max_length", 2)
+    monkeypatch.setattr(LeRobotDataset, "is_cacheable", False)
+    monkeypatch.setattr(LeRobotDataset, "stream", {"commits": {}})
+    with pytest.raises(UserError, match="Prompts would be cut to 2 tokens"):
+        run(flags(data, bases["smolvla"], tmp_path / "run", "--policy.tokenizer_max_length=2"))

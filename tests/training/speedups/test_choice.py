@@ -13,13 +13,14 @@ import pytest
 import paceline
 from benchmarks.gpu.tape import TapeRecorder
 from paceline.cli.flags import parse_train
+from paceline.compat.pretrained import Pretrained
 from paceline.config.parallel import AUTO
 from paceline.errors import UserError
 from paceline.training.speedups import choice, variants, verdicts
 from paceline.training.speedups.trial import Result
 from paceline.training.speedups.variants import GRAPHS as GRAPHS_SWITCH
 from tests.training.speedups.support import Taped, trials_of
-from tests.training.support import around_steps, flags, run
+from tests.training.support import around_steps, flags, run, series
 
 GRAPHS, BOTH, COMPILED = (variant.name for variant in variants.VARIANTS)
 TAPED = Taped(GRAPHS, frozenset({GRAPHS_SWITCH}), 2, 0.5)
@@ -84,7 +85,8 @@ def start(vectors, tmp_path, capsys):
         # Compiling could save 23 s, and so isn't tried.
         ({GRAPHS: ok(0.9)}, 100_000, GRAPHS),
         ({GRAPHS: ok(13)}, 10_000, GRAPHS),
-        ({GRAPHS: ok(13), BOTH: ok(10, 400), COMPILED: ok(20, 400)}, 100_000, GRAPHS),
+        ({GRAPHS: ok(13), BOTH: ok(10, 400)}, 100_000, GRAPHS),
+        ({GRAPHS: ok(13), BOTH: Result("out of memory"), COMPILED: ok(11)}, 100_000, COMPILED),
         ({GRAPHS: ok(21.6), BOTH: ok(21.5), COMPILED: ok(23)}, 100_000, "none"),
         ({GRAPHS: Result("crashed"), COMPILED: ok(18, 60)}, 100_000, COMPILED),
         ({GRAPHS: Result("disagrees", step_s=0.001), COMPILED: Result("timed out")}, 100_000, "none"),
@@ -114,6 +116,44 @@ def test_the_cache_is_by_gpu_versions_and_shapes(start):
         assert start(results, change)[1]
     with mock.patch("torch.__version__", "9.0"):
         assert start(results)[1]
+    with mock.patch("shutil.which", side_effect=lambda name: name == "clang"):
+        assert start(results)[1]
+
+
+def test_weights_are_downloaded_before_any_deadline_runs(vectors, tmp_path):
+    base = run(flags(vectors, tmp_path / "base", "--steps=1")) / "checkpoints/last/pretrained_model"
+    arguments = [f"--policy.path={base}", f"--dataset.root={vectors}", f"--output_dir={tmp_path / 'run'}"]
+    with (
+        trials_of(TAPED),
+        mock.patch.object(Pretrained, "fetch_tensors") as fetch,
+        mock.patch.object(choice, "run_trial", side_effect=_Begun),
+        pytest.raises(_Begun),
+    ):
+        run(arguments)
+    assert fetch.called
+
+
+class Doubling(paceline.Callback):
+    """From step 7 on, by when a graph has been recorded."""
+
+    def on_step(self, run):
+        if run.step == 6:
+            run.policy.register_forward_hook(lambda _, __, sums: {name: 2 * sums[name] for name in sums})
+
+
+def test_a_callback_that_changes_the_policy_isnt_skipped_by_autos_graph(vectors, tmp_path, capsys):
+    def train(name):
+        config = parse_train(flags(vectors, tmp_path / name, "--steps=8", "--optimizer.lr=0.0009765625"))
+        return paceline.train(config, callbacks=[Doubling()])
+
+    def scripted(_world, trial, *_):
+        return ok(1 if trial.variant.switches else 1e5), object()
+
+    plain = train("plain")
+    with trials_of(TAPED), mock.patch.object(choice, "run_trial", scripted):
+        graphed = train("graphed")
+    assert series(graphed) == pytest.approx(series(plain), rel=1e-5)
+    assert capsys.readouterr().err.count("steps no longer use CUDA graphs") == 1
 
 
 def test_what_may_pass_is_tried_again(start, cache):

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 import paceline
+from paceline.cli.flags import parse_train
 from paceline.distributed.world import join_world
 from paceline.launch.supervisor import run_on_ranks
+from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups import verdicts
+from paceline.training.speedups.trial import Trial, _measure
 from paceline.training.speedups.variants import VARIANTS
 from tests.api.support import settings
 from tests.data.streaming.support import write_uneven
@@ -152,9 +155,9 @@ def test_inductor_is_tried_for_real(vectors, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_variants_frozen_outputs_never_reach_the_cache(tmp_path):
+def test_a_trial_neither_fills_nor_reads_the_cache_of_frozen_outputs(tmp_path):
     from tests.data.synthetic import make_dataset
-    from tests.policies.vla.runs import write_base
+    from tests.policies.vla.runs import counting_tower, tower_runs, write_base
     from tests.policies.vla.tiny import CAMERAS, TASKS, features, write_vlm
 
     data = make_dataset(tmp_path / "data", cameras=tuple(CAMERAS), size=(40, 40), tasks=TASKS)
@@ -180,6 +183,12 @@ def test_a_variants_frozen_outputs_never_reach_the_cache(tmp_path):
 
     with trials_of(Taped("graphs")), around_steps(untouched), pytest.raises(KeyboardInterrupt):
         run([*arguments, f"--output_dir={tmp_path / 'run'}"])
+
+    # The memory of a step with the tower must be tried, even if the first batches have been cached.
+    run([*arguments, f"--output_dir={tmp_path / 'short'}"])
+    with counting_tower(tmp_path):
+        _measure(Trial(parse_train(arguments), UserInputs(), tmp_path / "trial"))
+    assert tower_runs(tmp_path) > 0
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import torch
 from paceline.errors import Interrupted
 from paceline.formatting import counted
 from paceline.training.context import RunContext
-from paceline.training.setup.starting_point import Resume
+from paceline.training.setup.starting_point import Resume, fetch_weights
 from paceline.training.speedups import verdicts
 from paceline.training.speedups.trial import Trial, limit_for, run_trial, settling_steps
 from paceline.training.speedups.variants import PLAIN, Variant, candidates, is_static, open_switches
@@ -118,6 +118,7 @@ def _run_trials(
         if variant.name in results or (results and not _is_promising(variant, variants, results, remaining)):
             continue
         if reference is None:
+            fetch_weights(context.config, resume, world)  # or a deadline would cover the download
             logger.info(
                 "Trying speed-ups in other processes, the plain path first. Later runs reuse the result."
             )
@@ -139,7 +140,10 @@ def builds_on_a_failure(variant: Variant, variants: list[Variant], results: Resu
 
 def _is_promising(variant: Variant, variants: list[Variant], results: Results, remaining: int) -> bool:
     best = fastest(variants, results, remaining)
-    if variant.switches < best.switches or builds_on_a_failure(variant, variants, results):
+    sound = [other for other in variants if other.name in results and results[other.name].status == "ok"]
+    # Once graphs pay, compilation alone can't beat compilation with them.
+    is_outdone = best != PLAIN and any(variant.switches < other.switches for other in sound)
+    if is_outdone or builds_on_a_failure(variant, variants, results):
         return False
     cost_s = results[PLAIN.name].trial_s + 2 * variant.warm_up_s  # it warms up in its trial, and in the run
     return variant.saving * remaining * results[best.name].step_s > cost_s

@@ -199,6 +199,8 @@ class _Rehearsal:
         )
         self._outputs: dict[str, Tensor] = {}
         if self._frozen is not None:
+            # A short run may have cached the first batches, and the others take more memory.
+            self._frozen.acts_empty = True
             policy.register_forward_hook(self._take_frozen_output)
         elif trial.feeds_from is not None:
             open_frame_cache(config, context.samples, precision.device_type)

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import time
 import uuid
 from dataclasses import asdict
@@ -54,6 +55,8 @@ def versions() -> dict[str, str | None]:
         found["driver"] = None
         with contextlib.suppress(OSError):
             found["driver"] = Path("/sys/module/nvidia/version").read_text().strip()
+    # Inductor needs one, and machines that share a home folder may differ.
+    found["c_compiler"] = next(filter(shutil.which, (os.environ.get("CC", "gcc"), "clang")), None)
     for package in ("paceline", "triton"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
