@@ -46,8 +46,8 @@ def check_state_fits(context: RunContext) -> None:
     policy = build_trainable(config, context.precision, meta=True)
     if (needed_gb := sum(state_footprint(context, policy).on_device.values()) / 1e9) > _USABLE * room_gb:
         raise UserError(
-            f"Weights, gradients and the optimizer need {needed_gb:.1f} GB, too much for the {room_gb:.1f} GB of {device}. "
-            + remedies(context, only_state=True)
+            f"Weights, gradients and the optimizer need {needed_gb:.1f} GB, too much for the {room_gb:.1f} GB of "
+            f"{device}. {remedies(context, only_state=True)}"
         )
 
 
