@@ -85,6 +85,17 @@ def test_weights_act_within_each_datasets_share(root, tmp_path):
     assert first[STARTS[1] : STARTS[1] + 20].any() and not second[STARTS[1] : STARTS[1] + 20].any()
 
 
+@pytest.mark.parametrize("own", [{"episode_weights": dict.fromkeys(range(4), 50)}, {"weight": 0.02}])
+def test_one_datasets_weights_hide_no_frame_of_another(root, tmp_path, own):
+    """Whether they are large, or its share is small and the other repeats within an epoch."""
+    other = str(shutil.copytree(root, tmp_path / "other"))
+    sources = [
+        MixedSourceConfig(root=root, **{"weight": 1} | own),
+        MixedSourceConfig(root=other, weight=3, episodes=[0], frame_weights=[(0, 0, 30, 2)]),
+    ]
+    assert drawn(DatasetConfig(sources=sources))[LENGTHS.sum() :].astype(bool).sum() == LENGTHS[0]
+
+
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(
     st.lists(

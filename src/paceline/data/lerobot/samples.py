@@ -1,7 +1,7 @@
 """Training samples: windows of rows and frames around each anchor frame, gathered a batch at a time."""
 
 import copy
-import itertools
+from collections import Counter
 from collections.abc import Container, Mapping
 from typing import TYPE_CHECKING
 
@@ -46,12 +46,21 @@ class LeRobotSamples(Samples):
         self._lengths = np.array([episode.length for episode in episodes])
         self._first_rows = np.array([episode.start for episode in episodes])
         self._first_slots = self._lengths.cumsum() - self._lengths
-        self.anchors, self._loss_weights = Anchors(self._lengths, windows.drop_last, runs), loss_weights
-        counts = self.anchors.draws
+        sizes = Counter(episode.source for episode in episodes)
+        shares = {
+            source: source.config.weight
+            for source in sizes
+            if isinstance(source.config, MixedSourceConfig) and source.config.weight is not None
+        }
+        mixed = [(sizes[source], share) for source, share in shares.items()]
+        self.anchors, self._loss_weights = (
+            Anchors(self._lengths, windows.drop_last, runs, mixed),
+            loss_weights,
+        )
 
         self.mixture: list[tuple[int, float]] = []
-        for source, members in itertools.groupby(zip(episodes, counts, strict=True), lambda p: p[0].source):
-            count = int(sum(anchors for _, anchors in members))
+        firsts = np.cumsum([0, *sizes.values()])[:-1]
+        for source, count in zip(sizes, np.add.reduceat(self.anchors.draws, firsts).tolist(), strict=True):
             if not count and any(e.length > windows.drop_last for e in episodes if e.source is source):
                 raise UserError(
                     f"No frame of {source.findings.name} is left to train or validate on: all are idle, or have "
@@ -62,8 +71,8 @@ class LeRobotSamples(Samples):
                     f"No episode of {source.findings.name} is longer than the {windows.drop_last} frames "
                     "that the policy leaves out at the end of each. Lower --policy.drop_n_last_frames."
                 )
-            if isinstance(source.config, MixedSourceConfig) and source.config.weight is not None:
-                self.mixture.append((count, source.config.weight))
+            if source in shares:
+                self.mixture.append((count, shares[source]))
 
     def __len__(self) -> int:
         return len(self.anchors)

@@ -1,5 +1,6 @@
 """Which frames anchor a sample, and how often each is drawn."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,14 @@ class Runs(NamedTuple):
 class Anchors:
     """Samples are numbered episode by episode. Without `runs`, all frames have the same weight."""
 
-    def __init__(self, lengths: np.ndarray, drop_last: int, runs: Runs | None = None) -> None:
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        drop_last: int,
+        runs: Runs | None = None,
+        mixture: Sequence[tuple[int, float]] = (),
+    ) -> None:
+        """A `mixture` gives each dataset's number of episodes and its share. Weights then act within each."""
         size = len(lengths)
         runs = runs or Runs(np.arange(size), np.zeros(size, np.int64), lengths, np.ones(size))
         sizes = np.minimum(runs.end, lengths[runs.episode] - drop_last) - runs.first
@@ -34,12 +42,20 @@ class Anchors:
         """How often an epoch draws from each episode."""
         self._is_weighted = bool((self._runs.weight != self._runs.weight[:1]).any())
         if self._is_weighted:
-            self._masses = self._sizes * (self._runs.weight / self._runs.weight.max())
+            members, shares = map(np.array, zip(*mixture or [(size, 1)], strict=True))
+            datasets = np.repeat(np.arange(len(members)), members)
+            masses, own = (
+                self._sizes * (self._runs.weight / self._runs.weight.max()),
+                datasets[self._runs.episode],
+            )
+            self._masses = masses / np.bincount(own, masses)[own] * np.bincount(own, self._sizes)[own]
             self._mass_ends = self._masses.cumsum()
             self._episode_masses = np.bincount(self._runs.episode, self._masses, size)
-            shares = self._episode_masses.cumsum() * (len(self) / self._mass_ends[-1])
-            self.draws = np.maximum(np.diff(shares.round().astype(np.int64), prepend=0), self.counts > 0)
+            ends = self._episode_masses.cumsum().round().astype(np.int64)
+            self.draws = np.maximum(np.diff(ends, prepend=0), self.counts > 0)
             self._draw_ends = self.draws.cumsum()
+            periods = np.bincount(datasets, self.draws) * (shares.sum() / shares)
+            self._periods = periods.clip(max=self._draw_ends[-1]).astype(np.int64)[datasets]
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -59,11 +75,12 @@ class Anchors:
     def drawn(self, draws: np.ndarray, positions: np.ndarray, seed: int) -> np.ndarray:
         """Systematic resampling: an episode's draws are a comb, laid over its frames' weights end to end.
 
-        So an epoch gives each frame its share, rounded up or down. The comb shifts from epoch to epoch.
+        So an epoch gives each frame its share, rounded up or down. The comb shifts from epoch to epoch,
+        and as often as a dataset of a mixture repeats within one.
         """
-        epochs = (positions // self._draw_ends[-1]).astype(np.uint64)
-        shifts = (epochs + np.uint64(seed % 2**32)) * _GOLDEN / 2.0**64
         episodes = self._draw_ends.searchsorted(draws, "right")
+        passes = (positions // self._periods[episodes]).astype(np.uint64)
+        shifts = (passes + np.uint64(seed % 2**32)) * _GOLDEN / 2.0**64
         teeth = (draws - self._draw_ends[episodes] + shifts) / self.draws[episodes]  # from -1 to 0
         first, last = (self._runs.episode.searchsorted(episodes, side) for side in ("left", "right"))
         points = self._mass_ends[last - 1] + teeth * self._episode_masses[episodes]
