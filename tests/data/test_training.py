@@ -1,10 +1,16 @@
 """The dataset flags, typed as a user would, through the real engine."""
 
+import contextlib
 import json
+import shutil
+from unittest import mock
 
 import pytest
 
-from tests.data.support import shared
+from paceline.data.lerobot.samples import LeRobotSamples
+from paceline.data.media.video import open_video
+from paceline.errors import UserError
+from tests.data.support import pasted, shared, video_file
 from tests.data.synthetic import CAMERA
 from tests.training.support import AUGMENT, assert_identical, flags, run, run_all, series
 
@@ -51,3 +57,32 @@ def test_real_datasets_train(tmp_path, name):
         extra.append('--dataset.drop_features=["observation.images.egoview"]')
     run(flags(shared(name), tmp_path / "run", *extra))
     assert all(0 < loss < 1000 for loss in series(tmp_path / "run"))
+
+
+def test_a_damaged_frame_loses_no_step_and_the_run_goes_on_as_it_is_told(v2, tmp_path, capsys):
+    """The cache comes upon the frame before any batch does, which mustn't upset the validation in between."""
+    root = shutil.copytree(v2, tmp_path / "data")
+    packets = open_video(video_file(root, 1))[0]
+    with video_file(root, 1).open("r+b") as file:
+        file.seek(int(packets.offsets[-1]))
+        file.write(b"\xff" * int(packets.sizes[-1]))
+
+    @contextlib.contextmanager
+    def filled_first():
+        prepare = LeRobotSamples.prepare
+        with mock.patch.object(LeRobotSamples, "prepare", lambda s: (prepare(s), list(s.fill(0, 1)))):
+            yield
+
+    extra = [
+        "--dataset.eval_episodes=[0]",
+        "--max_eval_samples=1",
+        "--batch_size=2",
+    ]
+    command = flags(root, tmp_path / "run", *extra, f"--dataset.cache_dir={tmp_path / 'cache'}")
+    with pytest.raises(UserError, match="is damaged") as caught:
+        run([*command, "--eval_steps=1"], filled_first)
+    said = capsys.readouterr().err
+    assert "Step 2 is saved" in said and "add --allow_changes=true" in said
+    assert pasted(str(caught.value)) == {"exclude_episodes": [1]}
+    run([*command, "--dataset.exclude_episodes=[1]", "--allow_changes=true"])
+    assert len(series(tmp_path / "run")) == 6

@@ -64,8 +64,8 @@ def run(argv: list[str]) -> None:
         quality=config.quality,
         progress=lambda total, label: progress_bar(0, total, not config.json, unit=label),
     )
-    content = report.as_json()
-    content["page"] = _write_page(config, report) if report.reviews else None
+    page = _write_page(config, report) if report.reviews else None
+    content = report.as_json() | {"page": page}
     print(json.dumps(content, indent=2) if config.json else "\n".join(_lines(report, content)))
     if not report.trainable:
         raise UserError("" if config.json else "This can't be trained on as it is.")
@@ -90,6 +90,7 @@ def _lies_in(path: Path, roots: list[Path]) -> bool:
 def _write_page(config: CheckConfig, report: "Report") -> str | None:
     """A page that can't be written mustn't cost the findings, or change the exit code."""
     from paceline.data.quality.page import render
+    from paceline.data.quality.review import train_flags
 
     source = config.dataset.each_source()[0]
     name = f"{Path(source.repo_id or report.roots[0].resolve()).name}.html"
@@ -98,6 +99,7 @@ def _write_page(config: CheckConfig, report: "Report") -> str | None:
         if _lies_in(path, report.roots):
             path = Path(tempfile.mkdtemp(prefix="paceline-check-"), name)
         path.parent.mkdir(parents=True, exist_ok=True)
+        report.train_flags = train_flags(config.dataset, report.reviews, path.absolute())
         path.write_text(render(report.reviews, report.findings, report.train_flags), encoding="utf-8")
     except OSError as error:
         log.warning("Can't write %s: %s. Choose another --output.", path, error.strerror)

@@ -1,5 +1,6 @@
 """What reading a dataset turns up: faults that stop a run, and notices that don't."""
 
+import copy
 import json
 import logging
 import re
@@ -50,6 +51,12 @@ class Findings:
         self._noticed: set[tuple[str, str | None]] = set()
         self._reported = 0
 
+    def apart(self) -> "Findings":
+        """For what is read during training: a fault found ahead of need mustn't stop whatever reads next."""
+        other = copy.copy(self)
+        other.all, other._reported = [], 0
+        return other
+
     def notice(self, kind: str, message: str, feature: str | None = None, *, warn: bool = False) -> None:
         """Only the first of each kind is kept for a feature."""
         if (kind, feature) not in self._noticed:
@@ -84,7 +91,8 @@ class Findings:
         """How the user sets one of this dataset's fields, ready to paste."""
         if isinstance(self.config, MixedSourceConfig):
             return f'"{field}":{_compact(value)} in the entry of {self.name} in --dataset.sources'
-        return f"--{field if field == 'rename_map' else f'dataset.{field}'}={shlex.quote(_compact(value))}"
+        text = value if isinstance(value, str) else _compact(value)
+        return f"--{field if field == 'rename_map' else f'dataset.{field}'}={shlex.quote(text)}"
 
     def drop_flag(self, *columns: str) -> str:
         """For all the datasets at once, since they must keep the same features."""

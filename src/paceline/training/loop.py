@@ -166,7 +166,7 @@ class Loop:
         if self.train_step.config.save_checkpoint and (step := self.train_step.progress.step):
             logger.warning(
                 "An error stops the run. Step %d is saved: mend the cause, and repeat the command with "
-                "--output_dir=%s to resume.",
+                "--output_dir=%s to resume. If you change the data, add --allow_changes=true.",
                 step,
                 self.folder,
             )

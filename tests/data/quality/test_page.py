@@ -3,11 +3,14 @@
 import json
 import shlex
 
+import numpy as np
 import pytest
 
+from paceline.cli.flags import parse_train
 from paceline.cli.main import main
+from paceline.data.lerobot.dataset import open_dataset
 from paceline.data.quality import page
-from paceline.features import ACTION, STATE
+from paceline.features import ACTION, STATE, Windows
 from tests.browser import in_chromium
 from tests.data.quality.robots import FPS, NAMES, TOP, demonstrate, waiting
 from tests.data.quality.test_review import review
@@ -99,6 +102,32 @@ def test_advice_names_episode_and_time_and_does_not_fail_the_command(spoiled, tm
         f"The episodes, worst first: {(tmp_path / 'outputs/check/<b>data.html').as_uri()}",
         *plain[4:],
     ]
+
+
+def test_weights_that_cannot_be_listed_go_in_a_file_that_keeps_the_users_own(spoiled, capsys, monkeypatch):
+    def advised(*words):
+        return shlex.split(json.loads(check(capsys, spoiled, "--json", *words))["train_flags"][-1])[0]
+
+    def drawn(flag):
+        config = parse_train([f"--dataset.root={spoiled}", "--policy.type=act", flag]).dataset
+        samples = open_dataset(config).samples(Windows({ACTION: None}))
+        return samples.sampler(0).take(0, 300), samples.gather(np.arange(len(samples)))["index"]
+
+    own = "--dataset.frame_weights=[[0,3,9,2],[0,3,9,2],[4,10,20,3]]"
+    listed = advised(own)
+    assert listed == "--dataset.frame_weights=[[0,3,9,2.0],[0,3,9,2.0],[4,10,20,3.0],[4,15,30,0]]"
+    with monkeypatch.context() as patch:
+        patch.setattr("paceline.data.quality.review._MOST_LISTED_STRETCHES", 3)
+        filed = advised(own, "--output=a b's/page.html")
+    assert filed.endswith(".parquet")
+    for flag in (filed, advised(filed)):
+        assert all(map(np.array_equal, drawn(flag), drawn(listed)))
+
+
+def test_weights_that_training_refuses_fail_the_check(spoiled, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        check(capsys, spoiled, "--dataset.frame_weights=[[1,0,999,0]]")
+    assert "names frame 998 of episode 1" in capsys.readouterr().out
 
 
 def test_a_fault_still_fails_it_and_the_flags_cover_that_too(spoiled, capsys):

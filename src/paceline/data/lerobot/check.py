@@ -4,13 +4,13 @@ The same pass reviews the demonstrations, whose flaws are advice and don't stop 
 """
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from paceline.config.dataset import DatasetConfig
-from paceline.data.findings import Findings
+from paceline.data.findings import Findings, Unreadable
 from paceline.data.lerobot import stored_stats
 from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.cameras.clips import Clip
@@ -22,6 +22,7 @@ from paceline.data.lerobot.table import Table, load_table
 from paceline.data.prefetch import on_all_cores
 from paceline.data.quality.cameras import Footage, watch
 from paceline.data.quality.review import Film, Review, train_flags
+from paceline.data.quality.weights import Recording, Weights
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.robot import Robot
@@ -116,6 +117,9 @@ def _check_source(
         table = load_table([source], advance)
     table.check_finite(table.vectors, table.episodes, are_read=False)
     _check_statistics(source, table, config)
+    if table.episodes and ACTION in table.vectors:  # weights are refused here as training would refuse them
+        takes = takes_of(table, table.episodes)
+        Weights(config, None, source.info.fps, [Recording(source, takes, takes)])
     for key, spec in source.specs.items():
         if spec.is_camera:
             camera = Camera(key, spec.feature.shape[1:], table.episodes, tolerance_s)
@@ -181,12 +185,14 @@ def _check_camera(
     camera: Camera, source: Source, config: DatasetConfig, progress: Progress, film: Film | None
 ) -> None:
     def decode(clip: Clip) -> tuple[Footage, dict[int, bytes]] | None:
-        frames = (pixels for _, pixels in camera.decode(clip, enumerate(range(len(clip.frames)))))
-        with suppress(UserError):  # it is among the findings
+        frames = (pixels for _, pixels in camera.pixels(clip, enumerate(range(len(clip.frames)))))
+        try:
             if film is not None:
                 return watch(frames, len(clip.frames), source.info.fps)
             for _ in frames:
                 pass
+        except Unreadable as error:
+            source.findings.unreadable(error, clip.media.path, [clip.episode.entry.index], camera.key)
         return None
 
     with progress(len(camera.clips), f"{camera.key}: episode") as advance:

@@ -244,12 +244,11 @@ class LeRobotDataset(Dataset):
     @cached_property
     def _weights(self) -> Weights:
         def recording(source: Source) -> Recording:
-            lengths = {entry.index: entry.length for entry in source.catalog.entries}
             own, every = (
                 takes_of(self._table, (episode for episode in episodes if episode.source is source))
                 for episodes in (self._episodes, self._table.episodes)
             )
-            return Recording(source.config, source.folder, lengths, own, every)
+            return Recording(source, own, every)
 
         return Weights(self._config, self._weighting, self.fps, map(recording, self._sources))
 

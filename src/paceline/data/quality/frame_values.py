@@ -1,8 +1,12 @@
 """Parquet files with a row for each of some frames: users' weights, and LeRobot's scores."""
 
+import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from paceline.data.findings import Unreadable
 from paceline.data.storage.files import opened_table
@@ -40,3 +44,19 @@ def read_frames(path: Path, column: str, flag: str) -> dict[int, tuple[np.ndarra
     indices, starts = np.unique(places[:, 0], return_index=True)
     columns = (np.split(each, starts[1:]) for each in (places[:, 1].astype(np.int64), values[order]))
     return dict(zip(map(int, indices), zip(*columns, strict=True), strict=False))
+
+
+def write_weights(beside: Path, stretches: Iterable[tuple[int, int, int, float]], given: str | None) -> Path:
+    """These weights times those of a `given` file. It is named by its content, so no run's file ever changes."""
+    parts = [(episode, np.arange(first, end), weight) for episode, first, end, weight in stretches]
+    known = read_frames(Path(given).expanduser(), "weight", "--dataset.frame_weights") if given else {}
+    parts += [(episode, *columns) for episode, columns in known.items()]
+    rows = np.concatenate([np.column_stack(np.broadcast_arrays(*part)) for part in parts])
+    places, owners = np.unique(rows[:, :2].astype(np.int64), axis=0, return_inverse=True)
+    np.multiply.at(weights := np.ones(len(places)), owners.ravel(), rows[:, 2])
+    digest = hashlib.sha256(places.tobytes() + weights.tobytes()).hexdigest()[:8]
+    path = beside.with_name(f"{beside.stem}-weights-{digest}.parquet")
+    pq.write_table(
+        pa.table({"episode_index": places[:, 0], "frame_index": places[:, 1], "weight": weights}), path
+    )
+    return path

@@ -5,6 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,15 @@ from paceline.data.findings import Findings
 from paceline.data.quality import peers
 from paceline.data.quality.cameras import Footage, camera_flaws
 from paceline.data.quality.flaws import KINDS, Flaw
+from paceline.data.quality.frame_values import write_weights
 from paceline.data.quality.joints import Joints
 from paceline.data.quality.motion import Motion, Take
 
 OUTLIER_WEIGHT = 0.25
 """An unusual episode may be a rare and valuable one, so it is drawn less often, and not left out."""
 _COMPRESSION_NOISE = 32  # of 255
+_MOST_LISTED_STRETCHES = 100
+"""More would be hard to paste, and Linux refuses an argument of over 128 kB."""
 
 
 class Film:
@@ -96,8 +100,11 @@ class Review:
             "remedy": flaw.remedy,
         }
 
-    def settings(self) -> dict[str, Any]:
-        """The fields of the dataset's config that act on its flaws and faults. Each includes what it held before."""
+    def settings(self, page: Path | None) -> dict[str, Any]:
+        """The fields of the dataset's config that act on its flaws and faults. Each includes what it held before.
+
+        Frame weights that can't be listed are written beside the `page`.
+        """
         findings, config, flaws = self.findings, self.findings.config, self.flaws
         excluded = {flaw.episode for flaw in flaws if flaw.remedy == "exclude" and flaw.episode is not None}
         remedies = defaultdict(list)
@@ -113,8 +120,11 @@ class Review:
         if lowered := sorted({flaw.episode or 0 for flaw in remedies["lower_weight"]}):
             settings["episode_weights"] = dict.fromkeys(lowered, OUTLIER_WEIGHT) | config.episode_weights
         if skipped := {(flaw.episode, flaw.first, flaw.end, 0) for flaw in remedies["skip_frames"]}:
-            given = config.frame_weights if isinstance(config.frame_weights, list) else []
-            settings["frame_weights"] = sorted({*skipped, *map(tuple, given)})
+            given = config.frame_weights
+            file, listed = (given, []) if isinstance(given, str) else (None, [*map(tuple, given or ())])
+            settings["frame_weights"] = stretches = sorted([*skipped.difference(listed), *listed])
+            if page and (file or len(stretches) > _MOST_LISTED_STRETCHES):
+                settings["frame_weights"] = str(write_weights(page, stretches, file))
         return settings
 
     def _affordable(self, flaws: list[Flaw], n_episodes: int) -> list[Flaw]:
@@ -143,9 +153,9 @@ class Review:
         return all(np.abs(first.astype(int) - second).max() <= _COMPRESSION_NOISE for first, second in looks)
 
 
-def train_flags(config: DatasetConfig, reviews: Sequence[Review]) -> list[str]:
+def train_flags(config: DatasetConfig, reviews: Sequence[Review], page: Path | None = None) -> list[str]:
     """Ready to paste. Each takes the place of the same flag in the command that was checked."""
-    whole, settings = Findings(config), {id(each.findings.config): each.settings() for each in reviews}
+    whole, settings = Findings(config), {id(each.findings.config): each.settings(page) for each in reviews}
     flags = [whole.flag(name, value) for name, value in settings.pop(id(config), {}).items()]
     if any(settings.values()):
         defaults = vars(MixedSourceConfig())

@@ -80,27 +80,32 @@ class Camera:
 
         A frame that has these `planes` is left as a row of them.
         """
+        try:
+            yield from self.pixels(clip, rows, planes)
+        except Unreadable as error:
+            findings = clip.episode.source.findings.apart()
+            fault = findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
+            raise UserError(
+                f"{fault.message} {findings.remedy(fault)}\n`paceline check` finds any other damage."
+            ) from None
+
+    def pixels(
+        self, clip: Clip, rows: Iterable[tuple[int, int]], planes: "Planes | None" = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """As `decode`, but a fault is left as Unreadable."""
         labels: dict[int, list[int]] = defaultdict(list)
         for label, row in rows:
             labels[clip.frames.item(row)].append(label)
         media, frames = clip.media, sorted(labels)
         declared = clip.episode.source.specs[self.key].columns[0].shape[1:]
-        try:
-            decoded = media.decode(frames) if isinstance(media, Pictures) else media.decode(frames, planes)
-            for frame, pixels in zip(frames, decoded, strict=True):
-                sized = pixels
-                if pixels.ndim > 1:
-                    check_size(pixels.shape[:2], declared)
-                    sized = pixels if pixels.shape == self.shape else resize(pixels, self.shape[:2])
-                for label in labels[frame]:
-                    yield label, sized
-        except Unreadable as error:
-            raise self.refusal(clip, error) from None
-
-    def refusal(self, clip: Clip, error: Unreadable) -> UserError:
-        findings = clip.episode.source.findings
-        fault = findings.unreadable(error, clip.media.path, [clip.episode.entry.index], self.key)
-        return UserError(f"{fault.message} {findings.remedy(fault)}")
+        decoded = media.decode(frames) if isinstance(media, Pictures) else media.decode(frames, planes)
+        for frame, pixels in zip(frames, decoded, strict=True):
+            sized = pixels
+            if pixels.ndim > 1:
+                check_size(pixels.shape[:2], declared)
+                sized = pixels if pixels.shape == self.shape else resize(pixels, self.shape[:2])
+            for label in labels[frame]:
+                yield label, sized
 
     def identity(self) -> str:
         """Changes whenever any pixel might: with the files, the choice of frames or the size."""
