@@ -263,6 +263,19 @@ def test_faults_in_the_data(hub, small, cache, tmp_path):
     assert "Leave out --dataset.streaming" in published(without_places)
 
 
+def test_a_fault_in_a_window_leaves_validation_alone(hub, small, cache, tmp_path):
+    """The download runs ahead, so it finds the fault long before the step that needs that window."""
+    root = shutil.copytree(small, tmp_path / "data")
+    (root / f"videos/{WRIST}/chunk-000/file-007.mp4").write_bytes(b"none" * 100)
+    hub.publish("me/small", root, repo_type="dataset")
+    with streamed(cache, 10 * ENOUGH, **SMALL, eval_episodes=[0]) as dataset:
+        samples = samples_of(dataset)
+        with pytest.raises(UserError, match=r"file-007\.mp4"):
+            list(batches(samples, range(0, len(samples), 16), 16))
+        got, wanted = (samples_of(each).gather(np.arange(2)) for each in (dataset.held_out, load(small)))
+        assert_batches_equal(got, wanted)
+
+
 def test_what_cannot_be_streamed(hub, small, cache, tmp_path, monkeypatch):
     assert "would receive a download" in error_of(cache, **SMALL, root=str(tmp_path / "empty"))
     assert "the Hub has no dataset me/none" in error_of(cache, repo_id="me/none")

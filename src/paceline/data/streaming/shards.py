@@ -132,7 +132,8 @@ class Shards:
             # Which other files happen to be on disk mustn't sway how these are judged.
             files = dict.fromkeys(media_file(episode, source.specs[key].columns[0]) for episode in episodes)
             entries = [entry for file in files for entry in self._listed.get((source, key, file), ())]
-            source = replace(source, catalog=replace(source.catalog, entries=entries))
+            catalog = replace(source.catalog, entries=entries)
+            source = replace(source, catalog=catalog, findings=source.findings.apart())
             episodes = [replace(episode, source=source) for episode in episodes]
         camera = Camera(key, self.sizes[key], episodes, self._tolerance_s)
         lacks_images = any(fault.kind == "damaged_image" for fault in source.findings.faults)
