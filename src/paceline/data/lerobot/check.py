@@ -14,7 +14,7 @@ from paceline.data.findings import Findings, Unreadable
 from paceline.data.lerobot import stored_stats
 from paceline.data.lerobot.cameras.camera import Camera
 from paceline.data.lerobot.cameras.clips import Clip
-from paceline.data.lerobot.dataset import takes_of
+from paceline.data.lerobot.dataset import recording_of, takes_of
 from paceline.data.lerobot.joints import match_joints
 from paceline.data.lerobot.mixing import check_flags_matched, shared_features, warn_of_unmatched
 from paceline.data.lerobot.source import Source, check_limits, open_source
@@ -22,7 +22,7 @@ from paceline.data.lerobot.table import Table, load_table
 from paceline.data.prefetch import on_all_cores
 from paceline.data.quality.cameras import Footage, watch
 from paceline.data.quality.review import Film, Review, train_flags
-from paceline.data.quality.weights import Recording, Weights
+from paceline.data.quality.weights import Weights
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE
 from paceline.robot import Robot
@@ -118,8 +118,7 @@ def _check_source(
     table.check_finite(table.vectors, table.episodes, are_read=False)
     _check_statistics(source, table, config)
     if table.episodes and ACTION in table.vectors:  # weights are refused here as training would refuse them
-        takes = takes_of(table, table.episodes)
-        Weights(config, None, source.info.fps, [Recording(source, takes, takes)])
+        Weights(config, None, source.info.fps, [recording_of(source, table, table.episodes)])
     for key, spec in source.specs.items():
         if spec.is_camera:
             camera = Camera(key, spec.feature.shape[1:], table.episodes, tolerance_s)

@@ -243,14 +243,8 @@ class LeRobotDataset(Dataset):
 
     @cached_property
     def _weights(self) -> Weights:
-        def recording(source: Source) -> Recording:
-            own, every = (
-                takes_of(self._table, (episode for episode in episodes if episode.source is source))
-                for episodes in (self._episodes, self._table.episodes)
-            )
-            return Recording(source, own, every)
-
-        return Weights(self._config, self._weighting, self.fps, map(recording, self._sources))
+        recordings = (recording_of(source, self._table, self._episodes) for source in self._sources)
+        return Weights(self._config, self._weighting, self.fps, recordings)
 
     @cached_property
     def _stored_stats(self) -> stored_stats.Stored | None:
@@ -262,6 +256,15 @@ class LeRobotDataset(Dataset):
             return stored_stats.of_vectors(key, self._table.values(key, self._episodes), stored, first)
         pixels = cache(partial(self._pixels, key))
         return stored_stats.of_camera(key, pixels, stored, first, self._config.use_imagenet_stats)
+
+
+def recording_of(source: Source, table: Table, episodes: list[Episode]) -> Recording:
+    lengths = {entry.index: entry.length for entry in source.catalog.entries}
+    own, every = (
+        takes_of(table, (episode for episode in each if episode.source is source))
+        for each in (episodes, table.episodes)
+    )
+    return Recording(source.config, source.folder, lengths, own, every)
 
 
 def takes_of(table: Table, episodes: Iterable[Episode]) -> list[Take]:

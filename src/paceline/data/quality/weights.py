@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.config.dataset import DatasetConfig, SampleWeightingConfig
-from paceline.data.lerobot.source import Source
+from paceline.config.dataset import DatasetConfig, SampleWeightingConfig, SourceConfig
 from paceline.data.quality import rabc
 from paceline.data.quality.anchors import Runs
 from paceline.data.quality.frame_values import read_frames
 from paceline.data.quality.motion import Motion, Take
+from paceline.data.storage.files import Folder
 from paceline.errors import UserError
 from paceline.features import ACTION, Windows
 from paceline.formatting import abridge
@@ -23,16 +23,14 @@ from paceline.formatting import abridge
 class Recording(NamedTuple):
     """One of a run's datasets."""
 
-    source: Source
+    config: SourceConfig
+    folder: Folder
+    lengths: dict[int, int]
+    """Of all its episodes, in use or not."""
     takes: list[Take]
     """Those to give weights to."""
     every_take: list[Take]
     """The training and the held-out ones, by which idleness is judged alike."""
-
-    @property
-    def lengths(self) -> dict[int, int]:
-        """Of all its episodes, in use or not."""
-        return {entry.index: entry.length for entry in self.source.catalog.entries}
 
 
 class Weights:
@@ -53,7 +51,7 @@ class Weights:
         self._progress: list[rabc.Progress] = []
         if weighting and weighting.type == "rabc":
             self._progress = rabc.read_progress(
-                weighting, listed[0].source.folder, listed[0].takes, listed[0].lengths
+                weighting, listed[0].folder, listed[0].takes, listed[0].lengths
             )
 
     def of_losses(self, windows: Windows) -> np.ndarray | None:
@@ -81,7 +79,7 @@ class Weights:
 
 def _frame_weights(recording: Recording, fps: float, trims: bool) -> Iterator[np.ndarray]:
     """For each take in turn."""
-    config, takes, lengths = recording.source.config, recording.takes, recording.lengths
+    config, takes, lengths = recording.config, recording.takes, recording.lengths
     _check_listed("episode_weights", config.episode_weights, lengths)
     stretches = defaultdict(list)
     if isinstance(config.frame_weights, str):
