@@ -27,6 +27,7 @@ from paceline.data.quality.weights import Recording, Weights
 from paceline.data.statistics import FeatureStats, as_float32
 from paceline.data.storage.files import Folder
 from paceline.data.storage.sharing import Sharing
+from paceline.device.heap import trim_heap
 from paceline.errors import UserError
 from paceline.features import ACTION, ENV_STATE, STATE, Feature, FeatureType, Stats, Windows
 from paceline.formatting import abridge, counted
@@ -158,6 +159,7 @@ class LeRobotDataset(Dataset):
         for key in keys:
             if key not in self._stats:
                 self._stats[key] = as_float32(self._find_stats(key))
+        trim_heap()  # the sorted copies of 100 million rows take gigabytes
         _report(self._sources)
         return {key: self._stats[key] for key in keys}
 

@@ -4,7 +4,6 @@ Its arrays lie in a file that exists only in memory and has no name, so no kill 
 """
 
 import contextlib
-import ctypes
 import io
 import logging
 import mmap
@@ -14,6 +13,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+
+from paceline.device.heap import trim_heap
 
 log = logging.getLogger(__name__)
 
@@ -106,8 +107,7 @@ def _write(file: io.BufferedWriter, outline: bytes, buffers: list[pickle.PickleB
     pickle.dump((outline, spans), file)
     file.write(end.to_bytes(8))
     file.flush()
-    with contextlib.suppress(AttributeError):  # glibc would keep the memory of the many small ones
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
 
 
 def _map(address: str) -> memoryview | None:
