@@ -10,7 +10,9 @@ import pytest
 
 from paceline.cli.flags import parse_eval
 from paceline.cli.main import main
+from paceline.compat.settings.train_config import _simulator
 from paceline.config.evaluation import EnvConfig
+from paceline.config.serialization import encode
 from paceline.envs.interface import EpisodeStart
 from paceline.envs.player import Episode
 from paceline.envs.pool import Call, ProcessPool
@@ -97,10 +99,13 @@ def test_meta_world_refuses_wrong_settings(settings, message):
         open_simulator(EnvConfig("metaworld", **settings))
 
 
-PAIR, SENTENCES = (
-    ["push-v3", "door-open-v3"],
-    {"push-v3": "Shove.", "door-open-v3": "Sesame!", "reach-v3": "There."},
-)
+@pytest.mark.parametrize(("obs_type", "is_kept"), [(None, True), ("pixels", True), ("pixels_task", False)])
+def test_lerobots_train_config_has_only_observations_that_it_knows(obs_type, is_kept):
+    assert bool(_simulator(encode(EnvConfig("metaworld", obs_type=obs_type)))) == is_kept
+
+
+PAIR = ["push-v3", "door-open-v3"]
+SENTENCES = {"push-v3": "Shove.", "door-open-v3": "Sesame!", "reach-v3": "There."}
 
 
 @pytest.fixture

@@ -207,7 +207,7 @@ def _in_micro_batches(theirs: dict[str, Any], accumulation: int) -> dict[str, An
 def _simulator(env: dict[str, Any]) -> dict[str, Any] | None:
     """None for one that LeRobot would refuse, or play otherwise."""
     if env["type"] == "metaworld" and (
-        env["obs_type"] == "environment_state_agent_pos"
+        env["obs_type"] not in (None, "pixels", "pixels_agent_pos")
         or "MT" in (env["task"] or "").upper()
         or any(env[name] for name in ("task_ids", "observation_height", "observation_width", "kwargs"))
     ):
