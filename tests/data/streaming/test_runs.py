@@ -13,8 +13,12 @@ from paceline.cli.main import main
 from paceline.errors import RankFailed, UserError
 from paceline.launch.supervisor import run_on_ranks
 from tests.data.streaming.support import DiskWatch, size_of
+from tests.data.synthetic import make_dataset
 from tests.mock_hub import Trouble, unreliable
+from tests.policies.vla import runs as vla
+from tests.policies.vla.tiny import CAMERAS, TASKS, write_vlm
 from tests.training.support import (
+    FSDP,
     Command,
     around_steps,
     assert_identical,
@@ -77,6 +81,21 @@ def test_a_dry_run_reads_one_group_of_files_and_paceline_cache_clears_it(hub, st
     assert not list(cache.glob("*.stream"))
 
 
+@pytest.mark.slow
+def test_a_vla_sees_in_a_stream_what_it_sees_on_disk(hub, tmp_path):
+    data = make_dataset(
+        tmp_path / "data", lengths=(5, 4, 7), cameras=tuple(CAMERAS), size=(24, 40), tasks=TASKS
+    )
+    hub.publish("me/data", data, repo_type="dataset")
+    base = vla.write_base(tmp_path / "base", "smolvla", write_vlm(tmp_path / "vlm"))
+    own = "--dataset.eval_episodes=[1]", "--eval_steps=2", "--steps=2", "--optimizer.lr=0"
+    streamed = "--dataset.repo_id=me/data", "--dataset.streaming=true"
+    run(vla.flags(data, base, tmp_path / "disk", *own))
+    run(vla.flags(data, base, tmp_path / "stream", *own, *streamed)[1:])
+    assert validation(tmp_path / "stream") == pytest.approx(validation(tmp_path / "disk"), rel=1e-5)
+    assert len(validation(tmp_path / "stream")) == 2
+
+
 def hold_up_rank_1(step):
     if step.world.rank == 1 and step.progress.step == 3:
         time.sleep(600)
@@ -84,13 +103,20 @@ def hold_up_rank_1(step):
 
 @pytest.mark.slow
 def test_two_ranks_train_as_one_does_within_one_budget(hub, streaming, cache, tmp_path):
-    own = (*HELD_OUT, POOL, "--steps=20", "--batch_size=2")
+    weights = (
+        "--dataset.trim_idle=true",
+        '--dataset.episode_weights={"2":3}',
+        "--dataset.frame_weights=[[22,0,3,0]]",
+    )
+    budget = "--dataset.streaming_byte_budget_gb=0.00101"  # the least that it accepts
+    own = (*HELD_OUT, *weights, POOL, budget, "--steps=20", "--batch_size=2")
     run(streaming("one", *own))
     hub.trouble = disk = DiskWatch(cache, unreliable(1, refusals=0.05))
-    run_all(2, [(streaming("two", *own),)])
-    assert series(tmp_path / "two") == pytest.approx(series(tmp_path / "one"), rel=1e-4)
-    assert validation(tmp_path / "two") == pytest.approx(validation(tmp_path / "one"), rel=1e-4)
-    assert 500_000 < disk.look() <= 1_000_000
+    run_all(2, [(streaming("ddp", *own),), (streaming("fsdp", *own, FSDP),)])
+    for two in (tmp_path / "ddp", tmp_path / "fsdp"):
+        assert series(two) == pytest.approx(series(tmp_path / "one"), rel=1e-4)
+        assert validation(two) == pytest.approx(validation(tmp_path / "one"), rel=1e-4)
+    assert 500_000 < disk.look() <= 1_010_000
 
 
 @pytest.mark.slow
