@@ -67,10 +67,14 @@ test-null-gpu: .venv/installed-dev
 benchmark-gpu:
 	PYTHONPATH=src:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
-# For a borrowed machine with Python 3.12 and no network.
+# For a borrowed machine with Python 3.12 and no network. xz packs the wheels' files far tighter than they do.
 gpu-wheels: | $(BIN)/python
-	$(BIN)/python -m pip download -q --no-deps --only-binary=:all: --python-version 3.12 --implementation cp \
-		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d .whl -r benchmarks/gpu/wheels.txt
+	rm -rf .whl
+	$(BIN)/python -m pip install -q --no-deps --no-compile --only-binary=:all: --ignore-requires-python \
+		--python-version 3.12 --implementation cp --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--target .whl/site -r benchmarks/gpu/wheels.txt
+	tar -C .whl -c site | xz -2 > .whl/site.tar.xz
+	rm -rf .whl/site
 
 benchmark: benchmark-loading benchmark-training
 
