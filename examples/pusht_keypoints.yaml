@@ -1,28 +1,42 @@
-# Diffusion Policy on Push-T's keypoints, sized for two CPU cores:
+# Diffusion Policy on Push-T's keypoints, in 14 minutes on one CPU thread:
 #
 #     paceline train --config_path=examples/pusht_keypoints.yaml
-#     paceline eval --policy.path=outputs/pusht_keypoints --env.type=pusht --eval.n_episodes=500
+#     paceline eval --policy.path=outputs/pusht_keypoints --eval.n_episodes=500
 #
 # Add --dataset.root=FOLDER for a copy of the dataset that you already have.
 #
-# Scored 37.8% success (95% interval 33.7 to 42.1) and a mean best reward of 0.945 on those 500 episodes.
+# Scored 58.4% success (95% interval 54.0 to 62.6) and a mean best reward of 0.939 on those 500 episodes, whose
+# seeds start at 1000. The settings were chosen on seeds from 5000. LeRobot runs the checkpoint.
 job_name: pusht_keypoints
 output_dir: outputs/pusht_keypoints
 dataset:
   repo_id: lerobot/pusht_keypoints
 policy:
   type: diffusion
-  horizon: 16
-  n_action_steps: 8
-  down_dims: [64, 128, 256]
+  use_relative_actions: true
+  relative_exclude_joints: []
+  horizon: 12
+  n_action_steps: 4
+  # The padding would teach it to stand still where a demonstration ends, which is short of success.
+  do_mask_loss_for_padding: true
+  down_dims: [64, 128]
   kernel_size: 3
+  diffusion_step_embed_dim: 32
+  prediction_type: sample
   noise_scheduler_type: DDIM
   num_inference_steps: 10
+  normalization_mapping: {STATE: MIN_MAX, ENV: MIN_MAX, ACTION: MEAN_STD}
+  clip_sample: false
+  scheduler_warmup_steps: 100
 optimizer:
-  lr: 0.0015
+  type: muon
+  include_convolutions: true
+  lr: 0.004
+  weight_decay: 0.05
+  betas: [0.9, 0.99]
 ema:
   enable: true
-global_batch_size: 64
-steps: 9000
+global_batch_size: 256
+steps: 4000
 env:
   type: pusht

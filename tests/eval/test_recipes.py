@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.learning import recording_flags
 from examples import pusht_flow
 from paceline.cli.flags import parse_train
 from paceline.cli.main import main
@@ -29,6 +30,10 @@ def test_the_recipes_parse():
     assert (aloha.policy.type, aloha.nproc, aloha.batch_size, aloha.steps) == ("act", 2, 8, 50_000)
     pusht = parse_train([f"--config_path={EXAMPLES / 'pusht_keypoints.yaml'}"])
     assert (pusht.policy.type, pusht.env.type) == ("diffusion", "pusht")
+    for name in ("metaworld_mt10", "metaworld_mt10_pictures"):
+        mt10 = parse_train([f"--config_path={EXAMPLES / name}.yaml"])
+        assert (mt10.policy.type, mt10.env.task) == ("act", "MT10")
+        assert f"--dataset.root={mt10.dataset.root}" in recording_flags(EXAMPLES / f"{name}.yaml")
 
 
 def test_the_flow_recipes_goal_and_mirror_are_the_simulators():

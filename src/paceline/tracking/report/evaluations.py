@@ -76,7 +76,7 @@ class Rollouts:
 def read_rollouts(file: Path) -> Rollouts:
     with reading(file) as info:
         tasks, overall = info["per_task"], info["overall"]
-        successes = {(): _success(overall, tasks)}
+        successes: dict[tuple[str, ...], Success] = {(): _success(overall, tasks)}
         for suite, summary in info["per_group"].items():
             own = [task for task in tasks if task["task_group"] == suite]
             successes[suite,] = _success(summary, own)
