@@ -18,6 +18,10 @@ _MARKERS = {
 }
 
 
+class _Source:
+    config = None
+
+
 class _Frames:
     """A camera whose frames are all cached."""
 
@@ -65,7 +69,7 @@ class SyntheticDataset:
         self._table = SimpleNamespace(
             vectors=vectors, tasks=TASKS, task_ids=np.repeat([0, 1], [first, frames - first])
         )
-        source = SimpleNamespace(config=None)
+        source = _Source()
         self._episodes = [
             SimpleNamespace(start=start, length=end - start, source=source)
             for start, end in ((0, first), (first, frames))

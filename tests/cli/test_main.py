@@ -115,3 +115,10 @@ print(sorted({"torch", "pyarrow", "huggingface_hub", "rich", "av"} & set(sys.mod
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert output.startswith("Usage: paceline train")
     assert output.endswith("\n[]\n")
+
+
+def test_a_folder_named_lerobot_is_not_taken_for_the_package(tmp_path):
+    (tmp_path / "lerobot").mkdir()
+    command = [sys.executable, "-m", "paceline", "train", "--policy.type=unheard_of", "--dataset.root=data"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.returncode, "'unheard_of' is unknown" in ended.stderr) == (2, True)

@@ -151,7 +151,7 @@ def test_frozen_outputs_are_written_once_they_have_arrived_from_their_own_gpu():
         values.fill_(7)
 
     rows = mock.Mock(write=lambda _, data: written.append(data.view(np.float32).tolist()))
-    cache = FrozenCache(rows, None, torch.float32, None, None)
+    cache = FrozenCache(rows, mock.Mock(), torch.float32, None, None)
     with mock.patch("torch.cuda.set_device", current.append):
         cache._write([0], values, SimpleNamespace(device=3, synchronize=arrive))
     assert (written, contexts) == ([[[7, 7]]], [3])

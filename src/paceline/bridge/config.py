@@ -220,7 +220,8 @@ def refusals(policy_type: str) -> Iterator[None]:
 
 
 def _lerobot_configs(wanted: str) -> dict[str, Any]:
-    if find_spec("lerobot") is None:
+    found = find_spec("lerobot")
+    if found is None or found.origin is None:  # a mere folder of that name, such as a clone, has none
         raise UserError(
             f"{_unknown(wanted)} LeRobot's other policies, such as vqbet, train here too, "
             "on Python 3.12 or later: pip install 'paceline[lerobot]'"

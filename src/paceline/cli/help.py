@@ -102,14 +102,21 @@ def _overview(command: str, flags: Sequence[Flag]) -> str:
                 by_section.setdefault(section if dot else "", []).append(rest or f"--{section}")
         lines += [group] if by_section else []
         for section, names in by_section.items():
-            text = f"--{section}.{{{', '.join(names)}}}" if section else " ".join(names)
-            lines += textwrap.wrap(text, WIDTH, initial_indent="  ", subsequent_indent="      ")
+            text = f"--{section}.{_braced(names)}" if section else " ".join(names)
+            lines += textwrap.wrap(text, WIDTH, initial_indent="  ", subsequent_indent="    ")
     lines += [
         "",
         "`--help WORD` explains the flags with WORD in their name, or `all`.",
         f"`--help TYPE` explains a policy's own flags: {', '.join(POLICY_TYPES)}.",
     ]
     return "\n".join(lines)
+
+
+def _braced(names: Sequence[str]) -> str:
+    """a, b.x, b.y, c.z -> {a, b.*, c.z}"""
+    groups = {first: [*each] for first, each in itertools.groupby(names, lambda name: name.partition(".")[0])}
+    shown = (f"{first}.*" if len(each) > 1 else each[0] for first, each in groups.items())
+    return f"{{{', '.join(shown)}}}"
 
 
 def _details(flags: Sequence[Flag]) -> str:

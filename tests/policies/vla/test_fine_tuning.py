@@ -176,7 +176,7 @@ def test_joint_names_come_from_the_flag_or_the_data_but_not_from_the_base(data, 
     assert "'gripper' in --policy.relative_exclude_joints matches none" in capsys.readouterr().err
     with pytest.raises(UserError, match="2 names for 3 joints"):
         relative_joints("short", "--policy.action_feature_names=[a,b]")
-    with pytest.raises(UserError, match=r"Use --finetune\.stats=dataset"):
+    with pytest.raises(UserError, match=r"fine-tune with --finetune\.stats=dataset"):
         relative_joints("stale", "--finetune.stats=checkpoint")
 
 
