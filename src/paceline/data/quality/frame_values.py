@@ -46,9 +46,14 @@ def read_frames(path: Path, column: str, flag: str) -> dict[int, tuple[np.ndarra
     return dict(zip(map(int, indices), zip(*columns, strict=True), strict=False))
 
 
-def write_weights(beside: Path, stretches: Iterable[tuple[int, int, int, float]], given: str | None) -> Path:
-    """These weights times those of a `given` file. It is named by its content, so no run's file ever changes."""
-    parts = [(episode, np.arange(first, end), weight) for episode, first, end, weight in stretches]
+def write_weights(beside: Path, stretches: Iterable[tuple], given: str | None) -> Path:
+    """Each (episode, first, end, weight), times the weights of a `given` file.
+
+    It is named by its content, so no run's file ever changes.
+    """
+    parts: list[tuple] = [
+        (episode, np.arange(first, end), weight) for episode, first, end, weight in stretches
+    ]
     known = read_frames(Path(given).expanduser(), "weight", "--dataset.frame_weights") if given else {}
     parts += [(episode, *columns) for episode, columns in known.items()]
     rows = np.concatenate([np.column_stack(np.broadcast_arrays(*part)) for part in parts])

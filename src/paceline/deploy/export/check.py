@@ -34,7 +34,7 @@ def make_cases(whole: WholePolicy, predictor: Predictor, task: str) -> list[Case
         situation = Situation([whole.translator.observation(frame) for frame in frames], task, seed, step=0)
         with predictor.evaluating():
             (chunk,) = predictor.chunks([situation])
-        inputs = {
+        inputs: dict[str, np.ndarray] = {
             name: np.array([frame[name] for frame in frames], dtype).reshape(shape)
             for name, (dtype, shape) in whole.inputs.items()
         }
@@ -46,7 +46,7 @@ def make_cases(whole: WholePolicy, predictor: Predictor, task: str) -> list[Case
 
 def _observation(whole: WholePolicy, random: np.random.Generator) -> dict[str, np.ndarray]:
     """Random pictures, and vectors within the range that training saw."""
-    observation = {}
+    observation: dict[str, np.ndarray] = {}
     for key, origin in whole.translator.origins.items():
         shapes = {name: whole.inputs[name][1][whole.frames > 1 :] for name in origin.columns}
         if key in whole.config.cameras:

@@ -82,7 +82,8 @@ class NoiseSchedule(nn.Module):
             if config.clip_sample:
                 clean = clean.clamp(-config.clip_sample_range, config.clip_sample_range)
             of_clean, of_rest, *fresh = mix
-            return sum(fresh, of_clean * clean + of_rest * (noise if self._is_implicit else x))
+            mean = of_clean * clean + of_rest * (noise if self._is_implicit else x)
+            return mean + fresh[0] if fresh else mean
 
         rows = [
             (level, sqrt(now), sqrt(1 - now), *self._mix(now, then))

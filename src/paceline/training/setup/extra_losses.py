@@ -19,7 +19,8 @@ def by_name(config: TrainConfig) -> TrainConfig:
     """With names in place of the functions and classes that Python code gave, since a checkpoint holds names."""
     if not config.extra_losses:
         return config
-    weights, given = {}, dict(config.given_losses or {})
+    weights: dict = {}
+    given = dict(config.given_losses or {})
     for loss, weight in config.extra_losses.items():
         path = loss
         if not isinstance(loss, str):

@@ -71,7 +71,7 @@ def build_model(
             )
         heads = {}
         if config.extra_losses:
-            check_module(nn.ModuleDict(extra_losses_of(policy).named_children()), layout.uses_fsdp)
+            check_module(nn.ModuleDict(dict(extra_losses_of(policy).named_children())), layout.uses_fsdp)
             heads = {name: value.clone() for name, value in extra_losses_of(policy).own_state().items()}
         model = parallelize(policy, layout, precision, world)
     # Ranks wait for rank 0's downloads here, where waiting costs the devices nothing.
