@@ -84,7 +84,7 @@ def time_chunks(side: str, name: str, folder: str) -> None:
     case, random = CASES[name], np.random.default_rng(0)
     observation = {
         "observation.state": random.random(case.joints, np.float32),
-        case.camera: random.integers(256, size=(*case.image[1:], 3), dtype=np.uint8),
+        case.cameras[0]: random.integers(256, size=(*case.image[1:], 3), dtype=np.uint8),
     }
     reset, act = SIDES[side](Path(folder))
     seconds: list[float] = []
