@@ -49,7 +49,7 @@ def why_lerobot_refuses(config: PolicyConfig, robot: Robot) -> str | None:
 
 
 def _why_no_ensemble(config: PolicyConfig) -> str | None:
-    if is_relative(config) and getattr(config, "temporal_ensemble_coeff", None) is not None:
+    if is_relative(config) and config.ensembling_coefficient is not None:
         return "LeRobot's temporal ensemble would average relative actions that start from different states"
     return None
 

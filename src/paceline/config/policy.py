@@ -147,6 +147,11 @@ class PolicyConfig(Section, prefix="policy."):
         return {**self.input_features, **self.output_features}
 
     @property
+    def ensembling_coefficient(self) -> float | None:
+        """The coefficient of temporal ensembling, for a policy that has that setting and uses it."""
+        return getattr(self, "temporal_ensemble_coeff", None)
+
+    @property
     def action_dim(self) -> int:
         if ACTION not in self.output_features:
             raise UserError(

@@ -23,8 +23,7 @@ def history_depth(config: PolicyConfig) -> int:
 
 def acts_frame_by_frame(config: PolicyConfig) -> bool:
     """Whether each action depends on the predictions before it."""
-    ensembles = getattr(config, "temporal_ensemble_coeff", None) is not None
-    return ensembles or config.capabilities.keeps_episode_state
+    return config.ensembling_coefficient is not None or config.capabilities.keeps_episode_state
 
 
 class Executor:
@@ -35,7 +34,7 @@ class Executor:
 
     def __init__(self, config: PolicyConfig) -> None:
         self._n_action_steps = config.n_action_steps
-        self._coefficient: float | None = getattr(config, "temporal_ensemble_coeff", None)
+        self._coefficient = config.ensembling_coefficient
         self._overlapping: deque[np.ndarray] = deque()
 
     def take(self, chunk: np.ndarray) -> np.ndarray:

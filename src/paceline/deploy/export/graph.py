@@ -23,7 +23,6 @@ class WholePolicy(nn.Module):
         )
         self.translator, self.image_size = Translator(self.config, robot, features), robot.image_size
         self.prompt = self.processor.on_host({TASK: [task]})
-        self.ensembling: float | None = getattr(self.config, "temporal_ensemble_coeff", None)
         self.frames = self.config.n_obs_steps
         self.inputs: dict[str, tuple[type, tuple[int, ...]]] = {}
         """The dtype and shape of each observation, by its recorded name."""
@@ -39,7 +38,9 @@ class WholePolicy(nn.Module):
         chunk = self.policy.predict(self.processor(raw_batch), draws)
         actions, places = self.processor.actions(chunk, raw_batch)[0], self.translator.action.places
         # What comes after them is never carried out, except as a part of the ensemble.
-        actions = actions[: self.config.n_action_steps] if self.ensembling is None else actions
+        actions = (
+            actions[: self.config.n_action_steps] if self.config.ensembling_coefficient is None else actions
+        )
         return actions if places is None else actions.index_select(1, torch.tensor(places))
 
     def _feature(self, key: str, inputs: dict[str, Tensor]) -> Tensor:

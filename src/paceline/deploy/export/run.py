@@ -51,7 +51,7 @@ def export_policy(agent: Agent, output: Path, task: str | None = None, target: s
         settings = {
             "fps": agent.fps,
             "n_obs_steps": whole.frames,
-            "temporal_ensemble_coeff": whole.ensembling,
+            "temporal_ensemble_coeff": whole.config.ensembling_coefficient,
             "joints": agent.joints,
             "task": task if whole.config.reads_task else None,
         }
