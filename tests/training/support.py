@@ -22,6 +22,7 @@ from tests.policies.tiny import TINY
 
 ROOT = Path(__file__).parents[2]
 AUGMENT = "--dataset.image_transforms.enable=true"
+NOISY_STATE = "--dataset.state_noise=0.5"
 FSDP = "--parallelism.dp_shard=-1"
 
 

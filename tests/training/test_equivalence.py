@@ -13,6 +13,7 @@ from paceline.training.batch_loader import BatchLoader
 from tests.training.support import (
     AUGMENT,
     FSDP,
+    NOISY_STATE,
     around_steps,
     flags,
     loss_gap,
@@ -26,7 +27,7 @@ from tests.training.support import (
 LOSS_TOLERANCE, UPDATE_TOLERANCE = 1e-4, 1e-3
 KINDS = {
     "act": [],
-    "diffusion": ["--policy.crop_shape=[36,36]", "--policy.do_mask_loss_for_padding=true"],
+    "diffusion": ["--policy.crop_shape=[36,36]", "--policy.do_mask_loss_for_padding=true", NOISY_STATE],
 }
 OPTIMIZERS = {
     "preset": [],

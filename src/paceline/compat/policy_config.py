@@ -10,8 +10,9 @@ from paceline.features import FeatureType, vector_type
 
 def write_policy_fields(config: PolicyConfig) -> Json:
     adapter = adapter_for(config.type)
+    elsewhere = (*adapter.step_fields, *adapter.training_fields)
     return adapter.write_config(
-        {name: value for name, value in encode(config).items() if name not in adapter.step_fields}
+        {name: value for name, value in encode(config).items() if name not in elsewhere}
     )
 
 

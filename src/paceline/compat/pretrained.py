@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.checkpoint.checksums import verify_processors, verify_weights
 from paceline.checkpoint.paths import AVERAGED_WEIGHTS, SCORED, WEIGHTS, locate, through_links
 from paceline.compat import files
+from paceline.compat.adapters import adapter_for
 from paceline.compat.adapters.base import Json
 from paceline.compat.hub import download_policy, is_hub_id
 from paceline.compat.policy_config import read_policy_fields, write_policy_fields
@@ -116,6 +117,7 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     verify_processors(folder)
     per_run = [name for name, setting in own_settings(PolicyConfig).items() if setting.per_run]
     fields = {name: value for name, value in files.read_json(folder / CONFIG).items() if name not in per_run}
+    fields = _training_fields(folder, str(fields.get("type"))) | fields
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
         if trusted and fields.get("type"):
@@ -140,6 +142,15 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     if processing and processing.artifacts:
         changes |= _read_artifacts(folder, config, processing.artifacts, repo_id)
     return Pretrained(folder, replace(config, **changes), processing, repo_id)
+
+
+def _training_fields(folder: Path, policy_type: str) -> Json:
+    """So that a fine-tune goes on as its base was trained."""
+    names = adapter_for(policy_type).training_fields
+    if not (names and (folder / files.OUR_NAME).exists()):
+        return {}
+    trained = files.read_json(folder / files.OUR_NAME).get("policy", {})
+    return {name: trained[name] for name in names if name in trained}
 
 
 def _read_artifacts(

@@ -132,6 +132,8 @@ class DatasetConfig(SourceConfig, prefix="dataset."):
     image_transforms: ImageTransformsConfig = flag(
         ImageTransformsConfig, needs_on("dataset.image_transforms.enable")
     )
+    state_noise: float = flag(0.0, min=0)
+    """Add Gaussian noise to observation.state in training, as a share of each joint's standard deviation."""
     cache_dir: str | None = flag(None, may_change=True, lerobot_can_omit=True)
     """Where decoded frames and a stream's files are kept; by default under $XDG_CACHE_HOME/paceline."""
     cache_gb: float = flag(50.0, min=0, may_change=True, lerobot_can_omit=True)

@@ -19,6 +19,7 @@ from paceline.data.cache.resident_frames import ResidentFrames, is_ready, spare_
 from paceline.data.interface import Samples
 from paceline.data.prefetch import prefetch
 from paceline.data.transforms.augment import Augmenter
+from paceline.data.transforms.state_noise import StateNoise
 from paceline.device.cuda_graphs import WARM_UP_CALLS, refusal
 from paceline.device.transfer import moved, on_gpu, pinned
 from paceline.distributed.world import World
@@ -68,7 +69,8 @@ class BatchLoader:
             raise refusal(
                 f"can't record the image transform {self._augmenter.on_host[0]}, which needs the CPU"
             )
-        self._specs = policy.loss_draws() | self._augmenter.draws()
+        self._noise = StateNoise(config.dataset.state_noise, config.policy.input_features, processor.stats)
+        self._specs = policy.loss_draws() | self._augmenter.draws() | self._noise.draws
         self._terms = policy.loss_terms()
 
         self._resident = ResidentFrames(world.device)
@@ -180,11 +182,11 @@ class BatchLoader:
         position = self._start.samples + (step - self._start.step - 1) * total
         indices = self._sampler.take(position, total)
         first = (part * self._world.size + self._world.rank) * size
+        batch = self._gather(indices[first : first + size], position + first, as_example)
+        draws = draw(self._specs, seed=self._seed, step=step, first=first, count=size)
         loaded = MicroBatch(
-            self._processor.on_host(
-                self._gather(indices[first : first + size], position + first, as_example)
-            ),
-            draw(self._specs, seed=self._seed, step=step, first=first, count=size),
+            self._processor.on_host(self._noise(batch, draws)),
+            draws,
             {name: total // size / self._count(term, indices) for name, term in self._terms.items()},
         )
         return pinned(loaded, self._world.device) if self._world.device.type == "cuda" else loaded

@@ -178,6 +178,7 @@ DIFFUSION_EFFECTS = [
         ("--policy.num_inference_steps=5", actions),
         ("--policy.sampling_temperature=0.5", actions),
         ("--policy.do_mask_loss_for_padding=true", loss),
+        ("--policy.loss_type=l1", loss),
     ),
     *table(LINEAR, ("--policy.beta_start=0.01", loss), ("--policy.beta_end=0.2", loss)),
     *table(

@@ -255,6 +255,7 @@ DATA = [
         ("--dataset.exclude_episodes=[0]", *frames(9 + 15)),
         ("--dataset.episode_weights='{0: 0}'", *frames(9 + 15)),
         ("--dataset.frame_weights=[[2,5,15,0]]", *frames(12 + 9 + 5)),
+        ("--dataset.state_noise=0.5", loss),
         ("--dataset.eval_split=0.3", *frames(12 + 9)),
         ("--dataset.eval_episodes=[1]", *frames(12 + 15)),
         ("--dataset.drop_features=[observation.state]", STATE_IN, None),

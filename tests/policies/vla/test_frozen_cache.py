@@ -12,7 +12,7 @@ from paceline.data.cache.folder import Cache
 from tests.data.synthetic import make_dataset
 from tests.policies.vla.runs import BF16, UNCACHED, counting_tower, flags, tower_runs, write_base
 from tests.policies.vla.tiny import CAMERAS, TASKS
-from tests.training.support import AUGMENT, assert_identical, metrics, run
+from tests.training.support import AUGMENT, NOISY_STATE, assert_identical, metrics, run
 
 
 def counted(data, base, folder, *extra):
@@ -23,7 +23,7 @@ def counted(data, base, folder, *extra):
 @pytest.mark.parametrize(
     ("kind", "extra", "kept"),
     [
-        ("smolvla", [], "the frozen prefix"),
+        ("smolvla", [NOISY_STATE], "the frozen prefix"),
         ("smolvla", [BF16], "the frozen prefix"),
         ("smolvla", ["--dataset.cache_gb=5e-5"], "frozen image tokens"),
         ("smolvla", ["--policy.train_expert_only=false"], "the frozen tower's output"),

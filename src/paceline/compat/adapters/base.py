@@ -59,6 +59,8 @@ class Adapter:
     """Fields that only choose a kernel, or that LeRobot saves for this policy and never reads."""
     step_fields: ClassVar[tuple[str, ...]] = ()
     """Fields of ours that LeRobot's config lacks, and that its processors' steps hold."""
+    training_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields of ours that LeRobot lacks and acts the same without. Only our file of the run's settings holds them."""
 
     def read_config(self, fields: Json) -> Json:
         """The fields of a config.json of any LeRobot release -> ours."""

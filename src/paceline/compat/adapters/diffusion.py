@@ -36,6 +36,7 @@ class DiffusionAdapter(Adapter):
     unused = (".pool.pos_grid",)
     idle_fields = ("dtype", "optimizer_fused")
     step_fields = RELATIVE_FIELDS
+    training_fields = ("loss_type",)
 
     def read_config(self, fields: Json) -> Json:
         if "use_group_norm" in fields:  # a whole config from before this field, which had one encoder
@@ -49,9 +50,8 @@ class DiffusionAdapter(Adapter):
         return fields
 
     def write_config(self, fields: Json) -> Json:
-        if (
-            fields["sampling_temperature"] == 1
-        ):  # otherwise it stays, so that LeRobot refuses what it can't do
+        # Any other temperature stays, so that LeRobot refuses what it can't do.
+        if fields["sampling_temperature"] == 1:
             del fields["sampling_temperature"]
         return fields | {"compile_model": False}  # or LeRobot would look for the U-Net under other names
 

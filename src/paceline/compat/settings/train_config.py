@@ -177,11 +177,16 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
         and not setting.lerobot_can_omit
         and getattr(getattr(config, section), name) != setting.default
     ]
-    has_groups = config.policy.preset_has_groups and config.use_policy_training_preset
+    policy, adapter = config.policy, adapter_for(config.policy.type)
+    known = own_settings(type(policy))
+    flags += [
+        f"--policy.{name}" for name in adapter.training_fields if getattr(policy, name) != known[name].default
+    ]
+    has_groups = policy.preset_has_groups and config.use_policy_training_preset
     others = {
         f"--optimizer.type={optimizer.type}": optimizer.type not in _OPTIMIZERS,
-        "--policy.use_relative_actions": is_relative(config.policy)
-        and "use_relative_actions" in adapter_for(config.policy.type).step_fields,
+        "--policy.use_relative_actions": is_relative(policy)
+        and "use_relative_actions" in adapter.step_fields,
         "--extra_losses": config.extra_losses,
         "--optimizer.freeze": optimizer.freeze,
         "--optimizer.moment_dtype": optimizer.moment_dtype,

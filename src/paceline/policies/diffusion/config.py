@@ -99,6 +99,8 @@ class DiffusionConfig(BuiltinConfig, prefix="policy."):
     """The mode of torch.compile for compile_model, without CUDA graphs: reduce-overhead runs as default."""
     do_mask_loss_for_padding: bool = flag(False, training_only=True)
     """Leave actions that lie outside the episode out of the loss."""
+    loss_type: str = flag("mse", choices=("mse", "l1"), training_only=True)
+    """Squared errors (mse) or absolute ones (l1), under which small moves count for more. LeRobot has only mse."""
 
     optimizer_lr: float = flag(1e-4, min=0)
     """Adam's peak learning rate."""

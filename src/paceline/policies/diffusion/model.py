@@ -29,10 +29,10 @@ class DiffusionPolicy(Policy):
 
     def loss_terms(self) -> dict[str, LossTerm]:
         if self.config.do_mask_loss_for_padding:
-            mse = LossTerm(elements=self.config.action_dim, unpadded=ACTION)
+            error = LossTerm(elements=self.config.action_dim, unpadded=ACTION)
         else:
-            mse = LossTerm(elements=self.config.horizon * self.config.action_dim)
-        return {"mse": mse} | self.extra_losses.terms
+            error = LossTerm(elements=self.config.horizon * self.config.action_dim)
+        return {self.config.loss_type: error} | self.extra_losses.terms
 
     def loss_draws(self) -> dict[str, Draw]:
         config = self.config
@@ -49,9 +49,10 @@ class DiffusionPolicy(Policy):
         observed = self._observe(batch, draws.get("crop") if self.training else None)
         noisy = self.schedule.add_noise(actions, noise, levels)
         prediction = self.unet(noisy, levels, observed)
-        errors = (prediction - (noise if self.config.prediction_type == "epsilon" else actions)).square()
+        misses = prediction - (noise if self.config.prediction_type == "epsilon" else actions)
+        errors = misses.abs() if self.config.loss_type == "l1" else misses.square()
         padding = batch[pad_key(ACTION)] if self.config.do_mask_loss_for_padding else None
-        sums = {"mse": loss_sum(errors, batch, padding)}
+        sums = {self.config.loss_type: loss_sum(errors, batch, padding)}
         if self.extra_losses.apply_now:
             frames = observed.unflatten(1, (self.config.n_obs_steps, -1))
             sums |= self.extra_losses(batch, self.schedule.estimate(noisy, prediction, levels), frames)
