@@ -15,6 +15,7 @@ from paceline.training import checkpointer
 from paceline.training.speedups.isolation import Disagreement, Outcome
 from paceline.training.speedups.trial import Result
 from paceline.training.tune import tuning
+from paceline.training.tune.batch_search import search_batch
 from paceline.training.tune.installation import check_resume
 from tests.training.support import ROOT, flags, run
 
@@ -67,7 +68,10 @@ def scripted(vectors, tmp_path, capfd):
             return result, object() if result.status == "ok" else None
 
         code = 0
-        with mock.patch.multiple(tuning, run_isolated=here, run_trial=run_trial, _sample_gb=lambda _: 0.01):
+        with (
+            mock.patch.multiple(tuning, run_isolated=here, run_trial=run_trial),
+            mock.patch("paceline.training.tune.survey._sample_gb", return_value=0.01),
+        ):
             try:
                 main(["tune", *flags(vectors, tmp_path / "run", "--steps=100000", *extra), "--json"])
             except SystemExit as error:
@@ -137,7 +141,7 @@ def test_the_largest_batch_has_been_seen_to_fit(static_gb, sample_gb, hidden_lim
         fitted.extend([size] * (size <= most))
         return static_gb + size * sample_gb if size <= most else None
 
-    found = tuning.search_batch(8, static_gb + 8 * sample_gb, 73, peak_gb, lambda: True)
+    found = search_batch(8, static_gb + 8 * sample_gb, 73, peak_gb, lambda: True)
     assert found == max(fitted) and found >= 0.85 * most
 
 

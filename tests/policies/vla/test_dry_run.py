@@ -10,7 +10,7 @@ from paceline.training import dry_run
 from paceline.training.measure.footprint import LiveBytes
 from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups.trial import Trial
-from paceline.training.tune.tuning import _survey
+from paceline.training.tune.survey import take_survey
 from tests.policies.vla.runs import BF16, UNCACHED, flags
 from tests.policies.vla.tiny import TASKS, make_draws, make_stats, raw_batch
 from tests.training.support import FSDP, around_steps, run
@@ -123,5 +123,5 @@ def test_a_vla_that_cant_fit_is_told_its_flags_before_it_loads(data, bases, tmp_
         ):
             run(arguments)
         with pytest.raises(UserError, match=remedy):
-            _survey(Trial(parse_train(arguments), UserInputs(), tmp_path / "tune"))
+            take_survey(Trial(parse_train(arguments), UserInputs(), tmp_path / "tune"))
         run([*arguments, *advice.split()])

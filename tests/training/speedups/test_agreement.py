@@ -11,9 +11,10 @@ from benchmarks.gpu.tape import TapeRecorder
 from paceline.cli.flags import parse_train
 from paceline.inference.predictor import PolicyPredictor
 from paceline.training.setup.user_inputs import UserInputs
-from paceline.training.speedups import trial
 from paceline.training.speedups.agreement import Reading, compare
 from paceline.training.speedups.isolation import Disagreement
+from paceline.training.speedups.rehearsal import rehearse
+from paceline.training.speedups.trial import Trial
 from paceline.training.speedups.variants import PLAIN, VARIANTS
 from tests.training.speedups.support import PATCHES, Faulty, Taped
 from tests.training.support import flags, narrow_resnet
@@ -24,8 +25,8 @@ DROPOUT, BF16 = "--policy.dropout=0.1", "--accelerator.mixed_precision=bf16"
 @functools.cache
 def evidence(data, variant, *extra, kind="act"):
     config = parse_train(flags(data, "unused", "--num_workers=0", *extra, kind=kind))
-    with PATCHES, narrow_resnet(), mock.patch.object(trial, "_ROUND_S", 1e-9):
-        return trial._measure(trial.Trial(config, UserInputs(), Path("unused"), None, variant, 5))[1]
+    with PATCHES, narrow_resnet(), mock.patch("paceline.training.speedups.rehearsal._ROUND_S", 1e-9):
+        return rehearse(Trial(config, UserInputs(), Path("unused"), None, variant, 5))[1]
 
 
 def fault_of(data, variant, *extra, **options):

@@ -14,7 +14,8 @@ from paceline.distributed.world import join_world
 from paceline.launch.supervisor import run_on_ranks
 from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups import verdicts
-from paceline.training.speedups.trial import Trial, _measure
+from paceline.training.speedups.rehearsal import rehearse
+from paceline.training.speedups.trial import Trial
 from paceline.training.speedups.variants import VARIANTS
 from tests.api.support import settings
 from tests.data.streaming.support import write_uneven
@@ -187,7 +188,7 @@ def test_a_trial_neither_fills_nor_reads_the_cache_of_frozen_outputs(tmp_path):
     # The memory of a step with the tower must be tried, even if the first batches have been cached.
     run([*arguments, f"--output_dir={tmp_path / 'short'}"])
     with counting_tower(tmp_path):
-        _measure(Trial(parse_train(arguments), UserInputs(), tmp_path / "trial"))
+        rehearse(Trial(parse_train(arguments), UserInputs(), tmp_path / "trial"))
     assert tower_runs(tmp_path) > 0
 
 

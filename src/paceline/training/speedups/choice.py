@@ -12,7 +12,8 @@ from paceline.formatting import counted
 from paceline.training.context import RunContext
 from paceline.training.setup.starting_point import Resume, fetch_weights
 from paceline.training.speedups import verdicts
-from paceline.training.speedups.trial import Trial, limit_for, run_trial, settling_steps
+from paceline.training.speedups.runner import limit_for, run_trial
+from paceline.training.speedups.trial import Trial, settling_steps
 from paceline.training.speedups.variants import PLAIN, Variant, candidates, is_static, open_switches
 from paceline.training.speedups.verdicts import Results
 

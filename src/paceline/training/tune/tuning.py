@@ -5,18 +5,15 @@ These processes only keep the deadlines. They take no GPU, so each trial has all
 
 import itertools
 import logging
-import math
 import pickle
-import platform
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from paceline.checkpoint.run_folder import CHECKPOINTS
@@ -25,46 +22,26 @@ from paceline.distributed.world import World, join_world
 from paceline.errors import UserError
 from paceline.launch.placement import find_placement
 from paceline.tracking.console import console
-from paceline.training.context import RunContext
-from paceline.training.measure.footprint import estimate_footprint
-from paceline.training.measure.memory import check_state_fits, remedies
-from paceline.training.plan import Batching, Plan, Progress
-from paceline.training.setup.starting_point import fetch_weights, first_processor
 from paceline.training.setup.user_inputs import UserInputs
 from paceline.training.speedups import verdicts
 from paceline.training.speedups.agreement import Evidence
 from paceline.training.speedups.choice import builds_on_a_failure, fastest
 from paceline.training.speedups.isolation import run_isolated
-from paceline.training.speedups.trial import Result, Trial, limit_for, opened, run_trial, settling_steps
-from paceline.training.speedups.variants import COMPILE, PLAIN, Variant, candidates, open_switches
+from paceline.training.speedups.runner import limit_for, run_trial
+from paceline.training.speedups.trial import Result, Trial, settling_steps
+from paceline.training.speedups.variants import COMPILE, PLAIN, Variant, candidates
 from paceline.training.speedups.verdicts import Results
+from paceline.training.tune.batch_search import LARGEST_BATCH, search_batch
 from paceline.training.tune.installation import check_collectives, check_resume
+from paceline.training.tune.survey import Survey, take_survey
 
 logger = logging.getLogger(__name__)
 
 PRECISION = "accelerator.mixed_precision"
 _PRECISION_MARGIN = 0.1
 """Another precision is another training, so it must gain more than a speed-up."""
-_FILLED, _MOST_PROBES, _LARGEST_BATCH = 0.92, 5, 2**16
+_FILLED = 0.92
 _COLLECTIVE_LIMIT_S = 120.0
-
-
-@dataclass(frozen=True)
-class _Survey:
-    machine: dict[str, Any]
-    run: dict[str, Any]
-    is_gpu: bool
-    batching: Batching
-    epoch_steps: float
-    precisions: list[str]
-    """The run's own comes first."""
-    is_precision_open: bool
-    switches: set[str]
-    key: str | None
-    sample_gb: float | None
-    """An estimate of what one more sample in the batch takes."""
-    remedies: str
-    """For a lack of memory that a smaller batch doesn't mend."""
 
 
 def tune_rank(config: TrainConfig, minutes: float, scratch: Path, destination: Path) -> None:
@@ -78,53 +55,6 @@ def tune_rank(config: TrainConfig, minutes: float, scratch: Path, destination: P
             shutil.rmtree(scratch, ignore_errors=True)
         if world.is_main:
             destination.write_bytes(pickle.dumps(report))
-
-
-def _survey(trial: Trial) -> _Survey:
-    with opened(trial) as context:
-        config, device, own = context.config, context.world.device, context.precision.name
-        check_state_fits(context)
-        fetch_weights(config, None, context.world)
-        precisions = ["no", "bf16"]
-        if device.type == "cuda":
-            precisions = ["no", *["bf16"] * torch.cuda.is_bf16_supported(including_emulation=False), "fp16"]
-        machine = {"device": verdicts.describe_device(device), "ranks": context.world.size}
-        machine |= {"cores_per_rank": context.world.cores, "system": platform.platform()}
-        return _Survey(
-            machine=machine | {"python": platform.python_version()} | verdicts.versions(),
-            run={
-                "policy": config.policy.display_name,
-                "features": {name: list(feature.shape) for name, feature in config.policy.features.items()},
-                "layout": str(context.layout),
-                "batch": str(context.batching),
-                "steps": Plan(config, context.batching, len(context.samples), Progress()).steps,
-            },
-            is_gpu=device.type == "cuda",
-            batching=context.batching,
-            epoch_steps=len(context.samples) / context.batching.total,
-            precisions=[own, *(name for name in precisions if name != own)],
-            is_precision_open=context.precision.origin == "the default",
-            switches=open_switches(context),
-            key=verdicts.cache_key(trial.config, context),
-            sample_gb=None if device.type == "cuda" else _sample_gb(context),
-            remedies=remedies(context, only_state=True),
-        )
-
-
-def _sample_gb(context: RunContext) -> float | None:
-    config = context.config
-    processor = first_processor(config, context.dataset, None, context.world)
-    processor.expect(context.dataset.tasks)
-    raw = processor.on_host(context.samples.gather(np.zeros(1, np.int64)))
-    loaded = sum(value.nbytes for value in raw.values() if isinstance(value, torch.Tensor))
-    try:
-        activations = estimate_footprint(context, processor(raw)).on_device["activations"]
-    except Exception:
-        if config.policy.builtin:
-            raise
-        return None
-    waiting = config.num_workers * config.prefetch_factor + context.batching.accumulation + 1
-    return (activations / context.batching.size + waiting * loaded) / 1e9
 
 
 class _Tuning:
@@ -148,7 +78,7 @@ class _Tuning:
             self._measure(survey)
         return self._report | {"checks": self._checks, "notes": self._notes, "changes": self._changes}
 
-    def _measure(self, survey: _Survey) -> None:
+    def _measure(self, survey: Survey) -> None:
         """What matters most comes first, since time may run out."""
         own, steps, variants = survey.precisions[0], survey.run["steps"], candidates(survey.switches)
         self._settling = settling_steps(self._config, variants)
@@ -231,10 +161,10 @@ class _Tuning:
         job = partial(check_collectives, device, ranks, self._scratch)
         return self._check("collectives", job, _COLLECTIVE_LIMIT_S) or self._world.size == 1
 
-    def _open(self) -> _Survey | None:
+    def _open(self) -> Survey | None:
         logger.info("Opening the data.")
         trial = Trial(self._config, UserInputs(), self._scratch / "trial")
-        outcome = run_isolated(self._world, partial(_survey, trial), max(120, self._budget_s))
+        outcome = run_isolated(self._world, partial(take_survey, trial), max(120, self._budget_s))
         if outcome.status == "refused":
             raise UserError(outcome.detail)
         if outcome.value is None:
@@ -245,7 +175,7 @@ class _Tuning:
         self._started = time.monotonic()  # so a download doesn't use up the trials' time
         return self._world.from_main(lambda: outcome.value)
 
-    def _try_plain(self, survey: _Survey) -> _Survey:
+    def _try_plain(self, survey: Survey) -> Survey:
         """If the batch doesn't fit, it is split until it does."""
         own = survey.precisions[0]
         while True:
@@ -271,7 +201,7 @@ class _Tuning:
             self._config = replace(self._config, batch_size=size, accelerator=accelerator)
             survey = replace(survey, batching=new, run=survey.run | {"batch": str(new)}, key=None)
 
-    def _try(self, survey: _Survey, precision: str, variant: Variant) -> None:
+    def _try(self, survey: Survey, precision: str, variant: Variant) -> None:
         """A speed-up must agree with its precision's plain path, and that with the run's."""
         own, results = survey.precisions[0], self._results.setdefault(precision, {})
         reference = self._references.get(own if variant == PLAIN else precision)
@@ -296,7 +226,7 @@ class _Tuning:
         if (note := "Time ran out before all was tried. Raise --minutes.") not in self._notes:
             self._notes.append(note)
 
-    def _best_precision(self, survey: _Survey, variants: list[Variant]) -> str:
+    def _best_precision(self, survey: Survey, variants: list[Variant]) -> str:
         own, steps, output_dir = survey.precisions[0], survey.run["steps"], self._config.output_dir
         resumes = output_dir and any(Path(output_dir).expanduser().glob(f"{CHECKPOINTS}/[0-9]*"))
         if resumes or not survey.is_precision_open:
@@ -309,7 +239,7 @@ class _Tuning:
 
         return min(self._references, key=seconds)
 
-    def _largest_batch(self, survey: _Survey, precision: str, variant: Variant) -> dict[str, Any] | None:
+    def _largest_batch(self, survey: Survey, precision: str, variant: Variant) -> dict[str, Any] | None:
         """On a GPU it is tried. The host's memory isn't ours to exhaust, so there it is estimated."""
         result, size = self._results[precision][variant.name], survey.batching.size
         room_gb, found = _FILLED * result.capacity_gb, {"variant": _name(precision, variant)}
@@ -317,7 +247,7 @@ class _Tuning:
             if not survey.sample_gb:
                 return None
             size += max(0, int((room_gb - result.peak_gb) / survey.sample_gb))
-            return found | {"size": min(size, _LARGEST_BATCH), "tried": False}
+            return found | {"size": min(size, LARGEST_BATCH), "tried": False}
         limit_s = limit_for(variant, self._results[precision][PLAIN.name])
 
         def peak_gb(size: int) -> float | None:
@@ -332,7 +262,7 @@ class _Tuning:
 
         return found | {"size": search_batch(size, result.peak_gb, room_gb, peak_gb, has_time), "tried": True}
 
-    def _row(self, survey: _Survey, precision: str, variant: Variant) -> dict[str, Any]:
+    def _row(self, survey: Survey, precision: str, variant: Variant) -> dict[str, Any]:
         result = self._results.get(precision, {}).get(variant.name)
         settings = dict.fromkeys(sorted(variant.switches), "true") | {PRECISION: precision}
         row: dict[str, Any] = {
@@ -346,30 +276,7 @@ class _Tuning:
         return row | figures
 
 
-def search_batch(
-    size: int,
-    used_gb: float,
-    room_gb: float,
-    peak_gb: Callable[[int], float | None],
-    has_time: Callable[[], bool],
-) -> int:
-    """The largest size that was seen to fit. Memory grows in a line, so each guess follows the last two that did."""
-    slope, too_large = used_gb / size, _LARGEST_BATCH + 1
-    for _ in range(_MOST_PROBES):
-        guess = size + int((room_gb - used_gb) / max(slope, 1e-9))
-        guess = (
-            min(guess, _LARGEST_BATCH) if too_large > _LARGEST_BATCH else min(guess, (size + too_large) // 2)
-        )
-        if guess < math.ceil(1.05 * size) or not has_time():
-            break
-        if (peak := peak_gb(guess)) is None:
-            too_large = guess
-        else:
-            size, used_gb, slope = guess, peak, (peak - used_gb) / (guess - size)
-    return size
-
-
-def _figures(result: Result | None, survey: _Survey) -> dict[str, float | None]:
+def _figures(result: Result | None, survey: Survey) -> dict[str, float | None]:
     names = ("samples_per_s", "peak_memory_gb", "data_wait", "warm_up_s", "gradient_difference", "expected_s")
     if result is None:
         return dict.fromkeys(names)
