@@ -96,6 +96,23 @@ def test_the_same_actions_give_the_same_trajectory_and_pictures_after_any_other_
         np.testing.assert_array_equal(simulator._scene._outer.get_sim_state(), end)
 
 
+@pytest.mark.parametrize(("suite", "task"), [("libero_goal", 0), ("libero_object", 3)])
+def test_a_long_episode_with_contacts_is_robosuites_bit_for_bit(suite, task):
+    """The hand presses down, which saturates motors, while the fingers open and close."""
+    actions = np.random.default_rng(0).uniform(-1, 1, (12, 7)).astype(np.float32).repeat(8, axis=0)
+    actions[:, 2] = -1
+    with contextlib.closing(open_simulator(EnvConfig("libero", suite, [task], **SMALL))) as simulator:
+        ends = []
+        for is_plain in (False, True):
+            simulator.reset(EpisodeStart(0))
+            if is_plain:
+                del simulator._scene._env._pre_action
+            for action in actions:
+                simulator.step(action)
+            ends.append(simulator._scene._outer.get_sim_state())
+    np.testing.assert_array_equal(*ends)
+
+
 def test_two_scenes_share_a_process_and_only_what_is_read_is_drawn(monkeypatch):
     import mujoco
 

@@ -12,6 +12,7 @@ from robosuite.utils.observables import Observable, sensor
 from robosuite.utils.transform_utils import quat2axisangle
 
 from paceline.envs.suites.common import seeded_globally
+from paceline.envs.suites.libero_servo import Servo
 
 _IDLE, _SETTLING_STEPS = (0, 0, 0, 0, 0, 0, -1), 10
 _PROPRIOCEPTION = ("robot0_eef_pos", "robot0_eef_quat", "robot0_gripper_qpos")
@@ -49,8 +50,8 @@ class Scene:
     def reset(self, seed: int, state: np.ndarray | None, *, relative: bool) -> None:
         """The seed places the furniture, and the objects too if there is no `state`."""
         env, sim = self._env, self._env.sim
-        for name in ("forward", "step"):
-            vars(sim).pop(name, None)
+        for owner, name in ((sim, "forward"), (sim, "step"), (env, "_pre_action")):
+            vars(owner).pop(name, None)
         env.object_property_initializers = self._samplers * _BUILDS
         with seeded_globally(seed):
             while not self._place():
@@ -59,6 +60,7 @@ class Scene:
             self._outer.set_init_state(state)
         if self._single_pass:
             sim.forward, sim.step, self._is_computed = self._compute, self._integrate, False
+            env._pre_action = Servo(env.robots[0], self._model, self._data)
         for _ in range(_SETTLING_STEPS):
             self.step(np.array(_IDLE))
         env.robots[0].controller.use_delta = relative
