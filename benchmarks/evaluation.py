@@ -1,6 +1,7 @@
 """`paceline eval` against `lerobot-eval`: seconds for an episode, on one checkpoint, in fp32.
 
-    python -m benchmarks.evaluation [pusht] [aloha] [metaworld] [libero] [--videos=off|default] [--rounds=3] [--chunk=N]
+    python -m benchmarks.evaluation [pusht] [aloha] [metaworld] [libero] [--videos=off|default] [--rounds=3]
+    python -m benchmarks.evaluation metaworld libero [--policy=small|act] [--chunk=10]
 
 The weights are random, so every episode runs to its limit on both sides. LeRobot plays all episodes at once,
 in synchronous or asynchronous simulators, whichever a trial finds faster. The suites are measured without videos, and
@@ -10,6 +11,7 @@ LIBERO needs `make benchmark-evaluation`, which installs it.
 
 import argparse
 import json
+import math
 import os
 import sys
 import tempfile
@@ -35,7 +37,6 @@ class Case:
     suite_flags: str = ""
     state: int | None = None
     """Its size, if that isn't the action's."""
-    rounds: int = 3
 
 
 SMALL_DIFFUSION = {
@@ -45,6 +46,11 @@ SMALL_DIFFUSION = {
     "noise_scheduler_type": "DDIM",
     "num_inference_steps": 10,
 }
+SUITE_POLICIES = {
+    "small": ("small Diffusion", "diffusion", SMALL_DIFFUSION | {"n_obs_steps": 1, "resize_shape": (96, 96)}),
+    "act": ("full ACT", "act", {}),
+}
+"""On a CPU, full ACT takes longer over a frame than the simulator does to draw it. The small one doesn't."""
 CASES = {
     "pusht": Case(
         "Push-T from pixels, small Diffusion",
@@ -58,7 +64,7 @@ CASES = {
     ),
     "aloha": Case("ALOHA, full ACT", "act", {}, ("observation.images.top",), (3, 480, 640), 14, 1, 400),
     "metaworld": Case(
-        "Meta-World's push, full ACT",
+        "Meta-World's push",
         "act",
         {},
         ("observation.image",),
@@ -67,10 +73,9 @@ CASES = {
         1,
         150,
         "--env.task=push-v3",
-        rounds=2,
     ),
     "libero": Case(
-        "LIBERO-Object's first task, full ACT",
+        "LIBERO-Object's first task",
         "act",
         {},
         ("observation.images.image", "observation.images.image2"),
@@ -82,9 +87,19 @@ CASES = {
         "--env.task=libero_object --env.task_ids=[0] --env.observation_height=256 --env.observation_width=256 "
         "--env.hard_reset=false",
         state=8,
-        rounds=1,
     ),
 }
+
+
+def with_policy(suite: Case, policy: str, chunk: int) -> Case:
+    title, kind, fields = SUITE_POLICIES[policy]
+    length = {"chunk_size": chunk} if kind == "act" else {"horizon": 8 * math.ceil(chunk / 8)}
+    return replace(
+        suite,
+        title=f"{suite.title}, {title} with chunks of {chunk}",
+        policy=kind,
+        fields=fields | length | {"n_action_steps": chunk},
+    )
 
 
 def write_checkpoint(case: Case, folder: str | Path) -> None:
@@ -167,8 +182,7 @@ def measure(side: str, videos: bool, flags: list[str]) -> Figures:
     return {"episode_s": episode_s, "videos": len(overall["video_paths"]), **finished.figures}
 
 
-def compare(name: str, checkpoint: str, videos: bool, rounds: int, steps: int | None) -> None:
-    case = CASES[name]
+def compare(name: str, case: Case, checkpoint: str, videos: bool, rounds: int, steps: int | None) -> None:
     steps = steps or case.steps
     print(f"\n{case.title}: {case.episodes} × {steps} steps, videos {'on' if videos else 'off'}", flush=True)
     flags = [f"--policy.path={checkpoint}", "--policy.device=cpu", f"--env.type={name}"]
@@ -194,25 +208,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--videos", choices=["off", "default"], help="by default, each in turn")
-    parser.add_argument("--rounds", type=int, help="by default 3, and fewer for the suites")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, help="shorter episodes")
     parser.add_argument("--chunk", type=int, default=10, help="actions for each prediction in the suites")
+    parser.add_argument("--policy", choices=SUITE_POLICIES, help="for the suites; by default, each in turn")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"no case is named {min(unknown)}")
     print_hardware()
     for name in arguments.cases:
-        with tempfile.TemporaryDirectory() as checkpoint:
-            chunks = dict.fromkeys(("chunk_size", "n_action_steps"), arguments.chunk)
-            if CASES[name].suite_flags:
-                CASES[name] = replace(
-                    CASES[name], title=f"{CASES[name].title} with chunks of {arguments.chunk}", fields=chunks
-                )
-            write_checkpoint(CASES[name], checkpoint)
-            modes = [arguments.videos] if arguments.videos else ["off", "default"]
-            for videos in ["off"] if CASES[name].suite_flags else modes:
-                rounds = arguments.rounds or CASES[name].rounds
-                compare(name, checkpoint, videos == "default", rounds, arguments.steps)
+        cases, modes = [CASES[name]], [arguments.videos] if arguments.videos else ["off", "default"]
+        if CASES[name].suite_flags:
+            policies = [arguments.policy] if arguments.policy else SUITE_POLICIES
+            cases, modes = [with_policy(CASES[name], each, arguments.chunk) for each in policies], ["off"]
+        for case in cases:
+            with tempfile.TemporaryDirectory() as checkpoint:
+                write_checkpoint(case, checkpoint)
+                for videos in modes:
+                    compare(name, case, checkpoint, videos == "default", arguments.rounds, arguments.steps)
 
 
 if __name__ == "__main__":

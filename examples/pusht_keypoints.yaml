@@ -11,14 +11,21 @@ job_name: pusht_keypoints
 output_dir: outputs/pusht_keypoints
 dataset:
   repo_id: lerobot/pusht_keypoints
+  # About 3.5 pixels. With relative actions, it teaches the pusher to return to the demonstration's path.
+  state_noise: 0.035
 policy:
   type: diffusion
   use_relative_actions: true
   relative_exclude_joints: []
-  horizon: 12
+  loss_type: l1
+  # The sampler's noise is then low for this policy, so it favours the likelier moves.
+  training_noise_scale: 2
+  n_obs_steps: 1
+  horizon: 8
   n_action_steps: 4
   # The padding would teach it to stand still where a demonstration ends, which is short of success.
   do_mask_loss_for_padding: true
+  drop_n_last_frames: 0
   down_dims: [64, 128]
   kernel_size: 3
   diffusion_step_embed_dim: 32
@@ -31,12 +38,12 @@ policy:
 optimizer:
   type: muon
   include_convolutions: true
-  lr: 0.004
+  lr: 0.005
   weight_decay: 0.05
   betas: [0.9, 0.99]
 ema:
   enable: true
 global_batch_size: 256
-steps: 4000
+steps: 3000
 env:
   type: pusht

@@ -25,7 +25,10 @@ def save(folder, kind, **fields):
 
 @pytest.mark.parametrize(
     ("kind", "fields"),
-    [("act", {}), ("diffusion", {"noise_scheduler_type": "DDIM", "n_obs_steps": 3, "loss_type": "l1"})],
+    [
+        ("act", {}),
+        ("diffusion", {"noise_scheduler_type": "DDIM", "n_obs_steps": 3, "training_noise_scale": 2}),
+    ],
 )
 def test_the_same_actions_over_several_chunks(kind, fields, tmp_path, monkeypatch):
     from lerobot.processor import bind_relative_anchor

@@ -179,6 +179,7 @@ DIFFUSION_EFFECTS = [
         ("--policy.sampling_temperature=0.5", actions),
         ("--policy.do_mask_loss_for_padding=true", loss),
         ("--policy.loss_type=l1", loss),
+        ("--policy.training_noise_scale=2", loss),
     ),
     *table(LINEAR, ("--policy.beta_start=0.01", loss), ("--policy.beta_end=0.2", loss)),
     *table(

@@ -36,7 +36,7 @@ class DiffusionAdapter(Adapter):
     unused = (".pool.pos_grid",)
     idle_fields = ("dtype", "optimizer_fused")
     step_fields = RELATIVE_FIELDS
-    training_fields = ("loss_type",)
+    training_fields = ("loss_type", "training_noise_scale")
 
     def read_config(self, fields: Json) -> Json:
         if "use_group_norm" in fields:  # a whole config from before this field, which had one encoder

@@ -46,6 +46,8 @@ class DiffusionPolicy(Policy):
 
     def forward(self, batch: Batch, draws: Draws) -> dict[str, Tensor]:
         actions, noise, levels = batch[ACTION], draws["noise"], draws["level"]  # (B, T, A) twice, (B,)
+        if self.config.training_noise_scale != 1:
+            noise = self.config.training_noise_scale * noise
         observed = self._observe(batch, draws.get("crop") if self.training else None)
         noisy = self.schedule.add_noise(actions, noise, levels)
         prediction = self.unet(noisy, levels, observed)
