@@ -7,7 +7,8 @@
 The runs stay in outputs/learning, so an interrupted one resumes, and a finished one is only scored again.
 
 The second line's runs have no bar. Each changes one ingredient of examples/pusht_keypoints.yaml, except `lerobot`:
-that is `lerobot-train` with all of the recipe that it has, which is the model, the batch and the moving average.
+that is `lerobot-train` with the recipe's model, batch, schedule and moving average, and Adam at 2e-3. It always
+trains afresh, and its time includes starting up.
 
 --time trains nothing to the end. It times both trainers' steps on that recipe, in turns.
 """
@@ -123,18 +124,14 @@ def summary(name: str, steps: int, seconds: float, score: dict[str, float]) -> s
 def train_lerobot(recipe: dict, root: Path) -> None:
     """Paceline scores its checkpoint, so that the episodes and the sampler's noise are those of the other runs."""
     folder, steps = root / "lerobot", recipe["steps"]
-    timing = folder / "seconds.json"
-    if not timing.exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        flags = harness.for_lerobot(in_lerobot(recipe).arguments(steps, folder))
-        flags += [ADAM_RATE, f"--scheduler.num_warmup_steps={recipe['policy']['scheduler_warmup_steps']}"]
-        flags += ["--num_workers=0", "--save_checkpoint=true"]
-        timing.write_text(
-            json.dumps(harness.run("lerobot", "-m", "lerobot.scripts.lerobot_train", *flags).seconds)
-        )
+    flags = harness.for_lerobot(in_lerobot(recipe).arguments(steps, folder))
+    flags += [ADAM_RATE, f"--scheduler.num_warmup_steps={recipe['policy']['scheduler_warmup_steps']}"]
+    flags += ["--num_workers=0", "--save_checkpoint=true"]
+    shutil.rmtree(folder, ignore_errors=True)  # LeRobot refuses a folder that exists
+    seconds = harness.run("lerobot", "-m", "lerobot.scripts.lerobot_train", *flags).seconds
     averaged = folder / "checkpoints" / "last" / "pretrained_model_ema"
     score = evaluate(averaged, root / "lerobot_score", 500, "--env.type=pusht")
-    print(summary("lerobot", steps, json.loads(timing.read_text()), score), flush=True)
+    print(summary("lerobot", steps, seconds, score), flush=True)
 
 
 def timed_case(flags: str) -> training.Case:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import paceline
+from paceline.errors import UserError
 from paceline.features import ACTION, pad_key
 from paceline.rng import draw
 from tests.data.synthetic import make_dataset
@@ -59,3 +60,10 @@ def test_they_outlast_a_resume_and_a_fine_tune_and_stay_out_of_lerobots_config(t
     tuning = [f"--policy.path={whole}", f"--dataset.root={data}", "--steps=1", "--policy.device=cpu"]
     assert "loss/l1" in metrics(run([*tuning, f"--output_dir={tmp_path / 'tuned'}"]))[-1]
     assert paceline.load_config(whole).training_noise_scale == 2
+
+    with pytest.raises(UserError, match=r"trained with --policy.training_noise_scale=2"):
+        run(flags(data, tmp_path / "forgets", f"--policy.pretrained_path={whole}", kind="diffusion"))
+    for policy in (None, {"loss_type": "L1"}, {"training_noise_scale": "two"}):
+        (saved / "paceline_config.json").write_text(json.dumps({"policy": policy}))
+        with pytest.raises(UserError, match=r"paceline_config\.json is damaged"):
+            paceline.load_config(saved)

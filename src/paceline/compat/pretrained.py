@@ -117,7 +117,6 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
     verify_processors(folder)
     per_run = [name for name, setting in own_settings(PolicyConfig).items() if setting.per_run]
     fields = {name: value for name, value in files.read_json(folder / CONFIG).items() if name not in per_run}
-    fields = _training_fields(folder, str(fields.get("type"))) | fields
     try:
         fields = read_policy_fields(fields) | {"pretrained_path": str(path), "pretrained_revision": revision}
         if trusted and fields.get("type"):
@@ -141,16 +140,19 @@ def read_pretrained(path: str | Path, revision: str | None = None, *, trusted: b
         changes = processing.settings | changes
     if processing and processing.artifacts:
         changes |= _read_artifacts(folder, config, processing.artifacts, repo_id)
-    return Pretrained(folder, replace(config, **changes), processing, repo_id)
+    return Pretrained(folder, _as_trained(folder, replace(config, **changes)), processing, repo_id)
 
 
-def _training_fields(folder: Path, policy_type: str) -> Json:
-    """So that a fine-tune goes on as its base was trained."""
-    names = adapter_for(policy_type).training_fields
-    if not (names and (folder / files.OUR_NAME).exists()):
-        return {}
-    trained = files.read_json(folder / files.OUR_NAME).get("policy", {})
-    return {name: trained[name] for name in names if name in trained}
+def _as_trained(folder: Path, config: PolicyConfig) -> PolicyConfig:
+    """With the settings that config.json can't hold, so that a fine-tune goes on as its base was trained."""
+    path, names = folder / files.OUR_NAME, adapter_for(config.type).training_fields
+    if not (names and path.exists()):
+        return config
+    trained = files.read_json(path).get("policy", {})
+    try:
+        return replace(config, **{name: trained[name] for name in names if name in trained})
+    except (UserError, TypeError) as error:
+        raise files.damaged(path, error) from error
 
 
 def _read_artifacts(

@@ -8,6 +8,8 @@ import numpy as np
 
 from paceline.checkpoint.run_folder import refuse_foreign
 from paceline.config.train import TrainConfig
+from paceline.data.transforms.augment import Augmenter
+from paceline.data.transforms.state_noise import StateNoise
 from paceline.device.selection import default_device
 from paceline.distributed.world import join_world
 from paceline.features import Batch
@@ -48,6 +50,9 @@ def _examine(context: RunContext) -> str:
     check_profiler(config.profiler, plan.steps)
     processor = first_processor(config, dataset, resume, context.world)
     processor.expect(dataset.tasks)
+    # These refuse what the run's loader would.
+    Augmenter(config.dataset.image_transforms, config.policy.cameras)
+    StateNoise(config.dataset.state_noise, config.policy.input_features, processor.stats)
     policy = build_trainable(config, context.precision, meta=config.policy.large)
     if (weights := first_weights(config, resume)) is None:
         policy.load_backbones()

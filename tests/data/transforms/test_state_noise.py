@@ -15,7 +15,7 @@ from paceline.policies.diffusion.model import DiffusionPolicy
 from paceline.rng import draw
 from tests.data.synthetic import make_dataset
 from tests.policies.tiny import make_features
-from tests.training.support import NOISY_STATE, flags, run, series
+from tests.training.support import AUGMENT, NOISY_STATE, flags, run, series
 
 STATS = {STATE: {"std": np.array([2.0, 0.0, 100.0])}}
 
@@ -75,3 +75,16 @@ def test_relative_actions_lead_back_to_the_demonstration_and_validation_is_clean
         "--dataset.state_noise"
         in (tmp_path / "noisy/checkpoints/last/pretrained_model/train_config.json").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("extra", "cause"),
+    [
+        ([NOISY_STATE, f"--dataset.drop_features=[{STATE}]"], "the policy reads no observation.state"),
+        ([AUGMENT, "--dataset.image_transforms.tfs={a: {type: Sepia}}"], "unknown type Sepia"),
+    ],
+)
+def test_a_dry_run_refuses_the_augmentation_that_the_run_would(extra, cause, tmp_path):
+    data = make_dataset(tmp_path / "data", cameras=(), env_state=True)
+    with pytest.raises(UserError, match=cause):
+        run(flags(data, tmp_path / "run", "--dry_run=true", *extra))
