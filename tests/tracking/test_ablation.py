@@ -106,6 +106,38 @@ def test_two_kinds_of_policy_dont_list_each_others_settings(tmp_path):
     assert not {"policy.dim_model", "policy.horizon"} & {*shown}
 
 
+def test_what_only_comes_with_a_switch_or_an_optimizer_gets_no_column(tmp_path):
+    def shown(*changes):
+        runs = (make_run(tmp_path / str(place), [], **change) for place, change in enumerate(changes))
+        return settings_shown(table(tmp_path, *runs))
+
+    plain = {"policy": ACTConfig(), "optimizer": OptimizerConfig("adamw")}
+    relative = {"policy": ACTConfig(use_relative_actions=True, relative_exclude_joints=[])}
+    relative["optimizer"] = OptimizerConfig("muon", momentum=0.9)
+    assert shown(plain, relative) == ["policy.use_relative_actions", "optimizer.type"]
+    other = {
+        "policy": ACTConfig(use_relative_actions=True),
+        "optimizer": OptimizerConfig("muon", momentum=0.5),
+    }
+    assert {"policy.relative_exclude_joints", "optimizer.momentum"} < {*shown(plain, relative, other)}
+
+
+def test_a_baseline_from_lerobot_shows_what_differs_and_not_all_that_lerobot_has(tmp_path):
+    ours = json.loads(
+        (make_run(tmp_path / "run", [], steps=9, global_batch_size=16) / "config.json").read_text()
+    )
+    theirs = {"steps": 9, "seed": 1, "batch_size": 8, "parallelism": {"dp_replicate": 2, "dp_shard": 1}}
+    theirs |= {"policy": ours["policy"] | {"kl_weight": 1}, "job": {"timeout": "2d"}, "ema": None}
+    for name, training in (("a", ours), ("b", theirs), ("c", theirs | {"job": {"timeout": "1d"}})):
+        write_rollouts(tmp_path / name, {("toy", "reach"): [1, 0]}, filmed=0)
+        asked = {"checkpoint": "000009/pretrained_model", "training": training}
+        write_json(tmp_path / name / "eval_config.json", asked | {"policy": {"pretrained_path": "run"}})
+    shown = {*settings_shown(table(tmp_path, tmp_path / "a", tmp_path / "b"))}
+    assert {"trainer", "policy.kl_weight"} <= shown
+    assert not {"job.timeout", "batch_size", "global_batch_size", "nproc"} & shown
+    assert "job.timeout" in settings_shown(table(tmp_path, *(tmp_path / name for name in "abc")))
+
+
 def test_a_run_from_before_a_setting_has_its_default(tmp_path):
     old, new = (make_run(tmp_path / name, [], seed=seed) for seed, name in enumerate(("old", "new")))
     config = json.loads((old / "config.json").read_text())
@@ -175,6 +207,7 @@ def test_evaluations_are_grouped_by_how_their_checkpoints_were_trained(tmp_path,
     [
         ({"latency": {"steps": 3}}, ["evaluation.latency.steps"]),
         ({"seed": 1001}, ["evaluation.seed"]),  # nearly the same episodes, whose spread would say nothing
+        ({"eval": {"n_episodes": 9}}, ["eval.n_episodes"]),
         ({"nproc": 2, "output_dir": "b", "compare": ["c"]}, []),
     ],
 )

@@ -7,14 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from paceline.config.conventions import run_settings
-from paceline.config.dotted import flatten
-from paceline.config.policy import PolicyConfig
-from paceline.config.registry import POLICY_TYPES, config_class
-from paceline.config.serialization import encode
-from paceline.config.train import TrainConfig
 from paceline.metrics import is_number
 from paceline.tracking.report.runs import Run
+from paceline.tracking.report.settings import deciding, follows_from_another, spell
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +22,6 @@ _TITLES = {
     "val/loss": "Held-out loss",
     "loss": "Training loss",
 }
-# A resume may change these, since they leave each step alone. Still they decide a score.
-_DECIDE_A_SCORE = (
-    *("steps", "epochs", "env.", "eval.n_episodes", "eval.max_episode_steps", "ema."),
-    *("max_eval_samples", "validation.patience"),
-)
-_MAKE_THE_BATCH = ("batch_size", "nproc", "accelerator.gradient_accumulation.steps")
 
 
 @dataclass(frozen=True)
@@ -104,7 +93,7 @@ class Ablation:
 def make_ablation(runs: Sequence[Run]) -> Ablation:
     by_settings: dict[tuple[bool, str], Group] = {}
     for run in runs:
-        settings = _deciding(run.config)
+        settings = deciding(run.config)
         key = run.is_evaluation, json.dumps(settings, sort_keys=True)
         by_settings.setdefault(key, Group([], settings)).runs.append(run)
     groups = list(by_settings.values())
@@ -116,16 +105,11 @@ def make_ablation(runs: Sequence[Run]) -> Ablation:
         values = {(group.runs[0].is_evaluation, spell(group.settings.get(name))) for group in groups}
         return len(values) > len({kind for kind, _ in values})
 
-    names = dict.fromkeys(name for group in groups for name in group.settings)
-    shown = [name for name in names if differs(name) and not _follows_from_type(name, groups)]
+    rows = [group.settings for group in groups]
+    names = dict.fromkeys(name for row in rows for name in row)
+    shown = [name for name in names if differs(name) and not follows_from_another(name, rows)]
     columns = [Column(metric, when) for metric in _metrics(runs) for when in ("best", "final")]
     return Ablation(groups, shown, [each for each in columns if any(g.score(each).values for g in groups)])
-
-
-def spell(value: Any) -> str:
-    if value is None:
-        return "–"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
 
 
 def _warn_of_false_spread(group: Group) -> None:
@@ -141,39 +125,6 @@ def _warn_of_false_spread(group: Group) -> None:
             group.steps[0],
             group.steps[-1],
         )
-
-
-def _deciding(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings that bear on a score, but for the seed. Those that are newer than a run have their defaults."""
-    kind = config.get("policy", {}).get("type")
-    known = run_settings(TrainConfig, config_class(kind) if kind in tuple(POLICY_TYPES) else PolicyConfig)
-    given = flatten(config, known)
-    sections = {name.rpartition(".")[0] for name in given}
-    defaults = {
-        name: encode(setting.default)
-        for name, setting in known.items()
-        if name not in given and name.rpartition(".")[0] in sections and "steps" in given
-    }
-    kept = _DECIDE_A_SCORE + (() if given.get("global_batch_size") else _MAKE_THE_BATCH)
-
-    def decides(name: str) -> bool:
-        if name not in known:
-            return True
-        return known[name].affects_score and (not known[name].may_change or name.startswith(kept))
-
-    return {
-        name: value
-        for name, value in (given | defaults).items()
-        if name != "seed" and value is not None and decides(name)
-    }
-
-
-def _follows_from_type(name: str, groups: Sequence[Group]) -> bool:
-    """Two kinds of policy differ in dozens of settings. Those matter that differ within a kind."""
-    values = {(spell(g.settings.get("policy.type")), spell(g.settings.get(name))) for g in groups}
-    is_everywhere = all(name in group.settings for group in groups)
-    kinds = {kind for kind, _ in values}
-    return name.startswith("policy.") and not is_everywhere and len(kinds) == len(values)
 
 
 def _metrics(runs: Sequence[Run]) -> list[str]:

@@ -8,10 +8,11 @@ from paceline.config.dotted import flatten
 from paceline.errors import UserError
 from paceline.metrics import STANDING_STILL, is_number
 from paceline.tracking.report import tables
-from paceline.tracking.report.ablation import Ablation, make_ablation, spell
+from paceline.tracking.report.ablation import Ablation, make_ablation
 from paceline.tracking.report.charts import Chart, Curve, short
 from paceline.tracking.report.evaluations import read_json, reading
 from paceline.tracking.report.runs import COMPARISON, Run, read_runs
+from paceline.tracking.report.settings import spell
 
 PHASES = ("data", "forward", "backward", "optimizer", "graph")
 SUCCESS = ("eval/pc_success", "eval/pc_success_low", "eval/pc_success_high")

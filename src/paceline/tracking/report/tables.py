@@ -7,7 +7,8 @@ import re
 from itertools import groupby
 from typing import Any
 
-from paceline.tracking.report.ablation import SUCCESS, Ablation, Column, Group, spell
+from paceline.tracking.report.ablation import SUCCESS, Ablation, Column, Group
+from paceline.tracking.report.settings import spell
 
 _LATEX = {character: f"\\{character}" for character in "#$%&_{}"}
 # In braces, or they would be options of the line break before them.
