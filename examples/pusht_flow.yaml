@@ -1,4 +1,4 @@
-# The best recipe here for Push-T's keypoints: a flow-matching MLP that trains in minutes on a CPU. From the clone:
+# A recipe for Push-T's keypoints: a flow-matching MLP that trains in minutes on a CPU. From the clone:
 #
 #     paceline train --config_path=examples/pusht_flow.yaml
 #     paceline eval --policy.path=outputs/pusht_flow --trust_remote_code=true --eval.n_episodes=500

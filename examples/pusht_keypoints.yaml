@@ -1,18 +1,18 @@
-# Diffusion Policy on Push-T's keypoints, in 14 minutes on one CPU thread:
+# Diffusion Policy on Push-T's keypoints, in 8 minutes on one CPU thread:
 #
 #     paceline train --config_path=examples/pusht_keypoints.yaml
 #     paceline eval --policy.path=outputs/pusht_keypoints --eval.n_episodes=500
 #
 # Add --dataset.root=FOLDER for a copy of the dataset that you already have.
 #
-# Scored 58.4% success (95% interval 54.0 to 62.6) and a mean best reward of 0.939 on those 500 episodes, whose
+# Scored 69.4% success (95% interval 65.2 to 73.3) and a mean best reward of 0.928 on those 500 episodes, whose
 # seeds start at 1000. The settings were chosen on seeds from 5000. LeRobot runs the checkpoint.
+# docs/performance.md says what each ingredient is worth; smaller batches did better, in twice the time.
 job_name: pusht_keypoints
 output_dir: outputs/pusht_keypoints
 dataset:
   repo_id: lerobot/pusht_keypoints
-  # About 3.5 pixels. With relative actions, it teaches the pusher to return to the demonstration's path.
-  state_noise: 0.035
+  state_noise: 0.035  # about 3.5 pixels
 policy:
   type: diffusion
   use_relative_actions: true
