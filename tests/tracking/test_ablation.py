@@ -115,6 +115,7 @@ def test_what_only_comes_with_a_switch_or_an_optimizer_gets_no_column(tmp_path):
     relative = {"policy": ACTConfig(use_relative_actions=True, relative_exclude_joints=[])}
     relative["optimizer"] = OptimizerConfig("muon", momentum=0.9)
     assert shown(plain, relative) == ["policy.use_relative_actions", "optimizer.type"]
+    assert "optimizer.lr" in shown(plain, {"optimizer": OptimizerConfig("muon", lr=0.1)})
     other = {
         "policy": ACTConfig(use_relative_actions=True),
         "optimizer": OptimizerConfig("muon", momentum=0.5),

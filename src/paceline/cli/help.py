@@ -7,6 +7,7 @@ import inspect
 import itertools
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
@@ -94,12 +95,14 @@ def group_of(name: str) -> str:
 
 def _overview(command: str, flags: Sequence[Flag]) -> str:
     lines = [f"Usage: {_USAGE[command]}", ""]
+    sizes = Counter(flag.name.partition(".")[0] for flag in flags)
     for group in GROUPS:
         by_section: dict[str, list[str]] = {}
         for flag in flags:
             if group_of(flag.name) == group:
-                section, dot, rest = flag.name.partition(".")
-                by_section.setdefault(section if dot else "", []).append(rest or f"--{section}")
+                section, _, rest = flag.name.partition(".")
+                section, name = (section, rest) if rest and sizes[section] > 1 else ("", f"--{flag.name}")
+                by_section.setdefault(section, []).append(name)
         lines += [group] if by_section else []
         for section, names in by_section.items():
             text = f"--{section}.{_braced(names)}" if section else " ".join(names)

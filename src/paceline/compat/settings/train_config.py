@@ -178,9 +178,10 @@ def _lacking(config: TrainConfig, optimizer: OptimizerConfig, has_preset: bool) 
         and getattr(getattr(config, section), name) != setting.default
     ]
     policy, adapter = config.policy, adapter_for(config.policy.type)
-    known = own_settings(type(policy))
     flags += [
-        f"--policy.{name}" for name in adapter.training_fields if getattr(policy, name) != known[name].default
+        f"--policy.{name}"
+        for name in adapter.training_fields
+        if getattr(policy, name) != getattr(type(policy), name)
     ]
     has_groups = policy.preset_has_groups and config.use_policy_training_preset
     others = {

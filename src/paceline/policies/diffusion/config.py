@@ -102,7 +102,7 @@ class DiffusionConfig(BuiltinConfig, prefix="policy."):
     loss_type: str = flag("mse", choices=("mse", "l1"), training_only=True)
     """Squared errors (mse) or absolute ones (l1), under which small moves count for more. LeRobot has only mse."""
     training_noise_scale: float = flag(1.0, min=0.01, training_only=True, reinterprets_weights=True)
-    """Scales the noise in training. 2 acts as a sampling_temperature of 0.5 would, and in LeRobot too."""
+    """Scales the noise in training. 2 acts much as a sampling_temperature of 0.5 would, and in LeRobot too."""
 
     optimizer_lr: float = flag(1e-4, min=0)
     """Adam's peak learning rate."""

@@ -20,6 +20,10 @@ _DECIDE_A_SCORE = (
     *("steps", "epochs", "env.", "eval.n_episodes", "eval.max_episode_steps", "ema."),
     *("max_eval_samples", "validation.patience"),
 )
+_COME_WITH_A_TYPE = (
+    *("policy.", "optimizer.betas", "optimizer.eps"),
+    *("optimizer.momentum", "optimizer.nesterov", "optimizer.include_convolutions"),
+)
 _ACCUMULATION = "accelerator.gradient_accumulation.steps"
 _MAKE_THE_BATCH = ("batch_size", "nproc", _ACCUMULATION)
 _MAKE_LEROBOTS_BATCH = ("batch_size", _ACCUMULATION, "parallelism.dp_replicate", "parallelism.dp_shard")
@@ -68,7 +72,8 @@ def follows_from_another(name: str, rows: Sequence[Dotted]) -> bool:
         and any(not rule.acts(row[rule.switch]) for row in rows if rule.switch in row)
     ]
     if len(having) < len(rows):
-        switches += [f"{name.partition('.')[0]}.type", *[TRAINER] * (setting is None)]
+        switches += [f"{name.partition('.')[0]}.type"] * name.startswith(_COME_WITH_A_TYPE)
+        switches += [TRAINER] * (setting is None)
     return any(switch != name and _is_fixed_by(switch, name, rows) for switch in switches)
 
 
