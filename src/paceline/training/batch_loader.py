@@ -70,7 +70,7 @@ class BatchLoader:
                 f"can't record the image transform {self._augmenter.on_host[0]}, which needs the CPU"
             )
         self._noise = StateNoise(config.dataset.state_noise, config.policy.input_features, processor.stats)
-        self._specs = policy.loss_draws() | self._augmenter.draws() | self._noise.draws
+        self._specs = policy.loss_draws() | self._augmenter.draws()
         self._terms = policy.loss_terms()
 
         self._resident = ResidentFrames(world.device)
@@ -183,10 +183,10 @@ class BatchLoader:
         indices = self._sampler.take(position, total)
         first = (part * self._world.size + self._world.rank) * size
         batch = self._gather(indices[first : first + size], position + first, as_example)
-        draws = draw(self._specs, seed=self._seed, step=step, first=first, count=size)
+        drawn = partial(draw, seed=self._seed, step=step, first=first, count=size)
         loaded = MicroBatch(
-            self._processor.on_host(self._noise(batch, draws)),
-            draws,
+            self._processor.on_host(self._noise(batch, drawn(self._noise.draws))),
+            drawn(self._specs),
             {name: total // size / self._count(term, indices) for name, term in self._terms.items()},
         )
         return pinned(loaded, self._world.device) if self._world.device.type == "cuda" else loaded

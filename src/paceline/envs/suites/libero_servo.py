@@ -1,6 +1,6 @@
 """Drives LIBERO's arm towards its goal between two actions, by operational-space control (Khatib, 1987).
 
-robosuite spends most of a step on looking up the same names and limits in each of its 25 substeps. This looks them up
+robosuite spends a third of a step on looking up the same names and limits in each substep. This looks them up
 once, and leaves the goal and the matrices to robosuite. The torques are its own, bit for bit, so sums keep their order.
 """
 
